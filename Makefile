@@ -1,0 +1,34 @@
+PYTHON ?= python3.11
+BIN := .venv/bin
+
+export MLFLOW_DISABLE_TELEMETRY := true
+export DO_NOT_TRACK := true
+export MLFLOW_MODEL_CATALOG_URI :=
+
+.PHONY: demo test lint ui bench validity
+
+demo: .venv/installed
+	$(BIN)/python recipes/demo.py
+
+test: .venv/installed
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+ui: .venv/installed
+	$(BIN)/mlflow ui --backend-store-uri sqlite:///mlruns/mlflow.db $(ARGS)
+
+bench: .venv/installed
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+validity: .venv/installed
+	$(BIN)/python -m tests.validity.report $(ARGS)
+
+.venv/installed: pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
+	touch $@

@@ -1,0 +1,1 @@
+"""Attacks on networks, and the one place that enforces the threat."""

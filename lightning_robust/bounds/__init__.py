@@ -1,0 +1,1 @@
+"""kl, its inverse and the theorems, as pure functions."""

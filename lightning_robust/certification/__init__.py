@@ -1,0 +1,1 @@
+"""Voters and tensors in, a certificate out."""

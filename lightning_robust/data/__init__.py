@@ -1,0 +1,1 @@
+"""Splits, fingerprints and file readers."""

@@ -1,0 +1,1 @@
+"""Robustness metrics: each a pure function and a torchmetrics class."""

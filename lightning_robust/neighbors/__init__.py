@@ -1,0 +1,1 @@
+"""Non-parametric classifiers: indexes, weight functions, radii and pruning."""

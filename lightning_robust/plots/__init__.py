@@ -1,0 +1,1 @@
+"""Figures. matplotlib itself loads on first use."""

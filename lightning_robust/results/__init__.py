@@ -1,0 +1,1 @@
+"""Guarantees as frozen records that name their threat and their kind."""

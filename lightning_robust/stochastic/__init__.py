@@ -1,0 +1,1 @@
+"""Gaussian weights, votes and intervals."""

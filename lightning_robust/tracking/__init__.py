@@ -1,0 +1,1 @@
+"""MLflow glue. MLflow itself loads on first use."""

@@ -1,0 +1,1 @@
+"""Whole jobs: they unwrap modules, call the layers below and log."""

@@ -1,0 +1,28 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", DO_NOT_TRACK="true", MLFLOW_MODEL_CATALOG_URI="")
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("quick")
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture(autouse=True)
+def scratch_directory(tmp_path, monkeypatch):
+    """Keep each test's runs and checkpoints out of the project and out of the user's store."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+
+
+@pytest.fixture
+def real_data():
+    """MNIST and the LIBSVM tables, which are not part of the repository."""
+    directory = Path(os.environ.get("LIGHTNING_ROBUST_DATA", ROOT.parent / "shared" / "data"))
+    if not directory.is_dir():
+        pytest.skip("set LIGHTNING_ROBUST_DATA to a folder with mnist/ and tabular/")
+    return directory
