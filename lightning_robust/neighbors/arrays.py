@@ -1,0 +1,77 @@
+"""Checked NumPy arrays from whatever a user passes as points and labels."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+MAX_VALUES = 2**30  # 8 GiB of float64
+MAX_CLASSES = 100_000
+MAX_MAGNITUDE = 1e100  # squared distances must not overflow
+
+
+def as_points(x: Any) -> np.ndarray:
+    """Finite float64 points of shape (N, d), which may share memory with `x`.
+
+    Images are flattened, and a vector is N points on a line.
+    """
+    x = x if isinstance(x, torch.Tensor) else np.asarray(x)
+    if x.ndim == 0:
+        raise ValueError("the inputs must have one row per example, but are a single value.")
+    rows, features = len(x), math.prod(x.shape[1:])
+    if features == 0:
+        raise ValueError(f"the inputs have no features: their shape is {tuple(x.shape)}.")
+    if rows * features > MAX_VALUES:
+        raise ValueError(
+            f"{rows:,} points of {features:,} features exceed the limit of {MAX_VALUES:,} values. "
+            "Use fewer points or features."
+        )
+    points = _as_float64(x, "inputs").reshape(rows, features)
+    largest = max(points.max(initial=0), -points.min(initial=0))
+    if not math.isfinite(largest):
+        row = np.flatnonzero(~np.isfinite(points).all(axis=1))[0]
+        raise ValueError(
+            f"the inputs hold NaN or infinity, first in row {row}. Remove or impute those values."
+        )
+    if largest > MAX_MAGNITUDE:
+        raise ValueError(f"the inputs reach {largest:.3g}, above {MAX_MAGNITUDE:g}. Rescale them.")
+    return points
+
+
+def as_labels(y: Any, n: int) -> np.ndarray:
+    """The class indices of `n` examples, as int64 of shape (n,)."""
+    labels = _as_float64(y, "labels")
+    if labels.shape not in ((n,), (n, 1)):
+        raise ValueError(
+            f"expected one class index for each of the {n} examples, but the labels have shape "
+            f"{tuple(np.shape(y))}."
+        )
+    if not np.isfinite(labels).all():
+        raise ValueError("the labels hold NaN or infinity. Remove those examples.")
+    if (labels != labels.round()).any():
+        raise ValueError("labels must be class indices 0…C−1, but some are not whole numbers.")
+    if (labels < 0).any():
+        raise ValueError(
+            f"labels must be class indices 0…C−1, but one is {labels.min():g}. "
+            "For ±1 labels, pass y > 0."
+        )
+    if (labels >= MAX_CLASSES).any():
+        raise ValueError(
+            f"labels must be class indices 0…C−1 with C at most {MAX_CLASSES:,}, but one is "
+            f"{labels.max():.0f}. Renumber them with np.unique(y, return_inverse=True)[1]."
+        )
+    return labels.reshape(n).astype(np.int64)
+
+
+def _as_float64(values: Any, name: str) -> np.ndarray:
+    if isinstance(values, torch.Tensor):
+        values = values.detach().cpu()
+        values = (values if values.is_complex() else values.double()).numpy()
+    if np.iscomplexobj(values):
+        raise ValueError(f"the {name} must be real numbers, but are complex.")
+    try:
+        return np.ascontiguousarray(values, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        hint = "class indices 0…C−1" if name == "labels" else "numbers"
+        raise ValueError(f"the {name} must be {hint}: {error}.") from None
