@@ -1,0 +1,51 @@
+"""The tags that every run shares, so that MLflow can filter and compare runs."""
+
+from importlib.metadata import version
+from typing import Any
+
+from lightning_robust import __version__
+from lightning_robust.threat import Threat
+from lightning_robust.tracking.artifacts import writes_to_mlflow
+
+
+def version_tags() -> dict[str, str]:
+    """The versions of this package and of those that its figures depend on."""
+    packages = ("torch", "pytorch_lightning", "numpy")
+    return {"version.lightning_robust": __version__} | {
+        f"version.{package}": version(package) for package in packages
+    }
+
+
+def log_context(
+    logger: Any,
+    *,
+    threat: Threat | None = None,
+    model_kind: str | None = None,
+    fingerprint: str | None = None,
+    seed: int | None = None,
+) -> None:
+    """Write the standard tags, and the metric `threat/radius`. What is None is left as it was.
+
+    Args:
+        logger: An MLflow logger. Nothing happens for None, another logger, or a rank other than 0.
+        threat: Gives the tags `norm` and `threat`. Its radius is a metric, since MLflow filters
+            tags and parameters only as text.
+        model_kind: The tag `model_kind`.
+        fingerprint: The tag `data_fingerprint`.
+        seed: The tag `seed`.
+    """
+    if not writes_to_mlflow(logger):
+        return
+    from mlflow.entities import RunTag
+
+    values = version_tags() | {
+        "norm": None if threat is None else threat.norm,
+        "threat": threat,
+        "model_kind": model_kind,
+        "data_fingerprint": fingerprint,
+        "seed": seed,
+    }
+    tags = [RunTag(key, str(value)) for key, value in values.items() if value is not None]
+    logger.experiment.log_batch(logger.run_id, tags=tags)
+    if threat is not None:
+        logger.log_metrics({"threat/radius": threat.radius})

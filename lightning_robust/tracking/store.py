@@ -1,0 +1,101 @@
+"""Where runs are kept, and opening that store safely."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from filelock import FileLock
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+    from mlflow.entities import Run
+
+DEFAULT_DIRECTORY = "mlruns"
+_SQLITE = "sqlite:///"
+
+
+def tracking_uri(directory: str | Path | None) -> str:
+    """The store in `directory`, else the one in MLFLOW_TRACKING_URI, else the one in mlruns."""
+    if directory is None and (uri := os.environ.get("MLFLOW_TRACKING_URI")):
+        return uri
+    if "://" in str(directory):
+        raise ValueError(
+            f"directory must be a folder, not {directory}. "
+            "For a tracking server, set MLFLOW_TRACKING_URI."
+        )
+    folder = Path(directory or DEFAULT_DIRECTORY).expanduser().resolve()
+    return _SQLITE + (folder / "mlflow.db").as_posix()
+
+
+def database_path(uri: str) -> Path | None:
+    """The file of a SQLite store, or None for any other store."""
+    return Path(uri.removeprefix(_SQLITE)).resolve() if uri.startswith(_SQLITE) else None
+
+
+@contextlib.contextmanager
+def opened(uri: str) -> Iterator["MlflowClient"]:
+    """A client, with a lock held on a local store: processes that create one at once race."""
+    from mlflow import MlflowClient
+
+    database = database_path(uri)
+    if database is None:
+        yield MlflowClient(uri)
+        return
+    database.parent.mkdir(parents=True, exist_ok=True)
+    logging.getLogger("mlflow.store.db.utils").setLevel(logging.WARNING)
+    with FileLock(f"{database}.lock"):
+        yield MlflowClient(uri)
+
+
+def existing_store(directory: str | Path | None) -> "MlflowClient":
+    """A client for reading, which does not create a store where there is none."""
+    uri = tracking_uri(directory)
+    database = database_path(uri)
+    if database is not None and not database.is_file():
+        raise FileNotFoundError(
+            f"there is no MLflow store at {database}. Pass the directory= that the runs were "
+            "logged to, or set MLFLOW_TRACKING_URI."
+        )
+    with opened(uri) as client:
+        return client
+
+
+def experiment_id(client: "MlflowClient", name: str) -> str:
+    """Find or create an experiment. A local store keeps its artifacts beside its database."""
+    from mlflow.exceptions import MlflowException
+
+    found = client.get_experiment_by_name(name)
+    if found is not None and found.lifecycle_stage == "active":
+        return found.experiment_id
+    if found is not None:
+        # A deleted experiment keeps its name, and only an active one can be renamed.
+        client.restore_experiment(found.experiment_id)
+        client.rename_experiment(found.experiment_id, f"{name} (deleted, {found.experiment_id})")
+        client.delete_experiment(found.experiment_id)
+    database = database_path(client.tracking_uri)
+    artifacts = None if database is None else (database.parent / "artifacts").as_uri()
+    try:
+        return client.create_experiment(name, artifact_location=artifacts)
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_ALREADY_EXISTS":
+            raise
+        return experiment_id(client, name)  # Another client of the same server came first.
+
+
+def get_run(client: "MlflowClient", run_id: str) -> "Run":
+    """Fetch a run, with an error that names the store if it is not there."""
+    from mlflow.exceptions import MlflowException
+
+    try:
+        return client.get_run(run_id)
+    except MlflowException as error:
+        if error.error_code not in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
+            raise
+        where = database_path(client.tracking_uri) or "the tracking server"
+        raise ValueError(
+            f"there is no run {run_id!r} in {where}. Check the id, and the directory= or "
+            "MLFLOW_TRACKING_URI that it was logged with."
+        ) from error
