@@ -1,0 +1,140 @@
+"""What all attacks share. A subclass proposes points; only this class hands them out."""
+
+import copy
+import inspect
+import math
+from abc import ABC, abstractmethod
+from numbers import Integral
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from lightning_robust.attacks.ball import Ball, Normalization, plain_normalization
+from lightning_robust.attacks.checks import check_labels
+from lightning_robust.attacks.network import Net, Target, undisturbed
+from lightning_robust.attacks.randomness import Draws, content_ids
+from lightning_robust.threat import Threat, require_network_norm
+
+MAX_SCATTERED_VALUES = 10**9
+# Streams of `Draws`. A search uses SEARCH and those above it.
+NOISE, SCATTER, SEARCH = range(3)
+
+
+def check_count(name: str, value: int, least: int = 1) -> int:
+    """A whole number of at least `least`, as a plain int."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return int(value)
+
+
+class Attack(ABC):
+    """A search for misclassified points within a threat: `x_adv = attack(net, x, y)`.
+
+    The result always lies in the closed ball and the box. The network is attacked in eval mode;
+    its mode, its gradients and the global random state are left as they were. To add an attack,
+    implement `_search`, and keep each constructor argument in an attribute of the same name.
+
+    Args:
+        threat: An L∞ or L2 threat.
+        noise: Add uniform noise within ±noise to each feature of the result, and project back.
+        seed: Together with an example's id, it decides that example's random numbers.
+        normalized: (mean, std), each a number or one per channel. It says that the inputs are
+            already normalised, while the threat is in raw units.
+    """
+
+    def __init__(
+        self,
+        threat: Threat,
+        *,
+        noise: float = 0.0,
+        seed: int = 0,
+        normalized: Normalization | None = None,
+    ) -> None:
+        if not isinstance(threat, Threat):
+            raise TypeError(f"an attack's first argument is a Threat, not {type(threat).__name__}.")
+        require_network_norm(threat)
+        if not 0 <= noise < math.inf:
+            raise ValueError(f"noise must be finite and not negative, but is {noise}.")
+        self.threat, self.noise, self.seed = threat, float(noise), int(seed)
+        self.normalized = plain_normalization(normalized)
+
+    def __call__(
+        self, net: Net, x: Tensor, y: Tensor, *, seed: int | None = None, ids: Tensor | None = None
+    ) -> Tensor:
+        """Perturb x, of shape (N, ...), so that `net` gets the labels y, of shape (N,), wrong.
+
+        `seed` replaces the attack's own. `ids`, int64 of shape (N,), name the examples for their
+        random numbers; the default is a hash of each example's values.
+        """
+        found = self.search(net, x, y, seed=seed, ids=ids)
+        return self.scatter(x, found, 1, seed=seed, ids=ids)[:, 0]
+
+    def search(
+        self, net: Net, x: Tensor, y: Tensor, *, seed: int | None = None, ids: Tensor | None = None
+    ) -> Tensor:
+        """The attack before its noise."""
+        check_labels(y)
+        with undisturbed(net, y.device):
+            ball = Ball(x, self.threat, self.normalized)
+            if len(x) != len(y):
+                raise ValueError(f"there are {len(x)} inputs but {len(y)} labels.")
+            if x.numel() == 0:
+                return x.detach().clone()
+            labels, rows = y.to(x.device, torch.int64, copy=True), torch.arange(len(y))
+            target = Target(net, labels, x.shape[1:], x.dtype, rows.to(x.device))
+            found = self._search(target, ball, self._draws(x, seed, ids))
+            return ball.project(found.detach().reshape(len(x), -1)).reshape(x.shape)
+
+    def scatter(
+        self,
+        x: Tensor,
+        found: Tensor,
+        n: int,
+        *,
+        seed: int | None = None,
+        ids: Tensor | None = None,
+    ) -> Tensor:
+        """(N, n, ...): n independent noisy copies of each point that `search` found around x."""
+        if check_count("n", n) * found.numel() > MAX_SCATTERED_VALUES:
+            raise ValueError(
+                f"{n} perturbations of {len(x)} inputs are more than {MAX_SCATTERED_VALUES:,} "
+                "values at once. Use smaller batches or a smaller n."
+            )
+        with torch.inference_mode(False), torch.no_grad():
+            ball, draws = Ball(x, self.threat, self.normalized), self._draws(x, seed, ids)
+            points = self._spread(found.reshape(ball.center.shape), ball, draws, n)
+            if self.noise:
+                noise = draws.uniform(NOISE, n, points.shape[-1]).transpose(0, 1)
+                points = ball.shift(points, noise, self.noise)
+            return ball.project(points).transpose(0, 1).reshape(len(x), n, *x.shape[1:])
+
+    def with_radius(self, radius: float) -> Self:
+        """A copy of the attack for another radius."""
+        other = copy.copy(self)
+        other.threat = Threat(self.threat.norm, radius, self.threat.bounds)
+        return other
+
+    def __repr__(self) -> str:
+        settings = ", ".join(f"{name}={value!r}" for name, value in self._settings().items())
+        return f"{type(self).__name__}({self.threat}, {settings})"
+
+    @abstractmethod
+    def _search(self, target: Target, ball: Ball, draws: Draws) -> Tensor:
+        """(N, d): one point per example. The caller projects them into the threat."""
+
+    def _spread(self, found: Tensor, ball: Ball, draws: Draws, n: int) -> Tensor:
+        """(n, N, d): the points to which the noise is added."""
+        return found.expand(n, -1, -1)
+
+    def _settings(self) -> dict[str, Any]:
+        """The constructor's arguments, but for the threat."""
+        names = [*inspect.signature(type(self)).parameters, "noise", "seed", "normalized"]
+        return {n: getattr(self, n) for n in names if n != "threat" and hasattr(self, n)}
+
+    def _draws(self, x: Tensor, seed: int | None, ids: Tensor | None) -> Draws:
+        if ids is None:
+            ids = content_ids(x)
+        elif ids.shape != (len(x),) or ids.is_floating_point():
+            raise ValueError(f"ids must be {len(x)} integers, one per input.")
+        return Draws(self.seed if seed is None else int(seed), ids.to(x.device))

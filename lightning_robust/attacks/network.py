@@ -1,0 +1,121 @@
+"""Asking a user's network for logits and input gradients, and leaving no trace in it."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+Net = Callable[[Tensor], Tensor]
+
+
+class MaskedGradientWarning(UserWarning):
+    """The network's gradients mislead the attack, so its figure is likely to be too high."""
+
+
+@contextmanager
+def undisturbed(net: Any, device: torch.device) -> Iterator[None]:
+    """Leave inference mode and put a module in eval mode; then restore modes and the RNG."""
+    module = getattr(net, "__self__", net)
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+        devices = [] if device.type == "cpu" else [device]
+        stack.enter_context(torch.random.fork_rng(devices, device_type=device.type))
+        # A cast cached here without its graph would cut the weights out of the training step.
+        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
+        if isinstance(module, nn.Module):
+            modes = [(part, part.training) for part in module.modules()]
+            if any(training for _, training in modes):
+                stack.callback(_restore_modes, module, modes)
+                module.eval()
+        yield
+
+
+def _restore_modes(module: nn.Module, modes: list[tuple[nn.Module, bool]]) -> None:
+    module.train(modes[0][1])  # An overridden train() may do more than set flags.
+    for part, training in modes:
+        if part.training != training:
+            part.training = training
+
+
+class _CloneInferenceTensors(TorchFunctionMode):
+    """Autograd cannot save a tensor made in inference mode, wherever the network keeps it."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(
+            Tensor, lambda t: t.detach().clone() if t.is_inference() else t, (args, kwargs or {})
+        )
+        return func(*args, **kwargs)
+
+
+@dataclass(frozen=True)
+class BatchNet:
+    """A network that reads more of a batch than x, and so must know which rows x stands for."""
+
+    forward: Callable[[Tensor, Tensor | None], Tensor]
+
+    def __call__(self, x: Tensor, rows: Tensor | None = None) -> Tensor:
+        return self.forward(x, rows)
+
+
+@dataclass
+class Target:
+    """A network and the labels of the examples under attack. It takes a Ball's flat points."""
+
+    net: Net
+    y: Tensor
+    shape: torch.Size
+    dtype: torch.dtype
+    rows: Tensor
+    clones: bool = False
+
+    def __getitem__(self, rows: Tensor | slice) -> "Target":
+        return replace(self, y=self.y[rows], rows=self.rows[rows])
+
+    def logits(self, points: Tensor) -> Tensor:
+        # A copy, since a network may work on its input in place.
+        x = points.to(self.dtype, copy=True).reshape(-1, *self.shape)
+        args = (x, self.rows) if isinstance(self.net, BatchNet) else (x,)
+        if self.clones:
+            with _CloneInferenceTensors():
+                return self.net(*args)
+        try:
+            return self.net(*args)
+        except RuntimeError as error:
+            if "inference tensor" not in str(error).lower():
+                raise
+        self.clones = True
+        return self.logits(points)
+
+    def gradient(self, points: Tensor, loss: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+        """The logits, and the gradient of `loss(logits)` for each point. It is 0 where NaN."""
+        points = points.detach().requires_grad_()
+        with torch.enable_grad():
+            logits = self.logits(points)
+            total = loss(logits).sum()
+        gradient = None
+        if total.requires_grad:
+            (gradient,) = torch.autograd.grad(total, points, allow_unused=True)
+        if gradient is None:
+            warnings.warn(
+                "Masked gradients: the network's output has no gradient for its input. Look for "
+                "detach(), no_grad() or an arg-max in its forward.",
+                MaskedGradientWarning,
+                stacklevel=2,
+            )
+            gradient = torch.zeros_like(points)
+        return logits.detach(), gradient.nan_to_num(0.0, 1e30, -1e30)
+
+
+def rivals(logits: Tensor, y: Tensor) -> Tensor:
+    """(N, C): each class's lead over the label, in float32 or better, and -inf at the label."""
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    return (logits - logits.gather(1, y[:, None])).scatter(1, y[:, None], -math.inf)
