@@ -1,0 +1,213 @@
+"""Compiled walks over a conflict graph, whose edges are either listed or found in a tree.
+
+All rest on one step, `_take`: find a neighbour whose key is high enough, and clear that key.
+A point is taken once per walk, so on a tree a walk costs a search per point, however many edges
+there are. Of the arguments `tree` and `edges` one is None, and Numba compiles its branch away.
+
+They share a file because Numba's cache does not notice a change in another one.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numba import njit
+
+from lightning_robust.neighbors.conflicts.tree import Tree
+
+NOBODY = -1
+
+compiled = njit(cache=True, nogil=True)
+# Inlined, since a call would count references to every array of the tree.
+inlined = njit(inline="always")
+
+
+class Edges(NamedTuple):
+    """The neighbours of point u are `targets[starts[u]:starts[u + 1]]`."""
+
+    starts: np.ndarray
+    targets: np.ndarray
+
+
+@inlined
+def _distance(
+    points: np.ndarray, u: int, low: np.ndarray, high: np.ndarray, box: int, power: float
+) -> float:
+    """From point u to a box. Rounding is monotone, so no point of the box comes out nearer."""
+    total = largest = 0.0
+    for j in range(points.shape[1]):
+        gap = max(low[box, j] - points[u, j], points[u, j] - high[box, j], 0.0)
+        largest = max(largest, gap)
+        total += gap * gap if power == 2 else gap
+    if power == 2:
+        return max(math.sqrt(total), largest)  # tiny squares underflow
+    return total if power == 1 else largest
+
+
+@compiled
+def pair_distances(
+    points: np.ndarray, first: np.ndarray, second: np.ndarray, power: float
+) -> np.ndarray:
+    """The float64 distance of each listed pair: the one figure that decides a conflict."""
+    distances = np.empty(len(first))
+    for i in range(len(first)):
+        distances[i] = _distance(points, first[i], points, points, second[i], power)
+    return distances
+
+
+@compiled
+def _summarise(
+    summary: np.ndarray, starts: np.ndarray, labels: np.ndarray, keys: np.ndarray, node: int
+) -> bool:
+    """Recompute one node's summary, and say whether it changed."""
+    leaf = node - (len(starts) - 1)
+    best = label = other = 0
+    if leaf >= 0:
+        for v in range(starts[leaf], starts[leaf + 1]):
+            if keys[v] > best:
+                other = other if labels[v] == label else best
+                best, label = keys[v], labels[v]
+            elif labels[v] != label:
+                other = max(other, keys[v])
+    else:
+        winner = 2 * node + (summary[2 * node + 1, 0] > summary[2 * node, 0])
+        loser = winner ^ 1
+        best, label = summary[winner, 0], summary[winner, 1]
+        other = max(summary[winner, 2], summary[loser, 2 if summary[loser, 1] == label else 0])
+    changed = best != summary[node, 0] or label != summary[node, 1] or other != summary[node, 2]
+    summary[node, 0], summary[node, 1], summary[node, 2] = best, label, other
+    return changed
+
+
+@compiled
+def _arm(tree: Tree | None, edges: Edges | None, keys: np.ndarray) -> np.ndarray:
+    """Start a walk with these keys. Returns, per point, where its search will resume."""
+    cursors = np.ones(len(keys), np.int64)
+    if tree is not None:
+        for node in range(len(tree.summary) - 1, 0, -1):
+            _summarise(tree.summary, tree.starts, tree.labels, keys, node)
+    if edges is not None:
+        for u in range(len(keys)):
+            cursors[u] = edges.starts[u]
+    return cursors
+
+
+@compiled
+def _take(
+    tree: Tree | None, edges: Edges | None, keys: np.ndarray, cursors: np.ndarray, u: int, need: int
+) -> int:
+    """A neighbour of u with a key of at least `need`, which becomes 0. NOBODY if there is none."""
+    if edges is not None:
+        for i in range(cursors[u], edges.starts[u + 1]):
+            v = edges.targets[i]
+            if keys[v] >= need:
+                keys[v], cursors[u] = 0, i + 1
+                return v
+    if tree is not None:
+        points, labels, starts, low, high, summary, power, reach = tree
+        leaves, node = len(starts) - 1, cursors[u]
+        while node:
+            best = summary[node, 2 if summary[node, 1] == labels[u] else 0]
+            if best >= need and _distance(points, u, low, high, node, power) <= reach:
+                if node < leaves:
+                    node *= 2
+                    continue
+                for v in range(starts[node - leaves], starts[node - leaves + 1]):
+                    wanted = keys[v] >= need and labels[v] != labels[u]
+                    if wanted and _distance(points, u, points, points, v, power) <= reach:
+                        keys[v], cursors[u] = 0, node
+                        while node and _summarise(summary, starts, labels, keys, node):
+                            node //= 2
+                        return v
+            while node % 2:
+                node //= 2
+            node += node > 0
+    return NOBODY
+
+
+@compiled
+def layer(
+    tree: Tree | None, edges: Edges | None, roots: np.ndarray, keys: np.ndarray, mates: np.ndarray
+) -> np.ndarray:
+    """Breadth-first along alternating paths: each right point's depth from 1, or 0 if unreached.
+
+    `roots` are the unmatched left points, `keys` is 1 on the right side, and `mates[v]` is the
+    left point matched to v.
+    """
+    cursors = _arm(tree, edges, keys)
+    depths = np.zeros(len(keys), np.int64)
+    queue = np.empty(len(keys), np.int64)
+    head, tail = -len(roots), 0
+    while head < tail:
+        if head < 0:
+            u, depth = roots[head], 1
+        else:
+            u, depth = mates[queue[head]], depths[queue[head]] + 1
+        head += 1
+        while True:
+            v = _take(tree, edges, keys, cursors, u, 1)
+            if v == NOBODY:
+                break
+            depths[v] = depth
+            if mates[v] != NOBODY:
+                queue[tail] = v
+                tail += 1
+    return depths
+
+
+@compiled
+def augment(
+    tree: Tree | None, edges: Edges | None, roots: np.ndarray, depths: np.ndarray, mates: np.ndarray
+) -> None:
+    """Flip a maximal set of disjoint augmenting paths through the layers. Uses up `depths`."""
+    cursors = _arm(tree, edges, depths)
+    path = np.empty(len(depths), np.int64)
+    for root in roots:
+        length = 0
+        while length >= 0:
+            u = mates[path[length - 1]] if length else root
+            v = _take(tree, edges, depths, cursors, u, length + 1)
+            if v == NOBODY:
+                length -= 1
+                continue
+            path[length] = v
+            length += 1
+            if mates[v] == NOBODY:
+                u = root
+                for i in range(length):
+                    mates[path[i]], u = u, mates[path[i]]
+                break
+
+
+@compiled
+def components(tree: Tree | None, edges: Edges | None, keys: np.ndarray) -> np.ndarray:
+    """For each point whose key is 1, the first point of its component among those; else NOBODY."""
+    cursors = _arm(tree, edges, keys)
+    first = np.full(len(keys), NOBODY)
+    stack = np.empty(len(keys), np.int64)
+    for root in range(len(keys)):
+        if not keys[root]:
+            continue
+        first[root], stack[0], size = root, root, 1
+        while size:
+            size -= 1
+            u = stack[size]
+            while True:
+                v = _take(tree, edges, keys, cursors, u, 1)
+                if v == NOBODY:
+                    break
+                if v != root:
+                    first[v], stack[size] = root, v
+                    size += 1
+    return first
+
+
+@compiled
+def keep_greedily(
+    tree: Tree | None, edges: Edges | None, keys: np.ndarray, order: np.ndarray
+) -> None:
+    """In `order`, let each point whose key is still 1 clear the keys of its neighbours."""
+    cursors = _arm(tree, edges, keys)
+    for u in order:
+        while keys[u] and _take(tree, edges, keys, cursors, u, 1) != NOBODY:
+            pass
