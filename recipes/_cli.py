@@ -39,6 +39,7 @@ def run(main: Callable[..., Any], args: Sequence[str] | None = None) -> Any:
     settings = parser.instantiate(parser.parse_args(args))
     if args is None:
         _quieten_lightning()
+        sys.stdout.reconfigure(errors="backslashreplace")  # Not every terminal can print "L∞".
     try:
         return main(**{name: settings[name] for name in parameters})
     except (ValueError, OSError) as error:
