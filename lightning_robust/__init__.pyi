@@ -14,13 +14,21 @@ from .modules.nonparametric import KNNModule as KNNModule
 from .modules.posterior import PosteriorModule as PosteriorModule
 from .modules.prior import PriorModule as PriorModule
 from .neighbors.pruning import prune as prune
+from .neighbors.separation import separation as separation
+from .plots.astuteness import plot_astuteness as plot_astuteness
+from .plots.astuteness import plot_learning_curves as plot_learning_curves
+from .plots.regions import plot_regions as plot_regions
 from .results.certificate import Certificate as Certificate
 from .results.pruning import Pruning as Pruning
 from .results.radii import Radii as Radii
+from .stochastic.interval_training import IntervalTraining as IntervalTraining
 from .threat import Threat as Threat
 from .tracking.logger import mlflow_logger as mlflow_logger
 from .workflows.audit import audit as audit
 from .workflows.certify import certify as certify
+from .workflows.certify import certify_network as certify_network
+from .workflows.certify import finite_vote_bound as finite_vote_bound
+from .workflows.evaluate import evaluate_vote as evaluate_vote
 from .workflows.fit_and_certify import fit_and_certify as fit_and_certify
 from .workflows.runs import load_run as load_run
 

@@ -1,0 +1,68 @@
+"""The theorems, one function each. Numbers refer to Viallard, Vidot, Habrard and Morvant (2021).
+
+Throughout, `empirical` is the mean loss of a drawn voter on the m examples of S, `kl` is KL(Q‖P),
+and `priors` is T, the number of candidates in the union bound. Proofs are in docs/proofs.md.
+"""
+
+import math
+
+from lightning_robust.bounds.kl import kl_deviation, kl_inverse
+
+
+def seeger_bound(empirical: float, kl: float, m: int, delta: float, priors: int = 1) -> float:
+    """Bound the expected loss of a voter drawn from the posterior, with probability 1 - delta.
+
+    Maurer (2004), Theorem 5, with a union bound over `priors` candidate priors.
+    """
+    return kl_inverse(empirical, (kl + maurer_confidence(m, delta, priors)) / m)
+
+
+def theorem6_bound(empirical: float, kl: float, m: int, delta: float, priors: int = 1) -> float:
+    """Theorem 6, equation 9: the averaged surrogate risk."""
+    return kl_inverse(empirical, (kl + theorem6_confidence(m, delta, priors)) / m)
+
+
+def theorem6_sqrt_bound(
+    empirical: float, kl: float, m: int, delta: float, priors: int = 1
+) -> float:
+    """Theorem 6, equation 10: equation 9 after Pinsker's inequality."""
+    return empirical + math.sqrt((kl + theorem6_confidence(m, delta, priors)) / (2 * m))
+
+
+def theorem7_bound(empirical: float, kl: float, m: int, delta: float, priors: int = 1) -> float:
+    """Theorem 7: the averaged-max surrogate risk. `empirical` is g or a + TV, never a alone."""
+    return empirical + math.sqrt((kl + maurer_confidence(m, delta, priors)) / (2 * m))
+
+
+def maurer_confidence(m: int, delta: float, priors: int) -> float:
+    """ln(2T√m / δ)."""
+    return math.log(2 * priors * math.sqrt(m) / delta)
+
+
+def theorem6_confidence(m: int, delta: float, priors: int) -> float:
+    """ln(T(m + 1) / δ)."""
+    return math.log(priors * (m + 1) / delta)
+
+
+def vote_bound(surrogate: float) -> float:
+    """Theorem 5: where the vote errs, a drawn voter's expected loss is at least one half."""
+    return min(1.0, 2 * surrogate)
+
+
+def monte_carlo_bound(estimate: float, terms: int, delta: float) -> float:
+    """Bound the expectation of a mean of independent terms in [0, 1], with probability 1 - delta.
+
+    Hoeffding (1963), Theorem 1. The terms need not share a distribution.
+    """
+    return kl_inverse(estimate, math.log(1 / delta) / terms)
+
+
+def finite_vote_bound(surrogate: float, voters: int, delta: float) -> float:
+    """Bound the risk of a vote of finitely many drawn voters, with a further probability delta."""
+    return vote_bound(kl_deviation(surrogate, math.log(1 / delta) / voters))
+
+
+def check_delta(delta: float) -> None:
+    """Refuse a failure probability that is not one."""
+    if not 0 < delta < 1:
+        raise ValueError(f"delta must lie strictly between 0 and 1, but is {delta}.")

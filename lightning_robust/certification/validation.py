@@ -1,0 +1,57 @@
+"""Refuse networks for which a bound over independent examples would be false."""
+
+import copy
+
+import torch
+from torch import Tensor, nn
+
+from lightning_robust.attacks.checks import check_logits
+from lightning_robust.stochastic.seeds import seeded
+
+_PROBE_EXAMPLES = 8
+
+
+def check_network(net: nn.Module, x: Tensor, y: Tensor) -> None:
+    """Try a copy of `net`, in eval mode, on the few examples with the highest labels.
+
+    Its logits must be a fixed function of one example, in at least single precision.
+    """
+    for name, layer in net.named_modules():
+        if isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.running_mean is None:
+            raise ValueError(
+                f"{type(layer).__name__} '{name}' normalises by the batch even in eval mode, which "
+                "ties the examples together. Give it track_running_stats=True."
+            )
+    if any(weight.dtype in (torch.float16, torch.bfloat16) for weight in net.parameters()):
+        raise ValueError(
+            "half-precision weights are too coarse for a certificate. Keep them in float32 or "
+            "float64; precision='bf16-mixed' does."
+        )
+    probe = copy.deepcopy(net).eval()
+    rows = y.topk(min(_PROBE_EXAMPLES, len(y))).indices
+    x = x[rows].to(next(net.parameters(), x))
+    with torch.no_grad(), seeded("probe", device=x.device):
+        logits = probe(x.clone())
+        check_logits(logits, y[rows].to(x.device))
+        for (name, before), after in zip(net.named_buffers(), probe.buffers(), strict=True):
+            if not torch.allclose(before, after, rtol=0, atol=0, equal_nan=True):
+                raise ValueError(
+                    f"the network changes '{name}' in eval mode, so it would learn from S outside "
+                    "the KL. Update it only while self.training is true."
+                )
+        if not _close(logits, probe(x.clone())):
+            raise ValueError(
+                "the network is random in eval mode. Pass training=self.training to dropout, and "
+                "add noise only while self.training is true."
+            )
+        # The first example among other company, in a batch of the same shape.
+        if not _close(logits[:1], probe(x[:1].expand_as(x).clone())[:1]):
+            raise ValueError(
+                "the network's output for one example depends on the rest of the batch. "
+                "Normalise by fixed statistics, not by the batch's."
+            )
+
+
+def _close(a: Tensor, b: Tensor) -> bool:
+    scale = a.nan_to_num(0, 0, 0).abs().max().item()
+    return torch.allclose(a, b, rtol=0, atol=1e-4 * scale, equal_nan=True)

@@ -1,0 +1,145 @@
+"""The split into S′, which trains the prior, and S, on which the bound is computed."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
+
+import pytorch_lightning as pl
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, Subset, TensorDataset
+
+from lightning_robust.attacks.base import check_count
+from lightning_robust.data import independence, tensors
+from lightning_robust.data.fingerprint import fingerprint
+from lightning_robust.stochastic.seeds import seeded, stream
+
+
+class PacBayesDataModule(pl.LightningDataModule):
+    """Splits a training set at random, and serves each module the part that it may see.
+
+    A `PosteriorModule` trains on S. Any other module trains on S′, and only our modules validate
+    on S. The training set is copied into memory, up to 8 GiB. Only testing reads the test set.
+
+    Args:
+        train_set: A Dataset of (x, y), with no random transform. Labels are 0…C−1.
+        test_set: The same, for testing.
+        bound_size: m, the size of S. "all" leaves no S′, for a data-free prior.
+        batch_size: The batch size of every loader.
+        seed: It decides the split, the shuffling and the augmentation.
+        augment: Maps one input to a changed one, using torch's random numbers. For S′ alone.
+        num_workers: The loaders' worker processes. Results do not depend on it.
+        allow_duplicates: Accept equal rows in continuous data as independent draws.
+
+    Attributes:
+        prior_set: S′. Pretrain on this part only.
+        bound_set: S.
+    """
+
+    def __init__(
+        self,
+        train_set: Dataset,
+        test_set: Dataset | None = None,
+        bound_size: int | Literal["all"] = 5000,
+        batch_size: int = 64,
+        seed: int = 0,
+        augment: Callable[[Tensor], Tensor] | None = None,
+        num_workers: int = 0,
+        allow_duplicates: bool = False,
+    ) -> None:
+        super().__init__()
+        total = tensors.length(train_set, "train_set")
+        if bound_size != "all" and check_count("bound_size", bound_size) >= total:
+            raise ValueError(
+                f"bound_size is {bound_size}, but train_set has {total} examples, so S′ would be "
+                "empty. Lower it or, for a data-free prior, pass bound_size='all'."
+            )
+        self.test_set, self.seed = test_set, int(seed)
+        self.batch_size = check_count("batch_size", batch_size)
+        self._augment, self._num_workers = augment, num_workers
+
+        x, y = independence.read_sample(train_set, "train_set", allow_duplicates=allow_duplicates)
+        order = torch.randperm(total, generator=stream("split", self.seed))
+        m = total if bound_size == "all" else bound_size
+        self._x, self._y, self._rows = x, y, {"bound": order[:m], "prior": order[m:]}
+        self._sets = {k: Subset(TensorDataset(x, y), v.tolist()) for k, v in self._rows.items()}
+
+    @property
+    def prior_set(self) -> Subset:
+        return self._sets["prior"]
+
+    @property
+    def bound_set(self) -> Subset:
+        return self._sets["bound"]
+
+    def train_dataloader(self) -> DataLoader:
+        part = self._module_part() or "prior"
+        if len(self._rows[part]) == 0:
+            raise ValueError("S′ is empty, since bound_size='all'. A prior cannot be trained.")
+        batches = Batches(self, part, self._augment if part == "prior" else None)
+        return self._loader(batches, sampler=_EpochSampler(batches, self), collate_fn=tuple)
+
+    def val_dataloader(self) -> DataLoader | list[DataLoader]:
+        # Another module would pick its weights on S without being counted in T.
+        return self._loader(self.bound_set) if self._module_part() else []
+
+    def test_dataloader(self) -> DataLoader:
+        return self._loader(TensorDataset(*self._test_tensors()))
+
+    def _loader(self, dataset: Dataset, **options: Any) -> DataLoader:
+        return DataLoader(dataset, self.batch_size, num_workers=self._num_workers, **options)
+
+    def _module_part(self) -> str | None:
+        module = self.trainer and self.trainer.lightning_module
+        return getattr(module, "_trains_on", None)
+
+    def _bound_tensors(self) -> tuple[Tensor, Tensor]:
+        return self._x[self._rows["bound"]], self._y[self._rows["bound"]]
+
+    def _test_tensors(self) -> tuple[Tensor, Tensor]:
+        if self.test_set is None:
+            raise ValueError("this PacBayesDataModule was given no test_set.")
+        return tensors.read(self.test_set, "test_set")
+
+    def _fingerprint(self) -> str:
+        """Of the split as it is now, so that a change made in place shows."""
+        return fingerprint(self._x, self._y, self._rows["bound"])
+
+
+class Batches(Dataset):
+    """One part of the split. It is indexed by (epoch, position), which seed the augmentation."""
+
+    def __init__(
+        self, data: PacBayesDataModule, part: str, augment: Callable[[Tensor], Tensor] | None
+    ) -> None:
+        self.x, self.y, self.rows = data._x, data._y, data._rows[part]
+        self.part, self.augment, self.seed = part, augment, data.seed
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, position: int) -> tuple[Tensor, Tensor]:
+        return self.x[self.rows[position]], self.y[self.rows[position]]
+
+    def __getitems__(self, keys: list[tuple[int, int]]) -> tuple[Tensor, Tensor]:
+        rows = self.rows[[position for _, position in keys]]
+        x = self.x[rows]
+        if self.augment is not None:
+            with seeded("augment", self.seed, *keys[0]):
+                x = torch.stack([self.augment(example) for example in x])
+        return x, self.y[rows]
+
+
+class _EpochSampler(DistributedSampler):
+    """Shuffles by (seed, epoch). Lightning leaves a DistributedSampler in place under DDP."""
+
+    def __init__(self, batches: Batches, data: PacBayesDataModule) -> None:
+        trainer = data.trainer
+        ranks, rank = (trainer.world_size, trainer.global_rank) if trainer else (1, 0)
+        super().__init__(batches, ranks, rank, seed=data.seed)
+        self._progress = trainer and trainer.fit_loop.epoch_progress
+
+    def __iter__(self) -> Iterator[tuple[int, int]]:
+        # On resuming, workers fetch their first batches before Lightning calls set_epoch.
+        if self._progress is not None:
+            self.epoch = self._progress.current.processed
+        return ((self.epoch, position) for position in super().__iter__())

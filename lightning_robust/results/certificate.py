@@ -1,0 +1,123 @@
+"""A bound on a classifier's risk, with what it rests on."""
+
+import json
+import tempfile
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from lightning_robust.results.wording import assumptions, describe
+from lightning_robust.threat import Threat
+
+FORMAT = 1
+MAX_FILE_BYTES = 10**6
+
+
+@dataclass(frozen=True, kw_only=True)
+class Certificate:
+    """With probability at least 1 - delta, the risk on new data is at most `bound`.
+
+    Print it for the guarantee in plain words.
+
+    Attributes:
+        bound: The upper bound, capped at 1. For a vote it includes the factor 2.
+        risk: "averaged", "averaged_max" or "worst_case".
+        threat: The ball and the box.
+        delta: The probability that the bound fails, Monte Carlo error included.
+        m: The number of examples that it was computed on.
+        priors: T, the number of candidates in the union bound.
+        empirical: The mean loss on those examples, before any correction or factor.
+        form: The inequality used. "clopper_pearson" marks a single deterministic network.
+        kl: KL(posterior‖prior).
+        voter_bound: An upper bound on the expected loss of one drawn voter: no factor 2.
+        voters: "hard" or "soft".
+        variance: The variance of prior and posterior.
+        draws: The number of networks drawn for the Monte Carlo estimate.
+        monte_carlo_delta: The part of delta spent on that estimate.
+        empirical_upper: `empirical` after the Monte Carlo correction.
+        tv: For the form "theorem7_tv", the TV term, which `empirical` includes.
+        attack: The attack that the averaged risks hold against, as plain values.
+        n: The number of perturbations for each example.
+        seed: It fixes the attacked network, the perturbations and the draws.
+        data: A fingerprint of the examples.
+        baseline: The Clopper-Pearson certificate of the prior's mean network, for the same risk.
+    """
+
+    bound: float
+    risk: str
+    threat: Threat
+    delta: float
+    m: int
+    priors: int
+    empirical: float
+    form: str
+    kl: float | None = None
+    voter_bound: float | None = None
+    voters: str | None = None
+    variance: float | None = None
+    draws: int | None = None
+    monte_carlo_delta: float | None = None
+    empirical_upper: float | None = None
+    tv: float | None = None
+    attack: dict[str, Any] | None = None
+    n: int | None = None
+    seed: int | None = None
+    data: str | None = None
+    baseline: "Certificate | None" = None
+
+    def __post_init__(self) -> None:
+        if not (0 <= self.empirical <= self.bound <= 1 and 0 < self.delta < 1):
+            raise ValueError("a certificate needs 0 ≤ empirical ≤ bound ≤ 1 and 0 < delta < 1.")
+
+    @property
+    def vacuous(self) -> bool:
+        """Whether the bound is 1, and so says nothing."""
+        return self.bound >= 1
+
+    @property
+    def assumptions(self) -> tuple[str, ...]:
+        """What the bound needs and no program can check."""
+        return assumptions(self)
+
+    def __str__(self) -> str:
+        return describe(self)
+
+    def to_json(self) -> str:
+        """The text that `save` writes."""
+        values = {"format": FORMAT, **asdict(self), "assumptions": self.assumptions}
+        return json.dumps(values, indent=2, allow_nan=False) + "\n"
+
+    def save(self, path: str | Path) -> None:
+        """Write versioned JSON. The file is replaced whole or not at all."""
+        path = Path(path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            partial = Path(scratch, path.name)
+            partial.write_text(self.to_json(), encoding="utf-8")
+            partial.replace(path)
+
+    @classmethod
+    def load(cls, path: str | Path) -> Self:
+        """Read a file that `save` wrote, in this or any earlier release."""
+        if Path(path).stat().st_size > MAX_FILE_BYTES:
+            raise ValueError(f"{path} is not a certificate: it is over {MAX_FILE_BYTES:,} bytes.")
+        try:
+            values = json.loads(Path(path).read_bytes())
+            version = values["format"]
+            if version <= FORMAT:
+                return cls._from_values(values)
+        except (ValueError, TypeError, KeyError) as error:
+            raise ValueError(
+                f"{path} is truncated, damaged or not a certificate ({error!r})."
+            ) from error
+        raise ValueError(
+            f"{path} has the newer format {version}, and this version reads up to {FORMAT}. "
+            "Upgrade lightning_robust."
+        )
+
+    @classmethod
+    def _from_values(cls, values: dict[str, Any]) -> Self:
+        fields = {k: v for k, v in values.items() if k not in ("format", "assumptions")}
+        fields["threat"] = Threat(**values["threat"])
+        fields["baseline"] = values["baseline"] and cls._from_values(values["baseline"])
+        return cls(**fields)

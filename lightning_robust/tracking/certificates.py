@@ -1,0 +1,40 @@
+"""A certificate in a run."""
+
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+from lightning_robust.results.certificate import Certificate
+from lightning_robust.tracking.artifacts import log_text
+from lightning_robust.tracking.context import log_context
+
+
+def certificate_name(certificate: Certificate) -> str:
+    """The prefix of its metrics, and its files' name. The default form has the plain one."""
+    form = "" if certificate.form in ("kl", "clopper_pearson") else f"/{certificate.form}"
+    return f"certificate/{certificate.risk}{form}"
+
+
+def log_certificate(logger: Any, certificate: Certificate) -> None:
+    """Log its figures, JSON and text. If the store fails, save it to a file and say where."""
+    if not logger:
+        return
+    name = certificate_name(certificate)
+    figures = {
+        key: getattr(certificate, key) for key in ("bound", "empirical", "kl", "voter_bound")
+    }
+    figures["baseline_bound"] = certificate.baseline and certificate.baseline.bound
+    try:
+        logger.log_metrics({f"{name}/{k}": v for k, v in figures.items() if v is not None})
+        log_text(logger, certificate.to_json(), f"{name}.json")
+        log_text(logger, f"{certificate}\n", f"{name}.txt")
+        log_context(logger, threat=certificate.threat)
+    except Exception as error:
+        rescue = Path(tempfile.mkdtemp(prefix="certificate-", dir="."), "certificate.json")
+        certificate.save(rescue)
+        warnings.warn(
+            f"could not log the certificate ({error}). It is saved as {rescue.resolve()}.",
+            RuntimeWarning,
+            stacklevel=3,
+        )

@@ -1,0 +1,194 @@
+"""Certificates for a trained vote, and for a plain network."""
+
+from typing import Any
+
+import torch
+from pytorch_lightning.loggers import Logger
+from torch import Tensor, nn
+from torch.utils.data import Dataset
+
+from lightning_robust.attacks.base import Attack, check_count
+from lightning_robust.bounds import theorems
+from lightning_robust.certification.chunks import sum_over_chunks
+from lightning_robust.certification.holdout import holdout_certificate
+from lightning_robust.certification.pac_bayes import certify_vote, check_risk
+from lightning_robust.certification.perturbations import Perturbations, chunk_size
+from lightning_robust.certification.validation import check_network
+from lightning_robust.data import independence
+from lightning_robust.data.fingerprint import fingerprint
+from lightning_robust.data.pac_bayes import PacBayesDataModule
+from lightning_robust.modules.posterior import PosteriorModule, resolve_attack
+from lightning_robust.modules.stage import StageModule
+from lightning_robust.results.certificate import Certificate
+from lightning_robust.stochastic.intervals import IntervalNetwork
+from lightning_robust.stochastic.modes import eval_mode
+from lightning_robust.stochastic.votes import voter_loss
+from lightning_robust.threat import Threat, check_inputs
+from lightning_robust.tracking.certificates import log_certificate
+from lightning_robust.tracking.logger import tracked
+
+
+def certify(
+    posterior: PosteriorModule,
+    data: PacBayesDataModule,
+    attack: Attack | None = None,
+    delta: float = 0.05,
+    *,
+    threat: Threat | None = None,
+    risk: str | None = None,
+    form: str = "kl",
+    n: int = 50,
+    draws: int | None = None,
+    tried: int = 1,
+    seed: int = 0,
+    logger: Logger | None = None,
+    progress: bool = True,
+    across_ranks: bool = True,
+) -> Certificate:
+    """Bound the adversarial risk of the posterior's vote, with probability 1 - delta.
+
+    Args:
+        posterior: The vote. Its networks run on the module's device.
+        data: The split that it was trained with. Only S is used.
+        attack: What the averaged risks hold against. The default is PGD_U for `threat`, else the
+            posterior's own attack.
+        delta: The probability that the bound fails. A fifth goes to the Monte Carlo estimate.
+        threat: The default is that of the attack, else the posterior's.
+        risk: "averaged", "averaged_max" or "worst_case". The default is the posterior's objective.
+        form: "kl" is the tightest. The paper's are "theorem6" and "theorem6_sqrt" for the
+            averaged risk, and "theorem7" and "theorem7_tv" for the averaged-max risk.
+        n: The number of perturbations for each example.
+        draws: The least number of networks to draw. The default is 2,000 to 50,000, by the
+            network's size. More draws tighten the bound.
+        tried: How many certificates you compare, all fixed in advance. It multiplies T, and
+            divides the Monte Carlo estimate's share of delta.
+        seed: It fixes the attacked network, the perturbations and the draws.
+        logger: A Lightning logger for the figures. MLflow gets the JSON too.
+        progress: Show a progress bar.
+        across_ranks: In a DDP job, share the work. Every rank must then make this call.
+    """
+    attack, threat = checked_setting(posterior, data, attack, threat)
+    risk = risk or posterior.hparams["objective"]
+    check_risk(risk, form)
+    theorems.check_delta(delta)
+    tried = check_count("tried", tried)
+    x, y = data._bound_tensors()
+    check_inputs(x, threat)
+    omega = None if risk == "worst_case" else Perturbations(posterior.prior, attack, n, seed)
+    with tracked(logger), torch.autocast(posterior.device.type, enabled=False):
+        certificate = certify_vote(
+            posterior.gaussian,
+            posterior.prior,
+            x,
+            y,
+            risk=risk,
+            threat=threat,
+            perturbations=omega,
+            voters=posterior.hparams["voters"],
+            priors=posterior._ledger.priors * tried,
+            compared=posterior._ledger.tried * tried,
+            delta=float(delta),
+            form=form,
+            draws=draws,
+            seed=int(seed),
+            data=fingerprint(x, y),
+            progress=progress,
+            across_ranks=across_ranks,
+        )
+        log_certificate(logger, certificate)
+    return certificate
+
+
+def checked_setting(
+    posterior: PosteriorModule,
+    data: PacBayesDataModule,
+    attack: Attack | None,
+    threat: Threat | None,
+) -> tuple[Attack, Threat]:
+    """Refuse what would void a bound, and fill in the attack and the threat."""
+    expected: list[tuple[Any, type]] = [(posterior, PosteriorModule), (data, PacBayesDataModule)]
+    for value, kind in expected:
+        if not isinstance(value, kind):
+            raise TypeError(f"expected a {kind.__name__}, not a {type(value).__name__}.")
+    posterior.train(posterior.training)  # Puts its networks back in eval mode.
+    posterior._check_data(data)
+    if attack is None and threat in (None, posterior._threat):
+        attack = posterior._attack
+    attack, threat = resolve_attack(attack, threat)
+    if attack is None or threat is None:
+        raise ValueError("the posterior was trained without a threat. Pass attack= or threat=.")
+    return attack, threat
+
+
+def certify_network(
+    net: nn.Module,
+    held_out: Dataset,
+    threat: Threat,
+    delta: float = 0.05,
+    *,
+    tried: int = 1,
+    allow_duplicates: bool = False,
+    logger: Logger | None = None,
+    progress: bool = True,
+    across_ranks: bool = True,
+) -> Certificate:
+    """Bound a plain network's worst-case risk, from intervals and a Clopper-Pearson interval.
+
+    It has no KL term and no factor 2, so it is often tighter than a PAC-Bayes certificate.
+
+    Args:
+        net: A deterministic network from inputs, in the threat's units, to logits.
+        held_out: A Dataset of (x, y) that played no part in building `net`.
+        threat: An L∞ or L2 threat.
+        delta: The probability that the bound fails.
+        tried: How many networks, fixed in advance, you compare on `held_out`.
+        allow_duplicates: Accept equal rows in continuous data as independent draws.
+        logger: A Lightning logger for the figures. MLflow gets the JSON too.
+        progress: Show a progress bar.
+        across_ranks: In a DDP job, share the work. Every rank must then make this call.
+    """
+    theorems.check_delta(delta)
+    priors = check_count("tried", tried)
+    if any(isinstance(part, StageModule) for part in net.modules()):
+        raise TypeError(
+            "a prior or posterior was picked on S, which this call cannot count. The certificate "
+            "from certify() holds the prior's Clopper-Pearson bound as .baseline."
+        )
+    intervals = IntervalNetwork(net)
+    x, y = independence.read_sample(held_out, "held_out", allow_duplicates=allow_duplicates)
+    check_inputs(x, threat)
+    check_network(net, x, y)
+    like = next(net.parameters(), x)
+
+    def unproved(rows: Tensor) -> Tensor:
+        margins = intervals.margins(x[rows].to(like), y[rows].to(like.device), threat)
+        return voter_loss(margins, "hard").sum()
+
+    with tracked(logger), eval_mode(net):
+        errors = sum_over_chunks(
+            unproved, len(y), chunk_size(x), "Verifying", progress, across_ranks
+        )
+        about = {"risk": "worst_case", "threat": threat, "data": fingerprint(x, y)}
+        certificate = holdout_certificate(
+            round(errors.item()), m=len(y), delta=float(delta), priors=priors, **about
+        )
+        log_certificate(logger, certificate)
+    return certificate
+
+
+def finite_vote_bound(certificate: Certificate, vote_size: int, delta: float = 0.01) -> float:
+    """Bound the risk of a vote of finitely many drawn networks, such as `posterior(x)`.
+
+    A certificate is for the exact vote. This figure holds with probability at least
+    1 - certificate.delta - delta, if the vote's seed was not chosen on the data.
+
+    Args:
+        certificate: From `certify`.
+        vote_size: The number of networks in the vote.
+        delta: The further probability of failure, over their draw.
+    """
+    theorems.check_delta(delta)
+    if certificate.voter_bound is None:
+        raise ValueError("this certificate is for a single network, not for a vote.")
+    size = check_count("vote_size", vote_size)
+    return theorems.finite_vote_bound(certificate.voter_bound, size, delta)

@@ -1,0 +1,82 @@
+"""A vote's risks on the test set."""
+
+import torch
+from pytorch_lightning.loggers import Logger
+from torch import Tensor
+
+from lightning_robust.attacks.base import Attack, check_count
+from lightning_robust.attacks.checks import check_logits
+from lightning_robust.attacks.gradient import PGD
+from lightning_robust.certification.chunks import sum_over_chunks
+from lightning_robust.certification.perturbations import Perturbations, chunk_size
+from lightning_robust.certification.vote_risks import count_errors
+from lightning_robust.data.pac_bayes import PacBayesDataModule
+from lightning_robust.modules.posterior import PosteriorModule, resolve_attack
+from lightning_robust.results.vote_risks import VoteRisks
+from lightning_robust.stochastic.seeds import stream
+from lightning_robust.threat import Threat, check_inputs
+from lightning_robust.tracking.status import best_effort
+from lightning_robust.workflows.certify import checked_setting
+
+
+def evaluate_vote(
+    posterior: PosteriorModule,
+    data: PacBayesDataModule,
+    attack: Attack | None = None,
+    *,
+    threat: Threat | None = None,
+    white_box: Attack | None = None,
+    n: int = 50,
+    max_examples: int | None = None,
+    seed: int = 0,
+    logger: Logger | None = None,
+    progress: bool = True,
+    across_ranks: bool = True,
+) -> VoteRisks:
+    """Estimate the risks of `posterior(x)` on the test set, to show beside a certificate.
+
+    Args:
+        posterior: The vote.
+        data: The split that it was trained with, and the test set.
+        attack: The attack on the prior, as in `certify`.
+        threat: As in `certify`.
+        white_box: The attack on the vote itself. The default is 20 steps of PGD.
+        n: The number of perturbations for each example.
+        max_examples: Use a random part of the test set, of at most this size.
+        seed: The certificate's seed, so that the same network is attacked.
+        logger: A Lightning logger for the figures.
+        progress: Show a progress bar.
+        across_ranks: In a DDP job, share the work. Every rank must then make this call.
+    """
+    attack, threat = checked_setting(posterior, data, attack, threat)
+    white_box = white_box or PGD(threat, steps=20, seed=seed)
+    resolve_attack(white_box, threat)
+    x, y = data._test_tensors()
+    check_inputs(x, threat)
+    ids = torch.randperm(len(y), generator=stream("test", data.seed))
+    if max_examples is not None:
+        ids = ids[: check_count("max_examples", max_examples)]
+    check_logits(posterior(x[y.argmax()][None]), y.max()[None].to(posterior.device))
+    omega = Perturbations(posterior.prior, attack, n, seed)
+
+    def counts(rows: Tensor) -> Tensor:
+        inputs, labels = posterior.gaussian.prepare(x[ids[rows]]), y[ids[rows]].to(posterior.device)
+        return count_errors(posterior.scores, inputs, labels, ids[rows], omega, white_box)
+
+    totals = sum_over_chunks(counts, len(ids), chunk_size(x, n), "Testing", progress, across_ranks)
+    clean, averaged, broken, *by_n = (totals / len(ids)).tolist()
+    risks = VoteRisks(
+        threat=threat,
+        examples=len(ids),
+        voters=posterior.hparams["vote_size"],
+        clean=clean,
+        averaged=averaged,
+        averaged_max_by_n=tuple(by_n),
+        white_box=broken,
+    )
+    if logger:
+        figures = {"accuracy": 1 - clean, "astuteness_upper": 1 - broken}
+        figures |= {"averaged_risk": averaged, "averaged_max_risk": risks.averaged_max}
+        with best_effort("the test risks"):
+            logger.log_metrics({f"test/{name}": value for name, value in figures.items()})
+    return risks

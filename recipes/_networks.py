@@ -1,0 +1,40 @@
+"""The architectures that the recipes use."""
+
+from torch import nn
+
+
+def mlp(features: int, classes: int, hidden: int = 256) -> nn.Module:
+    """One hidden layer."""
+    return nn.Sequential(
+        nn.Flatten(), nn.Linear(features, hidden), nn.ReLU(), nn.Linear(hidden, classes)
+    )
+
+
+def small_cnn(classes: int) -> nn.Module:
+    """Two strided convolutions and 100 hidden units, for 28 × 28 images."""
+    return nn.Sequential(
+        nn.Conv2d(1, 16, 4, stride=2, padding=1),
+        nn.ReLU(),
+        nn.Conv2d(16, 32, 4, stride=2, padding=1),
+        nn.ReLU(),
+        nn.Flatten(),
+        nn.Linear(32 * 7 * 7, 100),
+        nn.ReLU(),
+        nn.Linear(100, classes),
+    )
+
+
+def madry_cnn(classes: int) -> nn.Module:
+    """The network of Madry et al. (2018), with leaky ReLUs as in Viallard et al."""
+    return nn.Sequential(
+        nn.Conv2d(1, 32, 5, padding=2),
+        nn.LeakyReLU(),
+        nn.MaxPool2d(2),
+        nn.Conv2d(32, 64, 5, padding=2),
+        nn.LeakyReLU(),
+        nn.MaxPool2d(2),
+        nn.Flatten(),
+        nn.Linear(64 * 7 * 7, 1024),
+        nn.LeakyReLU(),
+        nn.Linear(1024, classes),
+    )
