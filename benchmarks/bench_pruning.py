@@ -4,12 +4,12 @@ from functools import partial
 
 import numpy as np
 from harness import Job, Outcome, Row, gigabytes, seconds, speedup, timed
-from scipy.sparse import block_array, csr_array, vstack
+from scipy.sparse import block_array, csr_array
 from scipy.sparse.csgraph import maximum_bipartite_matching, maximum_flow
 from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist
 from sklearn.datasets import make_moons
-from sklearn.metrics import pairwise_distances_chunked
+from sklearn.metrics import euclidean_distances
 from tqdm import tqdm
 
 from lightning_robust import Threat, prune
@@ -92,20 +92,29 @@ def digits(job: Job, classes) -> Outcome:
     x, y = load_mnist(job.data_dir, classes)[0].tensors
     x, y = x[: job.scaled(len(x))], y[: job.scaled(len(x))]
     pruning = timed_pruning(job, x, y, DIGITS)
-    x, y, keep = x.flatten(1).double().numpy(), y.numpy(), pruning.keep.numpy()
-
-    def conflicts(distances, start):
-        rivals = y[start : start + len(distances), None] != y
-        return csr_array((distances <= 2 * DIGITS.radius) & rivals)
-
-    chunks = pairwise_distances_chunked(x, reduce_func=conflicts, working_memory=256)
-    graph = vstack(list(chunks), format="csr")
-    agrees = np.array_equal(graph @ keep, ~keep)
+    order = y.argsort(stable=True)
+    x, y, keep = x[order].flatten(1).double().numpy(), y[order].numpy(), pruning.keep[order].numpy()
+    graph = digit_conflicts(x, y)
+    agrees = np.array_equal((graph + graph.T) @ keep, ~keep)
     if classes:
         agrees &= pruning.dropped == size_by_flow(graph[y == 0][:, y == 1])
     kind = "exact" if pruning.exact else f"of at most {round(pruning.ceiling * len(x)):,}"
-    note = f"{graph.nnz // 2:,} edges; keeps {pruning.kept:,}, {kind}"
+    note = f"{graph.nnz:,} edges; keeps {pruning.kept:,}, {kind}"
     return Outcome(f"{len(x):,} images", agrees, note)
+
+
+def digit_conflicts(x, y):
+    """The upper triangle of the conflict graph, for images sorted by label."""
+    pairs = []
+    for start in range(0, len(x), 1000):
+        later = np.searchsorted(y, y[start], side="right")
+        if later < len(x):
+            distances = euclidean_distances(x[start : start + 1000], x[later:])
+            pairs.append(np.argwhere(distances <= 2 * DIGITS.radius) + np.array([start, later]))
+    first, second = np.vstack(pairs).T
+    graph = csr_array((y[first] < y[second], (first, second)), shape=(len(x), len(x)))
+    graph.eliminate_zeros()
+    return graph
 
 
 ROWS = [

@@ -45,6 +45,8 @@ def plot_regions(
         resolution: The number of predictions along each axis.
     """
     points = _in_plane(x, "x")
+    if len(points) == 0:
+        raise ValueError("there are no points to plot.")
     labels = as_labels(y, len(points))
     kept = np.ones(len(points), bool) if keep is None else as_labels(keep, len(points)) > 0
     found, starts = _found_witnesses(witnesses, origins)
@@ -93,7 +95,7 @@ def plot_regions(
 
 def _in_plane(x: Any, name: str) -> np.ndarray:
     points = as_points(x)
-    if points.shape[1] != 2 or len(points) == 0:
+    if points.shape[1] != 2:
         raise ValueError(f"{name} must hold points of two features, but has shape {points.shape}.")
     return points
 

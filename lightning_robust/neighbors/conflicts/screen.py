@@ -5,9 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 from tqdm.auto import tqdm
 
-from lightning_robust.neighbors.conflicts.search import pair_distances
+from lightning_robust.neighbors.conflicts.search import compiled, pair_distances
 
 BLOCK = 1024
+CACHED_FEATURES = 8  # of a block's columns, so many fit in the processor's first cache
 MAX_WORK = 2 * 10**13  # pairs × features
 PAIR_OVERHEAD = 64  # what a pair costs besides its features
 UNDERFLOW = 1e-30
@@ -80,7 +81,19 @@ class Screen:
     def _raw_scores(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         if self.power == 2:
             return (-2 * rows) @ columns.T
-        import faiss
+        return _unsquared_distances(rows, np.ascontiguousarray(columns.T), self.power == 1)
 
-        metric = faiss.METRIC_L1 if self.power == 1 else faiss.METRIC_Linf
-        return faiss.pairwise_distances(rows, columns, metric)
+
+@compiled
+def _unsquared_distances(rows: np.ndarray, transposed: np.ndarray, add: bool) -> np.ndarray:
+    """L1 if `add`, else L∞. Unlike faiss's `pairwise_distances`, it vectorises over columns."""
+    distances = np.zeros((len(rows), transposed.shape[1]), np.float32)
+    for first in range(0, len(transposed), CACHED_FEATURES):
+        for i in range(len(rows)):
+            out = distances[i]
+            for feature in range(first, min(first + CACHED_FEATURES, len(transposed))):
+                value, others = rows[i, feature], transposed[feature]
+                for j in range(len(out)):
+                    gap = abs(value - others[j])
+                    out[j] = out[j] + gap if add else max(out[j], gap)
+    return distances
