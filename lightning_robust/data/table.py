@@ -34,6 +34,7 @@ class Table:
     classes: tuple[str, ...]
     rows: pd.Index
     notes: tuple[str, ...]
+    units: str = "the table's own units"
 
 
 def read_table(
@@ -161,7 +162,7 @@ def _features(
 def _numbers(cells: pd.Series, name: str, decimal: str) -> pd.Series | None:
     """A column as float64, with NaN where a value is missing. None for a column of text."""
     if is_any_real_numeric_dtype(cells):
-        numbers, wrong = cells.astype(float), False
+        numbers, unreadable = cells.astype(float), False
     else:
         text = cells.str.lower().str.replace("−", "-").replace({"true": "1", "false": "0"})
         text = text.mask(text.isin(_MISSING))
@@ -170,11 +171,9 @@ def _numbers(cells: pd.Series, name: str, decimal: str) -> pd.Series | None:
         valid = text.str.fullmatch(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?", na=False)
         if not valid.any() and not text.str.fullmatch(_NUMBER_LIKE, na=False).any():
             return None
-        numbers, wrong = (
-            text.where(valid).astype("float64[pyarrow]").astype(float),
-            ~valid & text.notna(),
-        )
-    wrong = np.asarray(wrong | (numbers.abs() > MAX_VALUE), dtype=bool)
+        numbers = text.where(valid).astype("float64[pyarrow]").astype(float)
+        unreadable = ~valid & text.notna()
+    wrong = np.asarray(unreadable | (numbers.abs() > MAX_VALUE), dtype=bool)
     if wrong.any():
         value = str(cells.iloc[wrong.argmax()])
         hint = " For decimal commas pass --decimal ','." if "," in value and decimal == "." else ""

@@ -23,7 +23,7 @@ class CheckpointedModule(pl.LightningModule):
         _require_kind(type(self), _kind(checkpoint, "the checkpoint"), "the checkpoint")
 
     @classmethod
-    def load_from_checkpoint(  # type: ignore[override]
+    def load_from_checkpoint(
         cls, checkpoint_path: str | Path | IO[bytes], *args: Any, **kwargs: Any
     ) -> Self:
         """Rebuild a module from a file. Only tensors and plain values are read, never code.

@@ -23,6 +23,7 @@ def log_context(
     model_kind: str | None = None,
     fingerprint: str | None = None,
     seed: int | None = None,
+    units: str | None = None,
 ) -> None:
     """Write the standard tags, and the metric `threat/radius`. What is None is left as it was.
 
@@ -33,6 +34,7 @@ def log_context(
         model_kind: The tag `model_kind`.
         fingerprint: The tag `data_fingerprint`.
         seed: The tag `seed`.
+        units: The tag `units`, for a radius that is not in the raw inputs' units.
     """
     if not writes_to_mlflow(logger):
         return
@@ -44,6 +46,7 @@ def log_context(
         "model_kind": model_kind,
         "data_fingerprint": fingerprint,
         "seed": seed,
+        "units": units,
     }
     tags = [RunTag(key, str(value)) for key, value in values.items() if value is not None]
     logger.experiment.log_batch(logger.run_id, tags=tags)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 DEFAULT_DIRECTORY = "mlruns"
 _SQLITE = "sqlite:///"
+_ARTIFACTS = "artifacts"
 
 
 def tracking_uri(directory: str | Path | None) -> str:
@@ -76,7 +77,7 @@ def experiment_id(client: "MlflowClient", name: str) -> str:
         client.rename_experiment(found.experiment_id, f"{name} (deleted, {found.experiment_id})")
         client.delete_experiment(found.experiment_id)
     database = database_path(client.tracking_uri)
-    artifacts = None if database is None else (database.parent / "artifacts").as_uri()
+    artifacts = None if database is None else (database.parent / _ARTIFACTS).as_uri()
     try:
         return client.create_experiment(name, artifact_location=artifacts)
     except MlflowException as error:
@@ -99,3 +100,14 @@ def get_run(client: "MlflowClient", run_id: str) -> "Run":
             f"there is no run {run_id!r} in {where}. Check the id, and the directory= or "
             "MLFLOW_TRACKING_URI that it was logged with."
         ) from error
+
+
+def fetch_artifact(client: "MlflowClient", run_id: str, name: str, scratch: str) -> Path | None:
+    """A local path to a run's file, downloaded to `scratch` if need be, or None without one."""
+    # MLflow records absolute paths, which are stale once a store has been moved or copied.
+    database = database_path(client.tracking_uri)
+    if database and (path := database.parent / _ARTIFACTS / run_id / "artifacts" / name).is_file():
+        return path
+    if name not in (file.path for file in client.list_artifacts(run_id)):
+        return None
+    return Path(client.download_artifacts(run_id, name, scratch))
