@@ -1,0 +1,97 @@
+"""The Trainer's side of a model that learns by remembering its training set."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lightning_robust.modules.checkpoints import CheckpointedModule
+from lightning_robust.modules.shards import gather_examples, real_examples
+from lightning_robust.neighbors.arrays import as_labels, as_points
+
+
+class LazyLearner(CheckpointedModule):
+    """Collects one epoch of (x, y) batches from all ranks, and hands them to `fit`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # DDP refuses a module without parameters, and without optimizer steps nothing is saved.
+        self._placeholder = nn.Parameter(torch.zeros(()))
+        self._batches: list[tuple[np.ndarray, np.ndarray]] | None = None
+        self._fitted_batches = 0
+        self._scored = 0
+
+    def fit(self, x: Any, y: Any) -> Any:
+        raise NotImplementedError
+
+    def predict(self, x: Any) -> Tensor:
+        raise NotImplementedError
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.SGD([self._placeholder], lr=0.0)
+
+    def on_train_start(self) -> None:
+        self._batches, self._fitted_batches = [], 0
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        if self._batches is not None:
+            x, y = _split(batch)
+            points = as_points(x).copy()
+            self._batches.append((points, as_labels(y, len(points))))
+            if self.trainer.is_last_batch:  # before any callback's end of epoch
+                self._fit_collected()
+        return self._placeholder * 0
+
+    def on_validation_start(self) -> None:
+        self._fit_collected()
+
+    def on_train_epoch_end(self) -> None:
+        self._fit_collected()
+        self._batches = None
+        self.trainer.should_stop = True  # a second epoch has nothing to add
+
+    def on_train_end(self) -> None:
+        self._batches = None
+
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        if not self.trainer.sanity_checking:
+            self._score("val", self.trainer.val_dataloaders, batch, batch_idx, dataloader_idx)
+
+    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self._score("test", self.trainer.test_dataloaders, batch, batch_idx, dataloader_idx)
+
+    def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
+        if isinstance(batch, Mapping):
+            batch = list(batch.values())
+        return self.predict(batch[0] if isinstance(batch, Sequence) else batch)
+
+    def _fit_collected(self) -> None:
+        if self._batches and len(self._batches) > self._fitted_batches:
+            x, y = (np.concatenate(part) for part in zip(*self._batches, strict=True))
+            self.fit(*gather_examples(x, y, self.trainer.train_dataloader))
+            self._fitted_batches = len(self._batches)
+
+    def _score(self, stage: str, loaders: Any, batch: Any, batch_idx: int, which: int) -> None:
+        x, y = _split(batch)
+        right = self.predict(x).cpu().numpy() == as_labels(y, len(x))
+        if isinstance(loaders, Mapping):
+            loaders = list(loaders.values())
+        loader = loaders[which] if isinstance(loaders, list | tuple) else loaders
+        seen = self._scored if batch_idx else 0
+        real = int(np.clip(real_examples(loader) - seen, 0, len(right)))
+        self._scored = seen + len(right)
+        accuracy = float(right[:real].sum() / max(real, 1))
+        self.log(f"{stage}/accuracy", accuracy, batch_size=real, sync_dist=True)
+
+
+def _split(batch: Any) -> tuple[Any, Any]:
+    if isinstance(batch, Mapping) and len(batch) == 2:
+        batch = list(batch.values())
+    if not isinstance(batch, Sequence) or len(batch) < 2:
+        raise ValueError(
+            "each batch must be (inputs, labels), or a dict of these two in this order, "
+            f"but this {type(batch).__name__} is not."
+        )
+    return batch[0], batch[1]

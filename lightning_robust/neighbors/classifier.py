@@ -1,0 +1,67 @@
+"""A weight function together with the labelled points that it was fitted on."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from lightning_robust.neighbors.arrays import MAX_VALUES, as_points
+from lightning_robust.neighbors.index import CHUNK_VALUES
+from lightning_robust.neighbors.weights import WeightFunction
+from lightning_robust.neighbors.work import progress_bar
+
+TIE = 1e-12  # class weights this close, relatively, differ by the order of summation alone
+STEP_WORK = 2**38  # multiplications between two updates of the progress bar
+
+
+class WeightedVote:
+    """The class with the most weight wins, and a tie goes to the lowest class."""
+
+    def __init__(
+        self, weighting: WeightFunction, points: np.ndarray, labels: np.ndarray, classes: int
+    ) -> None:
+        weighting.fit(points)
+        self.weighting, self.points, self.labels, self.classes = weighting, points, labels, classes
+
+    @cached_property
+    def extent(self) -> float:
+        """The widest range of a training feature, or 1 if all points coincide."""
+        return float(np.ptp(self.points, axis=0).max()) or 1.0
+
+    def inputs(self, x: Any) -> np.ndarray:
+        """`x` as checked points of the training set's dimension."""
+        points = as_points(x)
+        if points.shape[1] != self.points.shape[1]:
+            raise ValueError(
+                f"the model was fitted on points of dimension {self.points.shape[1]}, but inputs "
+                f"of shape {tuple(np.shape(x))} have dimension {points.shape[1]}. "
+                "Pass one row of features per example."
+            )
+        return points
+
+    def class_weights(self, x: np.ndarray) -> np.ndarray:
+        """(N, C), with rows that sum to 1."""
+        if len(x) * self.classes > MAX_VALUES:
+            raise ValueError(
+                f"{len(x):,} inputs × {self.classes:,} classes exceed the limit of "
+                f"{MAX_VALUES:,} weights. Pass fewer inputs at a time."
+            )
+        if len(x) == 0:
+            return np.empty((0, self.classes))
+        votes = self.weighting._votes(x, self.labels, self.classes)
+        top = votes.max(axis=1, keepdims=True)
+        votes = np.where(votes >= top * (1 - TIE), top, votes)
+        votes[top[:, 0] == 0, 0] = 1
+        return votes / votes.sum(axis=1, keepdims=True)
+
+    def predict(self, x: np.ndarray, progress: bool = False) -> np.ndarray:
+        """The class indices (N,)."""
+        predicted = np.empty(len(x), dtype=np.int64)
+        step = max(1, min(CHUNK_VALUES // self.classes, STEP_WORK // self.points.size))
+        with progress_bar("Predicting", len(x), progress and len(x) > step) as advance:
+            for start in range(0, len(x), step):
+                votes = self.weighting._votes(x[start : start + step], self.labels, self.classes)
+                top = np.take_along_axis(votes, votes.argmax(axis=1)[:, None], axis=1)
+                predicted[start : start + step] = (votes >= top * (1 - TIE)).argmax(axis=1)
+                advance(len(votes))
+        return predicted

@@ -1,0 +1,145 @@
+"""Exact neighbour search: a fast index proposes, and float64 decides the close calls."""
+
+import math
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.spatial import KDTree
+from scipy.spatial.distance import cdist
+
+from lightning_robust.threat import NORM_ORDERS
+
+CHUNK_VALUES = 2**23  # entries of the largest temporary array
+TREE_DIMENSIONS = 8  # faiss is faster above this, except under L∞
+SCIPY_METRICS = {"l1": "cityblock", "l2": "euclidean", "linf": "chebyshev"}
+
+
+def check_norm(norm: str, name: str) -> str:
+    if norm not in NORM_ORDERS:
+        raise ValueError(f"{name} must be 'linf', 'l2' or 'l1', not {norm!r}.")
+    return norm
+
+
+def lengths(vectors: np.ndarray, norm: str) -> np.ndarray:
+    """The norms along the last axis."""
+    return np.linalg.norm(vectors, NORM_ORDERS[norm], axis=-1)
+
+
+def chunks(rows: int, width: int) -> Iterator[slice]:
+    """Slices of `rows` whose temporaries, `width` values a row, stay bounded."""
+    step = max(1, CHUNK_VALUES // max(width, 1))
+    return (slice(start, start + step) for start in range(0, rows, step))
+
+
+class NeighborIndex:
+    """Nearest neighbours by float64 distance, with ties going to the lowest index."""
+
+    def __init__(self, points: np.ndarray, metric: str) -> None:
+        self.points, self.metric = points, metric
+
+    def search(self, x: np.ndarray, k: int) -> np.ndarray:
+        """The indices (N, k) of the k nearest points, in no promised order."""
+        n = len(self.points)
+        if k == n:
+            return np.tile(np.arange(n), (len(x), 1))
+        found = np.empty((len(x), k), dtype=np.int64)
+        pending = np.arange(len(x))
+        # In many dimensions a few spare candidates cost less than searching twice.
+        count = min(n, k + 1 + min(self.points.shape[1] // 128, 8))
+        while len(pending):
+            unsettled = []
+            for part in chunks(len(pending), count + x.shape[1]):
+                rows = pending[part]
+                found[rows], settled = self._search_among(x[rows], k, count)
+                unsettled.append(rows[~settled])
+            pending, count = np.concatenate(unsettled), min(n, 8 * count)
+        return found
+
+    def distances(self, x: np.ndarray) -> np.ndarray:
+        """All distances (N, n), to a relative error near 1e-12. The caller bounds N."""
+        if self.metric != "l2" or x.shape[1] <= 16:
+            return cdist(x, self.points, SCIPY_METRICS[self.metric])
+        origin, points, squares = self._product_form
+        moved = x - origin
+        own = np.einsum("ij,ij->i", moved, moved)
+        result = (-2 * moved) @ points.T
+        result += squares
+        result += own[:, None]
+        for row in np.flatnonzero(result.min(axis=1) < 1e-3 * own):
+            cancelled = np.flatnonzero(result[row] < 1e-3 * own[row])
+            result[row, cancelled] = cdist(x[row, None], self.points[cancelled], "sqeuclidean")[0]
+        return np.sqrt(result, out=result)
+
+    def _search_among(self, x: np.ndarray, k: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """The best k of `count` candidates, and the rows where no other point can be better."""
+        if count == len(self.points):
+            everything = np.broadcast_to(np.arange(count), (len(x), count))
+            return self._decide(x, everything, k), np.ones(len(x), dtype=bool)
+        use_tree = x.shape[1] <= TREE_DIMENSIONS or self.metric == "linf"
+        rough, candidates, error = (self._ask_tree if use_tree else self._ask_faiss)(x, k, count)
+        reach = rough[:, k - 1] + 2 * error
+        settled = rough[:, -1] > reach
+        close = settled & (rough[:, k] <= reach)
+        if close.any():
+            candidates[close, :k] = self._decide(x[close], np.sort(candidates[close]), k)
+        return candidates[:, :k], settled
+
+    def _decide(self, x: np.ndarray, candidates: np.ndarray, k: int) -> np.ndarray:
+        """The k nearest among candidates that are listed by rising index."""
+        exact = np.empty(candidates.shape)
+        for rows in chunks(len(x), candidates.shape[1] * x.shape[1]):
+            for columns in chunks(candidates.shape[1], x.shape[1]):
+                offsets = self.points[candidates[rows, columns]] - x[rows, None]
+                exact[rows, columns] = lengths(offsets, self.metric)
+        return np.take_along_axis(candidates, exact.argsort(kind="stable")[:, :k], axis=1)
+
+    def _ask_tree(self, x: np.ndarray, k: int, count: int) -> tuple[np.ndarray, ...]:
+        workers = torch.get_num_threads() if len(x) > 1000 else 1
+        rough, candidates = self._tree.query(x, count, p=NORM_ORDERS[self.metric], workers=workers)
+        return rough, candidates, 1e-12 * rough[:, k - 1]
+
+    def _ask_faiss(self, x: np.ndarray, k: int, count: int) -> tuple[np.ndarray, ...]:
+        index, centre, scale = self._faiss
+        scaled = (x - centre) / scale
+        # Clipping keeps float32 finite. So far out, the error bound leaves the row unsettled.
+        rough, candidates = index.search(scaled.clip(-1e12, 1e12).astype(np.float32), int(count))
+        rough = rough.astype(np.float64)
+        # The worst case of a float32 sum. A rival's length is at most the query's + its distance.
+        unit = (x.shape[1] + 8) * 2.0**-23
+        if self.metric == "l2":
+            length = np.sqrt(np.einsum("ij,ij->i", scaled, scaled))
+            error = unit * (2 * length + np.sqrt(np.abs(rough[:, k - 1]))) ** 2
+        else:
+            error = unit * (2 * lengths(scaled, "l1") + rough[:, k - 1])
+        return rough, candidates, error + 1e-30
+
+    @cached_property
+    def _tree(self) -> KDTree:
+        return KDTree(self.points)
+
+    @cached_property
+    def _faiss(self) -> tuple[Any, np.ndarray, float]:
+        import faiss
+
+        n, d = self.points.shape
+        centre = np.median(self.points[:: 1 + n // 1000], axis=0)
+        scale = float(np.ptp(self.points, axis=0).max()) or 1.0
+        index = faiss.IndexFlat(d, faiss.METRIC_L2 if self.metric == "l2" else faiss.METRIC_L1)
+        scaled = np.empty((n, d), dtype=np.float32)
+        for rows in chunks(n, d):
+            scaled[rows] = (self.points[rows] - centre) / scale
+        index.add(scaled)
+        return index, centre, scale
+
+    @cached_property
+    def _product_form(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """An origin, the points seen from it, and their squared lengths."""
+        origin, points = self.points.mean(axis=0), self.points
+        if math.hypot(*origin) > np.ptp(points, axis=0).max() * math.sqrt(len(origin)):
+            points = points - origin
+        else:  # close enough to zero that a centred copy would only cost memory
+            origin = np.zeros_like(origin)
+        return origin, points, np.einsum("ij,ij->i", points, points)

@@ -1,0 +1,1 @@
+"""Robust radii: proofs for the lower end, and checked witnesses for the upper."""

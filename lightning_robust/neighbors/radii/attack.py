@@ -1,0 +1,120 @@
+"""An attack on any weight function: walk to the decision boundary, then slide along it."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from lightning_robust.neighbors.index import NeighborIndex, chunks, lengths
+from lightning_robust.neighbors.radii.brackets import Brackets, project
+from lightning_robust.neighbors.radii.closed_form import smallest
+from lightning_robust.neighbors.weights import KernelWeights, KNNWeights
+
+RIVAL_RANKS = np.array([0, 1, 2, 3, 5, 8, 15, 30, 60, 120])
+LANDMARKS = 1000
+STRIDES = np.array([8, 2, 0.5, 0.12])  # of a slide, in radii
+BLURS = (0.3, 0.1, 0.03, 0.01)  # distances this close, in radii, count as tied
+
+
+def walk_to_rivals(brackets: Brackets, rows: np.ndarray) -> None:
+    """Head for points of other classes. Failing that, for anything that is classified otherwise."""
+    points, labels, index = brackets.vote.points, brackets.vote.labels, _index(brackets)
+    for part in chunks(len(rows), len(points)):
+        batch = rows[part]
+        distances = index.distances(brackets.x[batch])
+        distances[brackets.y[batch, None] == labels] = np.inf
+        ranks = RIVAL_RANKS[len(points) > RIVAL_RANKS]
+        rivals = np.array([smallest(row, ranks[-1] + 1)[ranks] for row in distances])
+        _bisect(brackets, batch, points[rivals] - brackets.x[batch, None], 16)
+
+    lost = rows[np.isinf(brackets.upper[rows])]
+    if len(lost):
+        rng = np.random.default_rng(0)
+        afar = points[0] + rng.normal(size=(32, points.shape[1])) * 4 * brackets.extent
+        landmarks = np.vstack([points[rng.permutation(len(points))[:LANDMARKS]], afar])
+        landmarks = landmarks.clip(*brackets.bounds or (-np.inf, np.inf))
+        predicted = brackets.vote.predict(landmarks)
+        for row in lost:
+            steps = landmarks[predicted != brackets.y[row]] - brackets.x[row]
+            if len(steps):
+                nearest = steps[smallest(lengths(steps, brackets.norm), 8)]
+                _bisect(brackets, np.array([row]), nearest[None], 16)
+
+
+def follow_boundary(brackets: Brackets, rows: np.ndarray, turns: Iterable[int]) -> None:
+    """Push each witness further into the wrong side, and see if a smaller ball then holds it."""
+    rows, index = rows[np.isfinite(brackets.upper[rows])], _index(brackets)
+    for turn in turns:
+        noise = np.random.default_rng(turn).normal(size=brackets.x.shape[1])
+        rows = brackets.open(rows)
+        for part in chunks(len(rows), len(index.points)):
+            batch = rows[part]
+            distances = index.distances(brackets.witness[batch])
+            pairs = zip(batch, distances, strict=True)
+            normals = np.array([_normal(brackets, index, *pair, turn) for pair in pairs])
+            # Two random directions get past corners, and serve where the normal is a poor guess.
+            pushes = [stride * _unit(normals, brackets.norm) for stride in STRIDES]
+            jitter = _unit(noise[None], brackets.norm) * BLURS[turn % len(BLURS)] * 2
+            pushes += [pushes[-1] + jitter, pushes[-1] - jitter]
+            steps = (brackets.witness[batch] - brackets.x[batch])[:, None]
+            _bisect(
+                brackets, batch, steps + brackets.upper[batch, None, None] * np.stack(pushes, 1), 9
+            )
+
+
+def _bisect(brackets: Brackets, rows: np.ndarray, steps: np.ndarray, halvings: int) -> None:
+    """Find the smallest ball in which the projection of one of each row's steps is an error."""
+    x = brackets.x[rows]
+    steps = steps.clip(*(end[:, None] - x[:, None] for end in brackets.box(rows)))
+    low = brackets.lower[rows]
+    high = np.minimum(brackets.upper[rows], lengths(steps, brackets.norm).max(axis=1))
+    alive, radii = np.ones(steps.shape[:2], dtype=bool), high
+    for halving in range(halvings + 1):
+        which, step = np.nonzero(alive)
+        tried = x[which] + project(steps[which, step], radii[which], brackets.norm)
+        wrong = np.zeros_like(alive)
+        wrong[which, step] = brackets.offer(rows[which], tried)
+        found = wrong.any(axis=1)
+        alive = np.where(found[:, None] | (halving == 0), wrong, alive)
+        if not alive.any():
+            break
+        low, high = np.where(found, low, radii), np.where(found, radii, high)
+        radii = (low + high) / 2
+
+
+def _normal(
+    brackets: Brackets, index: NeighborIndex, row: int, distances: np.ndarray, turn: int
+) -> np.ndarray:
+    """A direction away from the own points that decide the vote, and towards the rivals."""
+    weighting = brackets.vote.weighting
+    k = weighting.k if isinstance(weighting, KNNWeights) else 1
+    local = smallest(distances, 512 if isinstance(weighting, KernelWeights) else 32 + 4 * k)
+    distances, own = distances[local], brackets.vote.labels[local] == brackets.y[row]
+    blur = brackets.upper[row] * BLURS[turn % len(BLURS)] + 1e-300
+    if isinstance(weighting, KernelWeights):
+        inner, outer = (weighting.log_kernel((distances + s).clip(min=0)) for s in (-blur, blur))
+        top = max(inner.max(), outer.max(), np.finfo(float).min)
+        pull = (np.exp(inner - top) - np.exp(outer - top)) * np.where(own, 1, -1)
+    else:
+        pull = np.zeros(len(local))
+        for side, sign in ((own, 1), (~own, -1)):
+            offset = np.abs(distances[side] - distances[k - 1])
+            share = np.exp((offset.min(initial=np.inf) - offset) / blur)
+            pull[side] = sign * share / share.sum()
+    offsets = brackets.witness[row] - index.points[local]
+    if index.metric == "l1":
+        return pull @ np.sign(offsets)
+    if index.metric == "l2":
+        return (pull / distances.clip(min=1e-300)) @ offsets
+    share = np.exp((np.abs(offsets) - distances[:, None]).clip(max=0) / blur)
+    return (pull / share.sum(axis=1)) @ (share * np.sign(offsets))
+
+
+def _unit(directions: np.ndarray, norm: str) -> np.ndarray:
+    return directions / lengths(directions, norm)[:, None].clip(min=1e-300)
+
+
+def _index(brackets: Brackets) -> NeighborIndex:
+    weighting = brackets.vote.weighting
+    if isinstance(weighting, KNNWeights | KernelWeights):
+        return weighting.index
+    return NeighborIndex(brackets.vote.points, "l2")

@@ -1,0 +1,80 @@
+"""Branch and bound on boxes, for k-NN and non-increasing kernels in few dimensions."""
+
+import itertools
+import math
+
+import numpy as np
+
+from lightning_robust.neighbors.index import lengths
+from lightning_robust.neighbors.radii.box_proofs import proved_safe, relevant_points
+from lightning_robust.neighbors.radii.brackets import Brackets
+from lightning_robust.neighbors.weights import KernelWeights, KNNWeights
+from lightning_robust.neighbors.work import Effort
+
+ROUND_VALUES = 2**17  # pairs of a box and a training point in one round
+MAX_OPEN = 1_000_000
+
+
+def branch_and_bound(
+    brackets: Brackets, weighting: KNNWeights | KernelWeights, row: int, effort: Effort
+) -> None:
+    """Split the nearest undecided boxes, until all that are left lie as far as the witness."""
+    x, norm, stretch = brackets.x[row], brackets.norm, brackets.stretch(weighting.metric)
+    distances = weighting.index.distances(x[None])[0]
+    low, high = (end[None] for end in brackets.box(row))
+    corner = lengths(np.maximum(high - x, x - low), norm)[0]
+    horizon = corner if math.isfinite(corner) else 4 * len(x) * distances.max() + brackets.extent
+    gaps, stuck = np.zeros(1), math.inf  # each box's distance; the nearest too small to split
+
+    while True:
+        goal = min(brackets.cutoff, horizon * (1 + 1e-9))
+        if brackets.max_radius == math.inf:
+            goal = min(goal, brackets.upper[row] - 0.99 * brackets.tolerance)
+        low, high, gaps = low[gaps < goal], high[gaps < goal], gaps[gaps < goal]
+        refuted = brackets.upper[row] <= brackets.max_radius < math.inf
+        if refuted or not 0 < len(gaps) < MAX_OPEN:
+            break
+        local = relevant_points(weighting, distances, stretch * goal)
+        batch = int(np.clip(ROUND_VALUES // (len(local) << min(len(x), 3)), 4, 512))
+        chosen = np.zeros(len(gaps), dtype=bool)
+        chosen[gaps.argpartition(min(batch, len(gaps) - 1))[:batch]] = True
+        # Rounded outward, so that the boxes cover the whole ball.
+        start = np.maximum(low[chosen], np.nextafter(x - goal, -math.inf))
+        end = np.minimum(high[chosen], np.nextafter(x + goal, math.inf))
+        start, end = _split(start, end)
+        if not effort.spend(len(start)):
+            break
+
+        new_gaps = lengths(x.clip(start, end) - x, norm)
+        undecided = new_gaps < goal
+        undecided[undecided] = ~proved_safe(
+            weighting,
+            brackets.vote.labels,
+            brackets.y[row],
+            local,
+            start[undecided],
+            end[undecided],
+        )
+        centres = (start + end)[undecided] / 2
+        centres = centres[lengths(centres - x, norm) < brackets.upper[row]]
+        brackets.offer(np.full(len(centres), row), centres)
+        small = undecided & ((end - start).max(axis=1) < 1e-4 * brackets.tolerance)
+        stuck, undecided = new_gaps[small].min(initial=stuck), undecided & ~small
+        low = np.concatenate([low[~chosen], start[undecided]])
+        high = np.concatenate([high[~chosen], end[undecided]])
+        gaps = np.concatenate([gaps[~chosen], new_gaps[undecided]])
+
+    beyond = math.inf if goal > corner else goal
+    brackets.raise_lower(row, min(gaps.min(initial=beyond), stuck))
+
+
+def _split(low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Halve each box along its three widest sides."""
+    count, d = low.shape
+    halves = np.array(list(itertools.product((-1, 1), repeat=min(d, 3))))
+    widest = (low - high).argsort(axis=1)[:, :3]
+    side = np.zeros((len(halves), count, d), dtype=np.int8)
+    side[:, np.arange(count)[:, None], widest] = halves[:, None]
+    middle = (low + high) / 2
+    low, high = np.where(side > 0, middle, low), np.where(side < 0, middle, high)
+    return low.reshape(-1, d), high.reshape(-1, d)
