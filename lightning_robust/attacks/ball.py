@@ -42,11 +42,12 @@ class Ball:
         exact = x.detach().reshape(len(x), math.prod(x.shape[1:])).double()
         self.center = exact.to(torch.promote_types(x.dtype, torch.float32), copy=True)
         mean, self._std = (_per_feature(part, x) for part in normalized or (0.0, 1.0))
+        self._mean = mean
         self._scale = self._std.to(self.center.dtype)
         if normalized is None:
             check_inputs(x, threat)
         elif x.numel():
-            raw = exact * self._std + mean
+            raw = self.to_raw(exact)
             # Normalising rounded the inputs, perhaps in float32 before a cast to float64.
             eps = max(torch.finfo(x.dtype).eps, torch.finfo(torch.float32).eps)
             check_inputs(raw, threat, slack=2 * eps * float(raw.abs().max() + mean.abs().max()))
@@ -106,6 +107,13 @@ class Ball:
     def shift(self, points: Tensor, change: Tensor, size: float) -> Tensor:
         """Add `size * change`, which is in raw units."""
         return torch.addcmul(points, change, size / self._scale)
+
+    def to_raw(self, points: Tensor) -> Tensor:
+        """Points in the threat's units, as float64."""
+        return points.double() * self._std + self._mean
+
+    def from_raw(self, raw: Tensor) -> Tensor:
+        return (raw - self._mean) / self._std
 
     def _shorten(self, change: Tensor, radius: float) -> Tensor:
         """Project onto the L2 ball within the box, which gives clip(t * change) for a t ≤ 1."""

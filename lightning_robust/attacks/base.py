@@ -77,12 +77,9 @@ class Attack(ABC):
         check_labels(y)
         with undisturbed(net, y.device):
             ball = Ball(x, self.threat, self.normalized)
-            if len(x) != len(y):
-                raise ValueError(f"there are {len(x)} inputs but {len(y)} labels.")
+            target = Target.of(net, x, y)
             if x.numel() == 0:
                 return x.detach().clone()
-            labels, rows = y.to(x.device, torch.int64, copy=True), torch.arange(len(y))
-            target = Target(net, labels, x.shape[1:], x.dtype, rows.to(x.device))
             found = self._search(target, ball, self._draws(x, seed, ids))
             return ball.project(found.detach().reshape(len(x), -1)).reshape(x.shape)
 

@@ -12,6 +12,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
+from lightning_robust.attacks.checks import check_logits
+from lightning_robust.stochastic.modes import eval_mode
+
 Net = Callable[[Tensor], Tensor]
 
 
@@ -32,18 +35,8 @@ def undisturbed(net: Any, device: torch.device) -> Iterator[None]:
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
         if isinstance(module, nn.Module):
-            modes = [(part, part.training) for part in module.modules()]
-            if any(training for _, training in modes):
-                stack.callback(_restore_modes, module, modes)
-                module.eval()
+            stack.enter_context(eval_mode(module))
         yield
-
-
-def _restore_modes(module: nn.Module, modes: list[tuple[nn.Module, bool]]) -> None:
-    module.train(modes[0][1])  # An overridden train() may do more than set flags.
-    for part, training in modes:
-        if part.training != training:
-            part.training = training
 
 
 class _CloneInferenceTensors(TorchFunctionMode):
@@ -77,6 +70,13 @@ class Target:
     rows: Tensor
     clones: bool = False
 
+    @classmethod
+    def of(cls, net: Net, x: Tensor, y: Tensor) -> "Target":
+        if len(x) != len(y):
+            raise ValueError(f"there are {len(x)} inputs but {len(y)} labels.")
+        labels = y.to(x.device, torch.int64, copy=True)
+        return cls(net, labels, x.shape[1:], x.dtype, torch.arange(len(y), device=x.device))
+
     def __getitem__(self, rows: Tensor | slice) -> "Target":
         return replace(self, y=self.y[rows], rows=self.rows[rows])
 
@@ -94,6 +94,15 @@ class Target:
                 raise
         self.clones = True
         return self.logits(points)
+
+    def inspect(self, points: Tensor) -> tuple[Tensor, bool]:
+        """The checked logits of clean points, and whether a second call gives others."""
+        logits = self.logits(points)
+        check_logits(logits, self.y)
+        return logits, not torch.allclose(logits, self.logits(points), rtol=1e-4, atol=1e-6)
+
+    def mean_logits(self, points: Tensor, draws: int) -> Tensor:
+        return torch.stack([self.logits(points) for _ in range(draws)]).mean(0)
 
     def gradient(self, points: Tensor, loss: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
         """The logits, and the gradient of `loss(logits)` for each point. It is 0 where NaN."""

@@ -1,0 +1,182 @@
+"""The default attack: targeted restarts on the margin, spent where they can still matter."""
+
+import math
+import warnings
+
+import torch
+from torch import Tensor
+
+from lightning_robust.attacks.ball import Ball, Normalization
+from lightning_robust.attacks.base import SEARCH, Attack, check_count
+from lightning_robust.attacks.checks import is_correct
+from lightning_robust.attacks.network import MaskedGradientWarning, Target, rivals
+from lightning_robust.attacks.randomness import Draws
+from lightning_robust.threat import Threat
+
+OPENING_STEPS, PROBE_STEPS, NOISE_TRIALS = 10, 3, 4
+MOMENTUM = 0.5
+# Restart i goes to the examples that have lost at least PROMISING[i] of their clean margin.
+PROMISING = (0.5, 0.7, 0.8)
+
+
+class MarginAttack(Attack):
+    """A strong attack that needs no tuning, and the default of `AttackCallback`.
+
+    It climbs the lead of a wrong class over the label, which confident logits cannot saturate.
+    A short untargeted run comes first, then a probe towards each likely class, which is exact on
+    a linear model. Restarts then aim at the best classes, for the examples that have lost much of
+    their margin. An example is dropped as soon as it is misclassified. Last, random noise is
+    tried, and a `MaskedGradientWarning` says if it did better. Call it as `attack(net, x, y)`.
+
+    Args:
+        threat: An L∞ or L2 threat.
+        steps: The gradient steps of each restart.
+        restarts: The most restarts that an example gets.
+        targets: How many wrong classes to probe, from the highest logit down.
+        draws: If two calls of the network differ, each step averages over this many calls.
+        noise: Uniform noise within ±noise on the result.
+        seed: Together with an example's values, it decides that example's random starts.
+        normalized: (mean, std), if the inputs are normalised and the threat is in raw units.
+    """
+
+    def __init__(
+        self,
+        threat: Threat,
+        steps: int = 30,
+        restarts: int = 6,
+        targets: int = 9,
+        draws: int = 8,
+        *,
+        noise: float = 0.0,
+        seed: int = 0,
+        normalized: Normalization | None = None,
+    ) -> None:
+        super().__init__(threat, noise=noise, seed=seed, normalized=normalized)
+        self.steps, self.restarts = (
+            check_count("steps", steps),
+            check_count("restarts", restarts, 0),
+        )
+        self.targets, self.draws = check_count("targets", targets), check_count("draws", draws)
+
+    def _search(self, target: Target, ball: Ball, draws: Draws) -> Tensor:
+        hunt = _Hunt(target, ball, self.draws)
+        if self.threat.radius == 0:
+            return hunt.best
+        rows = hunt.open_rows()
+        hunt.climb(rows, ball.center[rows], None, OPENING_STEPS)
+
+        count = min(self.targets, hunt.clean.shape[1] - 1)
+        likely = hunt.clean.argsort(dim=1, descending=True, stable=True)[:, :count]
+        for aim in likely.T:
+            rows = hunt.open_rows()
+            hunt.climb(rows, ball.center[rows], aim[rows], PROBE_STEPS)
+
+        for restart in range(self.restarts):
+            rows = hunt.open_rows(PROMISING[min(restart, len(PROMISING) - 1)])
+            # Every other restart aims at the best class so far, the rest at the runners-up.
+            rank = (restart + 1) // 2 % count if restart % 2 else 0
+            aim = hunt.leads[rows].argsort(dim=1, descending=True, stable=True)[:, rank]
+            start = ball[rows].sample(draws[rows], SEARCH + 1 + restart)[0]
+            hunt.climb(rows, start, aim, self.steps)
+        hunt.try_noise(draws)
+        return hunt.best
+
+
+class _Hunt:
+    """The best point so far for each example of a batch, and each class's best lead."""
+
+    def __init__(self, target: Target, ball: Ball, draws: int) -> None:
+        self.target, self.ball = target, ball
+        logits, self.random = target.inspect(ball.center)
+        self.draws = draws if self.random else 1
+        self.clean = rivals(logits, target.y)
+        self.leads, self.best = self.clean.clone(), ball.center.clone()
+        self.broken = self._is_broken(logits, target.y)
+        self.any_gradient = False
+
+    def open_rows(self, lost: float = 0.0) -> Tensor:
+        """The unbroken examples that have lost this share of their margin."""
+        clean, best = self.clean.amax(1), self.leads.amax(1)
+        # Scores that never moved, like a hard vote's, say nothing of how near the boundary is.
+        promising = (best >= (1 - lost) * clean) | (best == clean) | self.random
+        return (promising & ~self.broken).nonzero()[:, 0]
+
+    def climb(self, rows: Tensor, points: Tensor, aim: Tensor | None, steps: int) -> None:
+        """Raise the lead of the classes `aim`, or of any class, with ever shorter steps."""
+        ball, velocity = self.ball[rows], torch.zeros_like(points)
+        for step in range(steps + 1):
+            if len(rows) == 0:
+                return
+            points = ball.project(points).to(points.dtype)
+            if step == steps:
+                self._record(rows, points, self.target[rows].mean_logits(points, self.draws))
+                return
+            logits, gradient = self._gradient(self.target[rows], points, aim)
+            alive = self._record(rows, points, logits)
+            self.any_gradient = self.any_gradient or bool(gradient.any())
+            velocity = MOMENTUM * velocity + gradient
+            # The first step crosses the ball, which reaches the optimum of a linear model.
+            length = 2 * ball.threat.radius * (1 - step / steps) ** 2
+            points = ball.step(points, velocity, length)
+            if not alive.all():
+                rows, points, velocity, ball = (
+                    rows[alive],
+                    points[alive],
+                    velocity[alive],
+                    ball[alive],
+                )
+                aim = None if aim is None else aim[alive]
+
+    def try_noise(self, draws: Draws) -> None:
+        """Try random points at the threat's edge, which honest gradients beat by far."""
+        rows = self.open_rows()
+        if len(rows) == 0:
+            return
+        ball, target, before = self.ball[rows], self.target[rows], self.leads[rows].amax(1)
+        for direction in draws[rows].normal(SEARCH, NOISE_TRIALS, self.best.shape[1]).unbind(1):
+            points = ball.project(ball.step(ball.center, direction, ball.threat.radius))
+            self._record(rows, points.to(self.best.dtype), target.mean_logits(points, self.draws))
+        # Noise must add a tenth to what the gradients gained, so that rounding does not count.
+        gained = before - self.clean[rows].amax(1)
+        better = self.leads[rows].amax(1) > before + 0.1 * gained
+        if not self.any_gradient:
+            sign = "every gradient is zero"
+        elif self.broken[rows].any() or (better.sum() > max(1, len(rows) // 2)):
+            sign = "random noise does better than the gradients"
+        else:
+            return
+        warnings.warn(
+            f"Masked gradients: {sign}, so the true astuteness may be far lower. Return logits "
+            "rather than probabilities, look for rounding or thresholds in the network, and try "
+            "TorchAttack(threat, 'Square'), which needs no gradients.",
+            MaskedGradientWarning,
+            stacklevel=2,
+        )
+
+    def _gradient(
+        self, target: Target, points: Tensor, aim: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        def lead(logits: Tensor) -> Tensor:
+            leads = rivals(logits, target.y)
+            return leads.logsumexp(1) if aim is None else leads.gather(1, aim[:, None])
+
+        logits, gradient = target.gradient(points, lead)
+        for _ in range(self.draws - 1):
+            more_logits, more_gradient = target.gradient(points, lead)
+            logits, gradient = logits + more_logits, gradient + more_gradient
+        return logits / self.draws, gradient
+
+    def _record(self, rows: Tensor, points: Tensor, logits: Tensor) -> Tensor:
+        """Keep the points that are their example's best. Returns which are still unbroken."""
+        y, known = self.target.y[rows], self.leads[rows]
+        leads = rivals(logits, y).nan_to_num(-math.inf, math.inf, -math.inf)
+        broken = self._is_broken(logits, y)
+        keep = (broken | (leads.amax(1) > known.amax(1))) & ~self.broken[rows]
+        self.best[rows[keep]] = points[keep]
+        self.leads[rows] = known.maximum(leads)
+        self.broken[rows] |= broken
+        return ~broken
+
+    def _is_broken(self, logits: Tensor, y: Tensor) -> Tensor:
+        # A randomised network may be wrong by luck, so its examples stay in to the end.
+        return torch.isnan(logits).any(1) if self.random else ~is_correct(logits, y)

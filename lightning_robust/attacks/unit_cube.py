@@ -1,0 +1,69 @@
+"""A network dressed up as the kind of model that torchattacks can attack."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_robust.attacks.ball import Ball
+from lightning_robust.attacks.network import BatchNet, Net, Target
+
+
+class UnitCubeModel(nn.Module):
+    """The target as torchattacks expects it: float32 images in [0, 1], and one parameter.
+
+    The network is no submodule, so torchattacks cannot change its mode.
+    """
+
+    def __init__(self, target: Target, ball: Ball, padding: int) -> None:
+        super().__init__()
+        self.target, self.ball, self.padding = target, ball, padding
+        self.anchor = nn.Parameter(ball.center.new_zeros(()))
+        self.low = float(ball.to_raw(ball.low).min())
+        self.width = float(ball.to_raw(ball.high).max()) - self.low or 1.0
+        unit = ((ball.to_raw(ball.center) - self.low) / self.width).float().clamp(0, 1)
+        shape = target.shape if len(target.shape) == 3 else (1, 1, unit.shape[1])
+        self.clean = unit.reshape(len(unit), *shape)
+
+    def points(self, images: Tensor) -> Tensor:
+        return self.ball.from_raw(images.flatten(1).double() * self.width + self.low)
+
+    def forward(self, images: Tensor) -> Tensor:
+        if images.requires_grad and torch.is_grad_enabled():
+            logits = _InputGradientOnly.apply(images, self._logits)
+        else:
+            with torch.no_grad():
+                logits = self._logits(images)
+        lowest = logits.detach().amin(1, keepdim=True)
+        return torch.cat([logits, (lowest - 1e3).expand(-1, self.padding)], 1)
+
+    def _logits(self, images: Tensor) -> Tensor:
+        if isinstance(self.target.net, BatchNet):
+            # torchattacks drops and repeats rows unannounced, so find whose each point is.
+            order = math.inf if self.ball.threat.norm == "linf" else 2.0
+            near = torch.cdist(images.detach().flatten(1), self.clean.flatten(1), p=order)
+            target = replace(self.target, rows=self.target.rows[near.argmin(1)])
+            return target.logits(self.points(images)).float()
+        return self.target.logits(self.points(images)).float()
+
+
+class _InputGradientOnly(torch.autograd.Function):
+    """Some attacks call backward(), which must not reach the parameters' `.grad`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, function: Net) -> Tensor:
+        with torch.enable_grad():
+            ctx.x = x.detach().requires_grad_()
+            ctx.output = function(ctx.x)
+        return ctx.output.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        if not ctx.output.requires_grad:
+            return torch.zeros_like(ctx.x), None
+        (result,) = torch.autograd.grad(
+            ctx.output, ctx.x, gradient, retain_graph=True, materialize_grads=True
+        )
+        return result, None
