@@ -6,6 +6,7 @@ from .bounds.kl import kl_inverse as kl_inverse
 from .callbacks.adversarial_training import AdversarialTraining as AdversarialTraining
 from .callbacks.attack import AttackCallback as AttackCallback
 from .callbacks.bound_logger import BoundLogger as BoundLogger
+from .data.mnist import load_mnist as load_mnist
 from .data.pac_bayes import PacBayesDataModule as PacBayesDataModule
 from .metrics.astuteness import Astuteness as Astuteness
 from .modules.nonparametric import HistogramModule as HistogramModule
@@ -30,6 +31,7 @@ from .workflows.certify import certify_network as certify_network
 from .workflows.certify import finite_vote_bound as finite_vote_bound
 from .workflows.evaluate import evaluate_vote as evaluate_vote
 from .workflows.fit_and_certify import fit_and_certify as fit_and_certify
+from .workflows.runs import load_results as load_results
 from .workflows.runs import load_run as load_run
 
 __version__: str

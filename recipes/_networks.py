@@ -38,3 +38,6 @@ def madry_cnn(classes: int) -> nn.Module:
         nn.LeakyReLU(),
         nn.Linear(1024, classes),
     )
+
+
+NETWORKS = {"small": small_cnn, "madry": madry_cnn}

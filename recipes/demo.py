@@ -2,9 +2,8 @@
 
 import torch
 from _cli import run
+from _digits import small_digits
 from _networks import mlp
-from sklearn.datasets import load_digits
-from torch.utils.data import TensorDataset, random_split
 
 from lightning_robust import Certificate, Threat, certify, fit_and_certify, mlflow_logger
 from lightning_robust.results.wording import rounded_up
@@ -19,9 +18,7 @@ def main(radius: float = 0.05, epochs: int = 100, seed: int = 0) -> Certificate:
         seed: It decides the split, the initial weights and all else.
     """
     torch.manual_seed(seed)
-    x, y = load_digits(return_X_y=True)
-    digits = TensorDataset(torch.tensor(x / 16, dtype=torch.float32), torch.tensor(y))
-    train_set, test_set = random_split(digits, [1500, 297])
+    train_set, test_set = small_digits()
     logger = mlflow_logger("demo", run_name=f"digits, L∞ {radius:g}")
 
     result = fit_and_certify(

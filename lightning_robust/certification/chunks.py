@@ -15,7 +15,7 @@ def sum_over_chunks(
     progress: bool,
     across_ranks: bool,
 ) -> Tensor:
-    """Add up `work(rows)` over consecutive chunks, in the same order however many ranks share it."""
+    """Add up `work(rows)` over consecutive chunks, in one order however many ranks share it."""
     shared = across_ranks and distributed.is_available() and distributed.is_initialized()
     rank, ranks = (distributed.get_rank(), distributed.get_world_size()) if shared else (0, 1)
     chunks = list(enumerate(torch.arange(examples).split(size)))[rank::ranks]

@@ -9,7 +9,7 @@ from lightning_robust.results.certificate import Certificate
 def holdout_certificate(
     errors: int, *, m: int, delta: float, priors: int, **about: Any
 ) -> Certificate:
-    """For a network with `errors` on m held-out examples, picked there among `priors` candidates."""
+    """For a network with `errors` on m held-out examples, picked there among `priors`."""
     return Certificate(
         bound=clopper_pearson_upper(errors, m, delta / priors),
         empirical=errors / m,

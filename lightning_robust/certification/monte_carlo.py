@@ -5,6 +5,8 @@ independent, lie in [0, 1], and their expectations average to the target.
 """
 
 import math
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
@@ -12,13 +14,15 @@ from torch import Tensor
 
 from lightning_robust.attacks.base import check_count
 from lightning_robust.certification.losses import Margins
-from lightning_robust.stochastic.gaussian import GaussianNetwork
+from lightning_robust.stochastic.gaussian import GaussianNetwork, Weights
+from lightning_robust.stochastic.seeds import derive_seed
 from lightning_robust.stochastic.votes import Voters, voter_loss
 
 MAX_DRAWS = 10**8
 # Networks are drawn in stacks of about this many weights, and run on this many input values.
 _STACK_WEIGHTS = 2**22
 _STACK_INPUTS = 2**18
+_MAX_THREADS = 8
 
 
 @dataclass(frozen=True)
@@ -57,9 +61,10 @@ class BlockSampler:
     voters: Voters
     blocks: Blocks
     averaged: bool
+    seed: int
 
-    def __call__(self, points: Tensor, y: Tensor, generator: torch.Generator) -> Tensor:
-        """Sums over whole blocks of examples, whose points have shape (N, n, ...).
+    def __call__(self, points: Tensor, y: Tensor, first_row: int) -> Tensor:
+        """Sums over the whole blocks from `first_row` on, whose points have shape (N, n, ...).
 
         The three sums are of an example's loss (r, g or the interval loss), and of its terms in
         a and in TV of Theorem 7, which mean something only for the averaged-max risk.
@@ -73,15 +78,13 @@ class BlockSampler:
         total = torch.zeros((), dtype=torch.float64)
         loss_sums = torch.zeros(len(y), used, dtype=torch.float64)
         times_worst = torch.zeros_like(loss_sums)
-        for start in range(0, count * passes, width):
-            terms = torch.arange(start, min(start + width, count * passes))
+        for terms, weights, generator in self._stacks(first_row * passes, count * passes, width):
             rows = (terms % count)[:, None] * size + torch.arange(size)
             if self.averaged:
                 # One perturbation at random has the same expected loss as the mean over all n.
                 x = points[rows, torch.randint(n, rows.shape, generator=generator)]
             else:
                 x = points[rows].flatten(1, 2)
-            weights = self.posterior.draw(generator, len(terms))
             margins = self.margins.stacked(weights, x, y[rows].repeat_interleave(used, 1))
             losses = voter_loss(margins, self.voters).cpu().double().view(-1, used)
             worst, which = losses.max(1)
@@ -91,3 +94,25 @@ class BlockSampler:
         a = loss_sums.amax(1).sum() / passes
         tv = (1 - (times_worst / passes).square().sum(1)).sum()
         return torch.stack([total / passes, a, tv])
+
+    def _stacks(
+        self, offset: int, draws: int, width: int
+    ) -> Iterator[tuple[Tensor, Weights, torch.Generator]]:
+        """The numbers of the draws, their weights and their generator, `width` at a time.
+
+        Drawing is most of the work and uses one core, so several stacks are drawn at once. Each
+        has its own seed, which keeps the result independent of the number of threads.
+        """
+        # Consecutive seeds, since torch keeps only 32 bits of one and hashes would collide.
+        seed = derive_seed("monte carlo", self.seed) + offset
+
+        @torch.no_grad()
+        def stack(start: int) -> tuple[Tensor, Weights, torch.Generator]:
+            terms = torch.arange(start, min(start + width, draws))
+            generator = torch.Generator().manual_seed(seed + start)
+            return terms, self.posterior.draw(generator, len(terms)), generator
+
+        starts, threads = range(0, draws, width), min(_MAX_THREADS, torch.get_num_threads())
+        with ThreadPoolExecutor(threads) as pool:
+            for first in range(0, len(starts), threads):
+                yield from list(pool.map(stack, starts[first : first + threads]))

@@ -14,7 +14,6 @@ from lightning_robust.certification.monte_carlo import BlockSampler, default_dra
 from lightning_robust.certification.perturbations import Perturbations, chunk_size
 from lightning_robust.results.certificate import Certificate
 from lightning_robust.stochastic.gaussian import GaussianNetwork
-from lightning_robust.stochastic.seeds import stream
 from lightning_robust.stochastic.votes import Voters, voter_loss
 from lightning_robust.threat import Threat
 
@@ -71,13 +70,13 @@ def certify_vote(
     draws = default_draws(posterior.size) if draws is None else draws
     blocks = plan_blocks(m, draws, _TV_PASSES if with_tv else 1)
     margins = Margins(posterior.net, threat if perturbations is None else None)
-    sample = BlockSampler(posterior, margins, voters, blocks, averaged=risk == "averaged")
+    sample = BlockSampler(posterior, margins, voters, blocks, risk == "averaged", seed)
 
     def sums(rows: Tensor) -> Tensor:
         inputs = posterior.prepare(x[rows])
         labels = y[rows].to(inputs.device)
         points = perturbations(inputs, labels, rows, "S") if perturbations else inputs[:, None]
-        losses = sample(points, labels, stream("monte carlo", seed, int(rows[0])))
+        losses = sample(points, labels, int(rows[0]))
         # One perturbation an example keeps the averaged baseline's errors binomial.
         compared = points[:, :1] if risk == "averaged" else points
         wrong = [voter_loss(margins(prior.means(), p, labels), "hard") for p in compared.unbind(1)]

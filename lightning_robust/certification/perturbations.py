@@ -5,6 +5,7 @@ from torch import Tensor
 
 from lightning_robust.attacks.base import Attack, check_count
 from lightning_robust.attacks.gradient import IFGSM, PGD
+from lightning_robust.attacks.margin import MarginAttack
 from lightning_robust.attacks.uniform import Uniform
 from lightning_robust.stochastic.gaussian import GaussianNetwork
 from lightning_robust.stochastic.seeds import derive_seed, stream
@@ -14,7 +15,7 @@ MAX_PERTURBATIONS = 10_000
 _CHUNK_VALUES = 2**23
 _CHUNK_EXAMPLES = 200
 # Any other attack might let one example's result depend on its batch.
-_PER_EXAMPLE = (PGD, IFGSM, Uniform)
+_PER_EXAMPLE = (PGD, IFGSM, Uniform, MarginAttack)
 
 
 def paper_attack(threat: Threat) -> Attack:

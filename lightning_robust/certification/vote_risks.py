@@ -13,6 +13,7 @@ _BATCH = 1000
 
 
 def count_errors(
+    shares: Callable[[Tensor], Tensor],
     scores: Callable[[Tensor], Tensor],
     x: Tensor,
     y: Tensor,
@@ -23,7 +24,7 @@ def count_errors(
     """Counts of errors: clean, averaged, by any attack, and on any of the first 1…n points."""
 
     def wrong(points: Tensor, labels: Tensor) -> Tensor:
-        outputs = torch.cat([scores(batch) for batch in points.split(_BATCH)])
+        outputs = torch.cat([shares(batch) for batch in points.split(_BATCH)])
         return voter_loss(margins_of(outputs, labels), "hard").double()
 
     points = perturbations(x, y, ids, "test")

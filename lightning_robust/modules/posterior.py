@@ -27,7 +27,7 @@ from lightning_robust.modules.stage import (
 )
 from lightning_robust.stochastic.gaussian import GaussianNetwork
 from lightning_robust.stochastic.seeds import stream
-from lightning_robust.stochastic.votes import vote, voter_loss, with_gradient_of
+from lightning_robust.stochastic.votes import vote, vote_scores, voter_loss
 from lightning_robust.threat import Threat, threat_to_dict
 
 MAX_VOTE_SIZE = 100_000
@@ -132,20 +132,24 @@ class PosteriorModule(StageModule):
         return self._vote(x)[0]
 
     def scores(self, x: Tensor) -> Tensor:
-        """The shares, with gradients that do not saturate. Attack these."""
-        return with_gradient_of(*self._vote(x))
+        """Logits with the vote's arg-max, and gradients that do not saturate. Attack these."""
+        return vote_scores(*self._vote(x))
 
     def prior_network(self) -> nn.Module:
         """A copy of the prior's mean: the deterministic network of `Certificate.baseline`."""
-        return copy.deepcopy(self.prior.net)
+        return copy.deepcopy(self.prior.net).eval()
 
     def train(self, mode: bool = True) -> Self:
         self.training = mode
-        self.prior.eval()
-        self.gaussian.eval()
+        self._set_modes()
         return self
 
+    def _set_modes(self) -> None:
+        self.prior.eval()
+        self.gaussian.eval()
+
     def _vote(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        self._set_modes()
         generator = stream("vote", self.hparams["seed"])
         networks = self.gaussian.voters(self.hparams["vote_size"], generator)
         return vote(networks, self.gaussian.prepare(x), self.hparams["voters"])
@@ -161,6 +165,7 @@ class PosteriorModule(StageModule):
         return optimizer
 
     def _check_data(self, data: PacBayesDataModule) -> None:
+        self._set_modes()
         super()._check_data(data)
         self._ledger.check_prior(self.prior)
         own, priors = self.gaussian.constants(), self.prior.constants()
@@ -174,7 +179,6 @@ class PosteriorModule(StageModule):
 
     def on_train_start(self) -> None:
         super().on_train_start()
-        self.train()
         worst_case = self.hparams["objective"] == "worst_case"
         self._margins = Margins(self.gaussian.net, self._threat if worst_case else None)
 

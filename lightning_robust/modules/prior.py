@@ -101,19 +101,22 @@ class PriorModule(StageModule):
         """The mean network's logits: the current one during `fit`, the picked one after."""
         fitting = self._trainer is not None and self.trainer.state.fn == "fit"
         training = fitting and not self.trainer.state.stopped
-        network = self.gaussian if training or self._ledger.picked_epoch is None else self.picked
+        current = training or self._ledger.picked_epoch is None
+        network = self.gaussian if current else self.picked.eval()
         return network.net(network.prepare(x))
 
     def _default_learning_rate(self) -> float:
         return 3e-3
 
-    def on_train_start(self) -> None:
-        super().on_train_start()
-        self._count_candidates()
-        # Lightning does not put a module back into train mode.
+    def _set_modes(self) -> None:
+        self.picked.eval()
         self.gaussian.train()
         for name in self._eval_layers:
             self.gaussian.net.get_submodule(name).training = False
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        self._count_candidates()
         self._margins = Margins(self.gaussian.net)
         if isinstance(self._defense, IntervalTraining):
             self._proved = Margins(self.gaussian.net, self._threat)

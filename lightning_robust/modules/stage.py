@@ -74,8 +74,17 @@ class StageModule(CheckpointedModule):
         self._ledger.split = data._fingerprint()
         for logger in self.loggers:
             logger.log_hyperparams({self._name: dict(self.hparams)})
+        # Lightning is about to warn of every layer in eval mode. Training sets the true modes.
+        nn.Module.train(self)
+
+    def on_fit_end(self) -> None:
+        self._set_modes()
+
+    def _set_modes(self) -> None:
+        raise NotImplementedError
 
     def on_train_start(self) -> None:
+        self._set_modes()
         served = getattr(self.trainer.train_dataloader, "dataset", None)
         if not isinstance(served, Batches) or served.part != self._trains_on:
             raise self._needs_data_module()
@@ -137,7 +146,7 @@ class StageModule(CheckpointedModule):
 def gaussian_over(
     net: nn.Module, variance: float, frozen: list[str] | None
 ) -> tuple[GaussianNetwork, list[str]]:
-    """A Gaussian over `net`, and the names it leaves out. A checkpoint's `frozen` has the last word."""
+    """A Gaussian over `net`, and the names it leaves out. A checkpoint's `frozen` overrides."""
     gaussian = GaussianNetwork(net, variance)
     weights = dict(gaussian.net.named_parameters())
     if frozen is not None:

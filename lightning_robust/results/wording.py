@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 def rounded_up(bound: float) -> str:
     """An upper bound to four decimals, and still an upper bound."""
-    return str(Decimal(repr(bound)).quantize(Decimal("0.0001"), ROUND_CEILING))
+    return str(Decimal(repr(float(bound))).quantize(Decimal("0.0001"), ROUND_CEILING))
 
 
 def assumptions(c: "Certificate") -> tuple[str, ...]:

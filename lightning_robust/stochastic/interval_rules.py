@@ -43,6 +43,8 @@ def monotone(op: Operation, x: Interval, *args: Any, **kwargs: Any) -> Interval:
 def rearrange(op: Operation, x: Interval, *args: Any, **kwargs: Any) -> Interval:
     """Values move but neither change nor repeat, so the L2 ball survives."""
     box = monotone(op, x, *args, **kwargs)
+    if box.low.dtype != x.low.dtype:
+        raise UnsupportedArguments("it reads the bits as another type")
     centre = None if x.centre is None else op(x.centre, *args, **kwargs)
     return Interval(box.low, box.high, centre, x.reach)
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 Voters = Literal["hard", "soft"]
+_LEAD = 1e-3
 
 
 def margins_of(logits: Tensor, y: Tensor) -> Tensor:
@@ -37,8 +38,12 @@ def vote(networks: Iterable[nn.Module], x: Tensor, voters: Voters) -> tuple[Tens
     if voters == "soft":
         return log_soft.exp(), log_soft
     ballots = nn.functional.one_hot(logits.argmax(2), logits.shape[2]).to(logits.dtype)
-    return with_gradient_of(ballots.mean(0), log_soft.exp()), log_soft
+    soft = log_soft.exp()
+    return ballots.mean(0) + (soft - soft.detach()), log_soft
 
 
-def with_gradient_of(value: Tensor, surrogate: Tensor) -> Tensor:
-    return value.detach() + (surrogate - surrogate.detach())
+def vote_scores(shares: Tensor, log_soft: Tensor) -> Tensor:
+    """The soft vote's logits, with the vote's own winner lifted to the top where they disagree."""
+    winner, (top, soft_winner) = shares.argmax(1, keepdim=True), log_soft.max(1, keepdim=True)
+    lift = (top - log_soft.gather(1, winner) + _LEAD) * (winner != soft_winner)
+    return log_soft.scatter_add(1, winner, lift.detach())

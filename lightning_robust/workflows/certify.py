@@ -110,7 +110,6 @@ def checked_setting(
     for value, kind in expected:
         if not isinstance(value, kind):
             raise TypeError(f"expected a {kind.__name__}, not a {type(value).__name__}.")
-    posterior.train(posterior.training)  # Puts its networks back in eval mode.
     posterior._check_data(data)
     if attack is None and threat in (None, posterior._threat):
         attack = posterior._attack

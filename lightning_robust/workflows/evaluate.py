@@ -6,7 +6,7 @@ from torch import Tensor
 
 from lightning_robust.attacks.base import Attack, check_count
 from lightning_robust.attacks.checks import check_logits
-from lightning_robust.attacks.gradient import PGD
+from lightning_robust.attacks.margin import MarginAttack
 from lightning_robust.certification.chunks import sum_over_chunks
 from lightning_robust.certification.perturbations import Perturbations, chunk_size
 from lightning_robust.certification.vote_risks import count_errors
@@ -40,7 +40,7 @@ def evaluate_vote(
         data: The split that it was trained with, and the test set.
         attack: The attack on the prior, as in `certify`.
         threat: As in `certify`.
-        white_box: The attack on the vote itself. The default is 20 steps of PGD.
+        white_box: The attack on the vote itself. The default is that of `AttackCallback`.
         n: The number of perturbations for each example.
         max_examples: Use a random part of the test set, of at most this size.
         seed: The certificate's seed, so that the same network is attacked.
@@ -49,7 +49,7 @@ def evaluate_vote(
         across_ranks: In a DDP job, share the work. Every rank must then make this call.
     """
     attack, threat = checked_setting(posterior, data, attack, threat)
-    white_box = white_box or PGD(threat, steps=20, seed=seed)
+    white_box = white_box or MarginAttack(threat, seed=seed)
     resolve_attack(white_box, threat)
     x, y = data._test_tensors()
     check_inputs(x, threat)
@@ -61,7 +61,9 @@ def evaluate_vote(
 
     def counts(rows: Tensor) -> Tensor:
         inputs, labels = posterior.gaussian.prepare(x[ids[rows]]), y[ids[rows]].to(posterior.device)
-        return count_errors(posterior.scores, inputs, labels, ids[rows], omega, white_box)
+        return count_errors(
+            posterior, posterior.scores, inputs, labels, ids[rows], omega, white_box
+        )
 
     totals = sum_over_chunks(counts, len(ids), chunk_size(x, n), "Testing", progress, across_ranks)
     clean, averaged, broken, *by_n = (totals / len(ids)).tolist()

@@ -148,6 +148,8 @@ def fit_and_certify(
     # Whatever a later step would refuse is refused now, before any training.
     Perturbations(new_posterior(None, data_free=True).prior, attack, n, seed)
     plan_blocks(len(data.bound_set), 1 if draws is None else draws)
+    if test_examples is not None:
+        check_count("test_examples", test_examples)
     if test_set is not None:
         check_inputs(data._test_tensors()[0], threat)
 

@@ -1,0 +1,2 @@
+radius: 0.05
+epochs: 100

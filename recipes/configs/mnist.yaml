@@ -1,0 +1,2 @@
+digits: 1v7
+radius: 0.1

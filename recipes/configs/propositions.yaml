@@ -1,0 +1,3 @@
+radius: 0.15
+epochs: 30
+n: 100

@@ -1,0 +1,97 @@
+"""Certify a vote on MNIST or Fashion-MNIST, with the paper's split."""
+
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+import torch
+from _cli import run
+from _digits import jitter, parse_classes
+from _networks import NETWORKS
+
+from lightning_robust import (
+    Certificate,
+    IntervalTraining,
+    Threat,
+    certify,
+    fit_and_certify,
+    load_mnist,
+    mlflow_logger,
+)
+
+
+def main(
+    digits: str = "1v7",
+    data_dir: Path | None = None,
+    fashion: bool = False,
+    radius: float = 0.1,
+    risks: tuple[Literal["averaged", "averaged_max", "worst_case"], ...] = ("averaged",),
+    network: Literal["small", "madry"] = "small",
+    epochs: int = 30,
+    overshoot: float = 1.5,
+    ramp: float = 0.4,
+    clean_weight: float = 0.0,
+    augmentation: float = 1.0,
+    learning_rate: float = 3e-3,
+    batch_size: int = 64,
+    variance: tuple[float, ...] = (1e-8,),
+    bound_size: int = 5000,
+    draws: int = 20_000,
+    test_examples: int = 2500,
+    seed: int = 0,
+) -> list[Certificate]:
+    """Train the prior with intervals, then the posterior, and bound the vote's risk.
+
+    The averaged risks are against PGD_U with 20 steps, noise 0.01 and n = 50. delta is 0.05.
+
+    Args:
+        digits: A pair of classes such as 4v9, or "all".
+        data_dir: The folder of the IDX files. Without it they are downloaded.
+        fashion: Use Fashion-MNIST.
+        radius: The L∞ radius.
+        risks: The risks to certify. The posterior trains for the first.
+        network: "madry" is the paper's, which is 13 times slower.
+        epochs: The prior's epochs. The last is the only candidate.
+        overshoot: Train at this multiple of the radius.
+        ramp: The share of training over which the radius grows.
+        clean_weight: The weight of the clean loss after that.
+        augmentation: The strength of the random turns and shifts on S′.
+        learning_rate: The prior's.
+        batch_size: For both stages.
+        variance: The values of λ to search, which T counts.
+        bound_size: m. The rest of the training set is the prior's.
+        draws: The Monte Carlo draws of each certificate.
+        test_examples: The most examples that the vote is tested on.
+        seed: It decides everything random.
+    """
+    torch.manual_seed(seed)
+    classes, threat = parse_classes(digits), Threat("linf", radius, bounds=(0, 1))
+    sets = load_mnist(data_dir, classes=classes, fashion=fashion)
+    logger = mlflow_logger("fashion" if fashion else "mnist", run_name=f"{digits}, L∞ {radius:g}")
+    augment = partial(jitter, strength=augmentation) if augmentation else None
+    result = fit_and_certify(
+        NETWORKS[network](len(classes)),
+        *sets,
+        threat,
+        risk=risks[0],
+        bound_size=bound_size,
+        variance=variance,
+        defense=IntervalTraining(threat, overshoot, ramp, clean_weight),
+        prior_epochs=epochs,
+        posterior_epochs=1,
+        draws=draws,
+        test_examples=test_examples,
+        seed=seed,
+        logger=logger,
+        data_kwargs={"batch_size": batch_size, "augment": augment},
+        prior_kwargs={"pick_last": 1, "learning_rate": learning_rate},
+        trainer_kwargs={"limit_val_batches": 0},
+    )
+    options = {"draws": draws, "seed": seed, "logger": logger}
+    others = [certify(result.posterior, result.data, risk=risk, **options) for risk in risks[1:]]
+    print(*others, result, sep="\n\n")
+    return [result.certificate, *others]
+
+
+if __name__ == "__main__":
+    run(main)

@@ -1,0 +1,38 @@
+"""Format 1 of the prior's and the posterior's checkpoints."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from lightning_robust import Certificate, PosteriorModule, PriorModule, certify
+from tests import toys
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+@pytest.fixture
+def data():
+    # Stored, since torch's normal numbers may differ in their last bit between processors.
+    x, y = torch.load(FIXTURES / "vote_data.pt", weights_only=True)
+    return toys.PacBayesDataModule(toys.TensorDataset(x, y), bound_size=120)
+
+
+def test_a_stored_posterior_certifies_as_it_did(data):
+    posterior = PosteriorModule.load_from_checkpoint(
+        FIXTURES / "posterior_v1.ckpt", net=toys.network(seed=9)
+    )
+    stored = Certificate.load(FIXTURES / "certificate_v1.json")
+    again = certify(posterior, data, n=3, draws=5000, progress=False)
+    assert (again.priors, again.attack, again.data) == (stored.priors, stored.attack, stored.data)
+    assert (again.kl, again.bound) == pytest.approx((stored.kl, stored.bound), abs=0.002)
+
+
+def test_a_stored_prior_is_the_one_that_the_posterior_started_from(data):
+    prior, posterior = (
+        kind.load_from_checkpoint(FIXTURES / name, net=toys.network(seed=9))
+        for kind, name in ((PriorModule, "prior_v1.ckpt"), (PosteriorModule, "posterior_v1.ckpt"))
+    )
+    x = data.bound_set[:][0]
+    assert torch.equal(prior(x), posterior.prior_network()(x))
+    assert certify(PosteriorModule(prior), data, n=1, draws=1, progress=False).priors == 5

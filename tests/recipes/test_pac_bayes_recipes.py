@@ -1,0 +1,108 @@
+"""The PAC-Bayes recipes and their shipped configs, on a few generated images."""
+
+from fractions import Fraction
+from pathlib import Path
+
+import _paper_cells
+import demo
+import mnist
+import numpy as np
+import paper_grid
+import prior_share
+import propositions
+import pytest
+import tree_voters
+from _cli import run
+
+from lightning_robust import load_results
+from tests.data.idx_files import NAMES, idx_bytes
+
+CONFIGS = Path(mnist.__file__).parent / "configs"
+
+
+def start(recipe, flags, config=None):
+    config = config or CONFIGS / f"{recipe.__name__}.yaml"
+    return run(recipe.main, ["--config", str(config), *flags.split()])
+
+
+@pytest.fixture
+def bars():
+    """IDX files in which each digit is a bright bar of its own, among noise."""
+    rng = np.random.default_rng(0)
+    for names, count in ((NAMES[:2], 1000), (NAMES[2:], 100)):
+        labels = np.arange(count) % 10
+        images = rng.integers(30, size=(count, 28, 28))
+        images[np.abs(np.arange(28) - 3 * labels[:, None]) < 3] = 255
+        for name, array in zip(names, (images, labels), strict=True):
+            Path(name).write_bytes(idx_bytes(array))
+    return "--data-dir . "
+
+
+def test_the_demo_meets_its_bound_and_says_how_to_open_the_run(capsys):
+    assert start(demo, "--epochs 30").bound < 0.35
+    ending = capsys.readouterr().out.splitlines()[-5:]
+    assert [line.split()[0] for line in ending if line] == [
+        "worst",
+        "averaged,",
+        "white-box",
+        "Open",
+    ]
+
+
+@pytest.mark.parametrize("config", sorted(CONFIGS.glob("mnist*.yaml")), ids=lambda path: path.stem)
+def test_mnist(bars, config):
+    flags = "--digits 1v7 --radius 0.1 --augmentation 0.3 --fashion false --network small --epochs 6 --batch-size 16 "
+    flags += "--bound-size 100 --draws 100 --test-examples 2 --risks [worst_case]"
+    (certificate,) = start(mnist, bars + flags, config)
+    assert (certificate.m, certificate.priors, certificate.risk) == (100, 1, "worst_case")
+    assert certificate.empirical < 0.05
+
+
+def test_a_stopped_grid_resumes_and_its_table_comes_from_the_store(bars, monkeypatch):
+    sizes = {"network": "small", "prior_epochs": 1, "posterior_epochs": 1, "defense_steps": 1}
+    sizes |= {"attack_steps": 1, "bound_size": 40, "n": 2, "draws": 40, "vote_size": 1}
+    flags = bars + "--pairs [1v7] --radii [0.1] --defenses [PGD_U] "
+    flags += " ".join(f"--settings.{name} {value}" for name, value in sizes.items())
+    measure, measured = _paper_cells.Row.measure, []
+
+    def stop_once(self, method, attack, logger):
+        measured.append((attack, method))
+        if len(measured) == 3:
+            raise KeyboardInterrupt
+        measure(self, method, attack, logger)
+
+    monkeypatch.setattr(_paper_cells.Row, "measure", stop_once)
+    with pytest.raises(KeyboardInterrupt):
+        start(paper_grid, flags)
+    table = start(paper_grid, flags)
+    assert (len(measured), len(set(measured)), table.shape) == (7, 6, (2, 7))
+    runs = load_results("paper-grid")
+    assert runs.dropna(subset="parent_run_id").status.value_counts().to_dict() == {
+        "FINISHED": 6,
+        "KILLED": 1,
+    }
+    assert start(paper_grid, flags).equals(table)
+    assert len(measured) == 7
+
+
+def test_trees_that_never_err_get_the_closed_form(bars):
+    figures = start(tree_voters, bars + "--bound-size 100 --n 2 --trees 3 --epochs 8")
+    expected = 2 * (1 - (0.05 / 101) ** (1 / 100))
+    assert figures["certificate/averaged/theorem6/bound"] == pytest.approx(expected)
+    assert figures["test/astuteness_upper"] == 1
+
+
+def test_only_pac_bayes_says_anything_without_prior_data(bars):
+    flags = "--sizes [200] --shares [0,0.5] --variances [0.003] --steps 150 --draws 400"
+    none, half = start(prior_share, bars + flags)[prior_share.BOUNDS].to_numpy()
+    assert none[1] < none[2]
+    assert half[2] < half[1] < half[0]
+    assert Path("outputs/prior-share.png").exists()
+
+
+def test_the_propositions():
+    for risks in start(propositions, "--epochs 5 --n 20"):
+        assert risks == sorted(risks)
+    third = Fraction(1, 3)
+    assert propositions.proposition4(Fraction(1)) == (third, 0, third)
+    assert propositions.proposition4(Fraction(0)) == (third, third, 0)

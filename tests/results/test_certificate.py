@@ -1,0 +1,62 @@
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from lightning_robust import Certificate
+
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "certificate_v1.json"
+
+
+@pytest.fixture
+def certificate():
+    return Certificate.load(FIXTURE)
+
+
+def test_format_1_loads_whole(certificate):
+    stored, again = json.loads(FIXTURE.read_text()), json.loads(certificate.to_json())
+    del stored["assumptions"]  # Their wording may improve.
+    assert {key: again[key] for key in stored} == stored
+    assert (certificate.threat.radius, certificate.baseline.form) == (0.1, "clopper_pearson")
+
+
+def test_it_says_what_it_guarantees_and_rounds_upward(certificate):
+    text = " ".join(str(replace(certificate, bound=0.91231)).split())
+    assert "probability at least 0.95, the majority vote's averaged risk is at most 0.9124" in text
+    for words in ("L∞ radius 0.1", "PGD(steps=2, noise=0.01)", "nothing about any other attack"):
+        assert words in text
+    assert "independent draws" in text
+    assert "against any attack" in str(replace(certificate, risk="worst_case", attack=None))
+    assert "vacuous" in str(replace(certificate, bound=1.0))
+    assert not certificate.vacuous
+
+
+def test_a_failed_write_leaves_the_old_file(certificate, monkeypatch):
+    def fill_the_disk(path, text, encoding):
+        path.write_bytes(text[:20].encode())
+        raise OSError("no space left")
+
+    certificate.save("c.json")
+    monkeypatch.setattr(Path, "write_text", fill_the_disk)
+    with pytest.raises(OSError, match="no space"):
+        replace(certificate, bound=1.0).save("c.json")
+    assert Certificate.load("c.json") == certificate
+    assert list(Path().iterdir()) == [Path("c.json")]
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda text: text[:200], "truncated"),
+        (lambda text: "[]", "not a certificate"),
+        (lambda text: text.replace('"bound"', '"bond"'), "damaged"),
+        (lambda text: json.dumps(json.loads(text) | {"bound": -1}), "damaged"),
+        (lambda text: json.dumps(json.loads(text) | {"format": 2}), "newer format 2"),
+        (lambda text: text * 2000, "bytes"),
+    ],
+)
+def test_damaged_files(damage, cause):
+    Path("c.json").write_text(damage(FIXTURE.read_text()))
+    with pytest.raises(ValueError, match=cause):
+        Certificate.load("c.json")
