@@ -12,10 +12,12 @@ from .metrics.astuteness import Astuteness as Astuteness
 from .modules.nonparametric import HistogramModule as HistogramModule
 from .modules.nonparametric import KernelModule as KernelModule
 from .modules.nonparametric import KNNModule as KNNModule
+from .modules.nonparametric import NonParametricModule as NonParametricModule
 from .modules.posterior import PosteriorModule as PosteriorModule
 from .modules.prior import PriorModule as PriorModule
 from .neighbors.pruning import prune as prune
 from .neighbors.separation import separation as separation
+from .neighbors.weights import WeightFunction as WeightFunction
 from .plots.astuteness import plot_astuteness as plot_astuteness
 from .plots.astuteness import plot_learning_curves as plot_learning_curves
 from .plots.regions import plot_regions as plot_regions
@@ -26,6 +28,8 @@ from .stochastic.interval_training import IntervalTraining as IntervalTraining
 from .threat import Threat as Threat
 from .tracking.logger import mlflow_logger as mlflow_logger
 from .workflows.audit import audit as audit
+from .workflows.audit_embeddings import audit_embeddings as audit_embeddings
+from .workflows.audit_report import AuditReport as AuditReport
 from .workflows.certify import certify as certify
 from .workflows.certify import certify_network as certify_network
 from .workflows.certify import finite_vote_bound as finite_vote_bound

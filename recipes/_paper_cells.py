@@ -28,7 +28,7 @@ METHODS = ("baseline", *FORMS)
 
 @dataclass(frozen=True)
 class Settings:
-    """The size of each cell. The defaults are reduced, so that two cores finish in an hour.
+    """The size of each cell. The defaults are reduced, so that two cores finish within an hour.
 
     Args:
         network: "small", or the paper's "madry".
@@ -52,10 +52,10 @@ class Settings:
     defense_steps: int = 5
     attack_steps: int = 20
     bound_size: int = 5000
-    n: int = 50
-    draws: int = 5000
+    n: int = 10
+    draws: int = 2500
     vote_size: int = 3
-    test_examples: int = 600
+    test_examples: int = 500
     variance: float = 1e-6
     learning_rate: float = 1e-3
     seed: int = 0

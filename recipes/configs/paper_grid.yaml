@@ -4,6 +4,7 @@ settings:
   prior_epochs: 20
   posterior_epochs: 20
   defense_steps: 20
+  n: 50
   draws: 20000
   vote_size: 25
   test_examples: 2500
