@@ -58,6 +58,10 @@ class BatchNet:
     def __call__(self, x: Tensor, rows: Tensor | None = None) -> Tensor:
         return self.forward(x, rows)
 
+    def on_rows(self, chosen: Tensor) -> "BatchNet":
+        """The network for a batch of only these rows."""
+        return BatchNet(lambda x, rows: self(x, chosen if rows is None else chosen[rows]))
+
 
 @dataclass
 class Target:
