@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
+from matplotlib.artist import setp
 from matplotlib.collections import LineCollection, PathCollection
 from matplotlib.figure import Figure
 
@@ -78,9 +79,9 @@ def plot_regions(
     if len(legend) > len(PALETTE):
         legend.clear()
     if not kept.all():
-        faint = PALETTE[labels[~kept] % len(PALETTE)]
-        mark(points[~kept], s=2 * size, c=faint, marker="x", linewidths=0.6)
-        legend.append((axes.scatter([], [], s=20, c="grey", marker="x"), "pruned"))
+        dark = 0.55 * PALETTE[labels[~kept] % len(PALETTE)]
+        crosses = mark(points[~kept], s=size + 8, c=dark, marker="x", linewidths=0.6)
+        legend.append((crosses, "pruned"))
     if len(starts):
         lines = LineCollection(list(np.stack([starts, found], 1)), colors="black", linewidths=0.6)
         axes.add_collection(lines)
@@ -89,7 +90,8 @@ def plot_regions(
         legend.append((mark(found, s=16, c="black", marker="*"), "witness"))
     if legend:
         handles, names = zip(*legend, strict=True)
-        figure.legend(handles, names, loc="outside lower center", ncols=5, frameon=False)
+        key = figure.legend(handles, names, loc="outside lower center", ncols=3, frameon=False)
+        setp(key.legend_handles, sizes=[25])
     return literal(figure)
 
 

@@ -28,7 +28,7 @@ def test_pruned_points_and_found_witnesses_are_marked():
     radii = Radii(torch.ones(2), torch.ones(2), witness, "l2")
     keep = torch.tensor([True, True, False])
     figure = plot_regions(MODEL, X, Y, keep, radii, origins=X[:2], resolution=4)
-    first, second, pruned, _, lines, origins, found = figure.axes[0].collections
+    first, second, pruned, lines, origins, found = figure.axes[0].collections
     marks = [marks.get_offsets().tolist() for marks in (first, second, pruned, origins, found)]
     assert marks == [[[0, 0]], [[0, 10]], [[1, 1]], [[0, 0]], [[0, 5]]]
     assert np.array_equal(lines.get_segments(), [[[0, 0], [0, 5]]])

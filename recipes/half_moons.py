@@ -1,0 +1,137 @@
+"""Figure 2 of Bhattacharjee and Chaudhuri (2020): 1-NN grows astute, and a histogram does not."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from _cli import run
+from sklearn.datasets import make_moons
+from tqdm.auto import tqdm
+
+from lightning_robust import HistogramModule, KNNModule, Threat, mlflow_logger, prune
+from lightning_robust.data.fingerprint import fingerprint
+from lightning_robust.plots.astuteness import plot_astuteness, plot_learning_curves
+from lightning_robust.plots.regions import plot_regions
+from lightning_robust.tracking.artifacts import log_figure, log_model, log_text
+from lightning_robust.tracking.context import log_context
+from lightning_robust.tracking.logger import child_logger, tracked
+
+SEPARATED = Threat("linf", 0.1)
+# Name: the noise, the threat to prune for, and the threat to attack with.
+SETTINGS = {"noiseless": (0.0, None, SEPARATED), "noisy": (0.08, SEPARATED, Threat("linf", 0.09))}
+MODELS = {
+    "histogram": lambda pruned: HistogramModule(root=(0, 1), prune=pruned),
+    "1-NN": lambda pruned: KNNModule(k=1, prune=pruned),
+}
+
+
+def main(
+    sizes: tuple[int, ...] = (10, 30, 100, 300, 1000, 3000, 10000),
+    test_size: int = 1000,
+    seeds: int = 5,
+    picture_sizes: tuple[int, ...] = (500, 3000),
+    scale_first: bool = False,
+    directory: Path | None = None,
+) -> pd.DataFrame:
+    """Measure exact L∞ astuteness on half-moons against the size of the training set.
+
+    Each panel and seed is a nested MLflow run whose step is the training size. The parent run
+    holds the table and the pictures.
+
+    Args:
+        sizes: The training sizes.
+        test_size: The number of test points.
+        seeds: The number of data sets to draw.
+        picture_sizes: The training sizes at which to draw the histogram's regions.
+        scale_first: Add the noise after scaling to the unit square, which makes it larger.
+        directory: The folder of the MLflow store.
+    """
+    sizes = tuple(sorted(sizes))
+    logger = mlflow_logger("half-moons", directory, run_name="figure 2")
+    with tracked(logger):
+        logger.log_hyperparams({"sizes": sizes, "test_size": test_size, "scale_first": scale_first})
+        rows = []
+        jobs = [(setting, seed) for setting in SETTINGS for seed in range(seeds)]
+        for setting, seed in tqdm(jobs, "Data sets", disable=None):
+            data = half_moons(sizes[-1], test_size, SETTINGS[setting][0], seed, scale_first)
+            for name in MODELS:
+                rows += learning_curve(logger, setting, name, seed, sizes, *data)
+        results = pd.DataFrame(rows)
+        for panel, part in results.groupby("panel"):
+            columns = {"accuracy": "accuracy", "astuteness (exact)": "astuteness_lower"}
+            columns["ceiling of the test set"] = "ceiling"
+            by_seed = part.pivot(index="seed", columns="n")
+            curves = {label: by_seed[column] for label, column in columns.items()}
+            log_figure(logger, plot_learning_curves(sizes, curves, title=panel), f"curves/{panel}")
+        draw_pictures(logger, picture_sizes, test_size, scale_first)
+        table = results.drop(columns="seed").groupby(["panel", "n"]).agg(["mean", "std"])
+        log_text(logger, results.to_csv(index=False), "results.csv")
+    print(table.round(3).to_string())
+    return results
+
+
+def half_moons(train_size, test_size, noise, seed, scale_first):
+    """Training and test points, scaled together to the unit square."""
+    x, y = make_moons(train_size + test_size, random_state=seed)
+    offsets = np.random.default_rng(seed).normal(0, noise, x.shape)
+    x = unit_square(x) + offsets if scale_first else unit_square(x + offsets)
+    return x[test_size:], y[test_size:], x[:test_size], y[:test_size]
+
+
+def unit_square(x):
+    return (x - x.min(axis=0)) / np.ptp(x, axis=0)
+
+
+def learning_curve(parent, setting, name, seed, sizes, x, y, x_test, y_test):
+    _, pruned, threat = SETTINGS[setting]
+    panel, model = f"{setting} {name}", MODELS[name](pruned)
+    ceiling = prune(x_test, y_test, threat).ceiling
+    logger, rows = child_logger(parent, f"{panel}, seed {seed}"), []
+    with tracked(logger):
+        kind, data = type(model).__name__, fingerprint(x, y)
+        log_context(logger, threat=threat, model_kind=kind, fingerprint=data, seed=seed)
+        for n in sizes:
+            model.fit(x[:n], y[:n])
+            radii = model.robust_radii(x_test, y_test, threat.norm, max_radius=threat.radius)
+            shares = {
+                "accuracy": float(np.mean(model.predict(x_test).numpy() == y_test)),
+                "astuteness_lower": radii.proved(threat.radius).double().mean().item(),
+                "astuteness_upper": (~radii.refuted(threat.radius)).double().mean().item(),
+                "ceiling": ceiling,
+            }
+            logger.log_metrics({f"test/{key}": share for key, share in shares.items()}, step=n)
+            if model.pruning is not None:
+                logger.log_metrics({"pruning/kept": model.pruning.kept}, step=n)
+            rows.append({"panel": panel, "seed": seed, "n": n, **shares})
+        logger.log_hyperparams(dict(model.hparams))
+        log_model(logger, model)
+    return rows
+
+
+def draw_pictures(logger, sizes, test_size, scale_first):
+    """The paper's two pictures of regions; then, on noisy data, what pruning changes."""
+    for n in sizes:
+        x, y, _, _ = half_moons(n, test_size, 0.0, 0, scale_first)
+        model = MODELS["histogram"](None).fit(x, y)
+        figure = plot_regions(model, x, y, title=f"noiseless histogram, {n:,} points")
+        log_figure(logger, figure, f"regions/histogram {n}")
+
+    noise, pruned, threat = SETTINGS["noisy"]
+    x, y, x_test, y_test = half_moons(max(sizes), test_size, noise, 0, scale_first)
+    models = {name: make(None).fit(x, y) for name, make in MODELS.items()}
+    models |= {f"pruned {name}": make(pruned).fit(x, y) for name, make in MODELS.items()}
+    brackets = {name: model.robust_radii(x_test, y_test) for name, model in models.items()}
+    radii = np.linspace(0, 0.25, 51)
+    ceiling = [prune(x_test, y_test, Threat(threat.norm, radius)).ceiling for radius in radii]
+    title = f"noisy half-moons, {len(x):,} points"
+    log_figure(logger, plot_astuteness(brackets, radii, ceiling, title=title), "astuteness")
+
+    model, bracket = models["pruned 1-NN"], brackets["pruned 1-NN"]
+    broken = np.flatnonzero(bracket.refuted(threat.radius))[:25]
+    attacks = {"witnesses": bracket.witness[broken], "origins": x_test[broken]}
+    figure = plot_regions(model, x, y, model.pruning.keep, **attacks, title="noisy pruned 1-NN")
+    log_figure(logger, figure, "regions/pruned 1-NN")
+
+
+if __name__ == "__main__":
+    run(main)
