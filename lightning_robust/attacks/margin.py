@@ -63,7 +63,7 @@ class MarginAttack(Attack):
         if self.threat.radius == 0:
             return hunt.best
         rows = hunt.open_rows()
-        hunt.climb(rows, ball.center[rows], None, OPENING_STEPS)
+        hunt.climb(rows, ball[rows].sample(draws[rows], SEARCH + 1)[0], None, OPENING_STEPS)
 
         count = min(self.targets, hunt.clean.shape[1] - 1)
         likely = hunt.clean.argsort(dim=1, descending=True, stable=True)[:, :count]
@@ -76,7 +76,7 @@ class MarginAttack(Attack):
             # Every other restart aims at the best class so far, the rest at the runners-up.
             rank = (restart + 1) // 2 % count if restart % 2 else 0
             aim = hunt.leads[rows].argsort(dim=1, descending=True, stable=True)[:, rank]
-            start = ball[rows].sample(draws[rows], SEARCH + 1 + restart)[0]
+            start = ball[rows].sample(draws[rows], SEARCH + 2 + restart)[0]
             hunt.climb(rows, start, aim, self.steps)
         hunt.try_noise(draws)
         return hunt.best
@@ -97,7 +97,7 @@ class _Hunt:
     def open_rows(self, lost: float = 0.0) -> Tensor:
         """The unbroken examples that have lost this share of their margin."""
         clean, best = self.clean.amax(1), self.leads.amax(1)
-        # Scores that never moved, like a hard vote's, say nothing of how near the boundary is.
+        # Scores that never rose, as on a plateau, say nothing of how near the boundary is.
         promising = (best >= (1 - lost) * clean) | (best == clean) | self.random
         return (promising & ~self.broken).nonzero()[:, 0]
 
@@ -139,9 +139,12 @@ class _Hunt:
         # Noise must add a tenth to what the gradients gained, so that rounding does not count.
         gained = before - self.clean[rows].amax(1)
         better = self.leads[rows].amax(1) > before + 0.1 * gained
+        # A lucky hit or two is no sign: any network has a few points that gradients miss.
+        lucky = int(self.broken[rows].sum())
+        by_gradient = int((self.broken & (self.clean.amax(1) < 0)).sum()) - lucky
         if not self.any_gradient:
             sign = "every gradient is zero"
-        elif self.broken[rows].any() or (better.sum() > max(1, len(rows) // 2)):
+        elif lucky > max(2, by_gradient // 10) or better.sum() > max(2, len(rows) // 2):
             sign = "random noise does better than the gradients"
         else:
             return

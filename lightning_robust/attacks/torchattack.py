@@ -1,5 +1,6 @@
 """The attacks of torchattacks, on inputs of any range and shape and any number of classes."""
 
+import copy
 import inspect
 import math
 from typing import Any, Self
@@ -79,7 +80,7 @@ class TorchAttack(Attack):
         self, net: Net, x: Tensor, y: Tensor, *, seed: int | None = None, ids: Tensor | None = None
     ) -> Tensor:
         """The attack before its noise."""
-        attack = self.with_radius(self.threat.radius)
+        attack = copy.copy(self)
         attack._alone = ids is not None
         return Attack.search(attack, net, x, y, seed=seed, ids=ids)
 
@@ -104,7 +105,7 @@ class TorchAttack(Attack):
         parameters, options = self._parameters(), dict(self.options)
         # The DLR loss reads the four highest logits.
         uses_dlr = "n_classes" in parameters or options.get("loss") == "dlr"
-        model = UnitCubeModel(target, ball, padding=max(0, 4 - classes) if uses_dlr else 0)
+        model = UnitCubeModel(target, ball, self.attack, max(0, 4 - classes) if uses_dlr else 0)
         if "alpha" in parameters:
             ratio = parameters["alpha"].default / parameters["eps"].default
             options.setdefault("alpha", ratio * self.threat.radius)

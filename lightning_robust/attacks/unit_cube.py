@@ -10,6 +10,9 @@ from torch import Tensor, nn
 from lightning_robust.attacks.ball import Ball
 from lightning_robust.attacks.network import BatchNet, Net, Target
 
+# These need square images, at least 5 pixels wide. The network never sees the filling.
+SPATIAL = ("AutoAttack", "Square", "DIFGSM", "TIFGSM")
+
 
 class UnitCubeModel(nn.Module):
     """The target as torchattacks expects it: float32 images in [0, 1], and one parameter.
@@ -17,18 +20,23 @@ class UnitCubeModel(nn.Module):
     The network is no submodule, so torchattacks cannot change its mode.
     """
 
-    def __init__(self, target: Target, ball: Ball, padding: int) -> None:
+    def __init__(self, target: Target, ball: Ball, attack: str, padding: int) -> None:
         super().__init__()
         self.target, self.ball, self.padding = target, ball, padding
         self.anchor = nn.Parameter(ball.center.new_zeros(()))
         self.low = float(ball.to_raw(ball.low).min())
         self.width = float(ball.to_raw(ball.high).max()) - self.low or 1.0
         unit = ((ball.to_raw(ball.center) - self.low) / self.width).float().clamp(0, 1)
-        shape = target.shape if len(target.shape) == 3 else (1, 1, unit.shape[1])
-        self.clean = unit.reshape(len(unit), *shape)
+        shape, slots = _canvas(target.shape, attack)
+        self.slots = slots.to(unit.device)
+        blank = unit.new_full((len(unit), math.prod(shape)), 0.5)
+        self.clean = blank.index_copy(1, self.slots, unit).reshape(len(unit), *shape)
 
     def points(self, images: Tensor) -> Tensor:
-        return self.ball.from_raw(images.flatten(1).double() * self.width + self.low)
+        unit = images.flatten(1)
+        if unit.shape[1] > len(self.slots):
+            unit = unit[:, self.slots]
+        return self.ball.from_raw(unit.double() * self.width + self.low)
 
     def forward(self, images: Tensor) -> Tensor:
         if images.requires_grad and torch.is_grad_enabled():
@@ -40,13 +48,26 @@ class UnitCubeModel(nn.Module):
         return torch.cat([logits, (lowest - 1e3).expand(-1, self.padding)], 1)
 
     def _logits(self, images: Tensor) -> Tensor:
-        if isinstance(self.target.net, BatchNet):
+        target = self.target
+        if isinstance(target.net, BatchNet):
             # torchattacks drops and repeats rows unannounced, so find whose each point is.
             order = math.inf if self.ball.threat.norm == "linf" else 2.0
             near = torch.cdist(images.detach().flatten(1), self.clean.flatten(1), p=order)
-            target = replace(self.target, rows=self.target.rows[near.argmin(1)])
-            return target.logits(self.points(images)).float()
-        return self.target.logits(self.points(images)).float()
+            target = replace(target, rows=target.rows[near.argmin(1)])
+        return target.logits(self.points(images)).float()
+
+
+def _canvas(shape: torch.Size, attack: str) -> tuple[tuple[int, ...], Tensor]:
+    """The image shape that the attack can work on, and where in it each feature goes."""
+    features = math.prod(shape)
+    if attack not in SPATIAL:
+        return shape if len(shape) == 3 else (1, 1, features), torch.arange(features)
+    side = math.ceil(math.sqrt(features))
+    channels, height, width = shape if len(shape) == 3 else (1, side, side)
+    side = max(5, height, width)
+    canvas = (max(channels, 3) if attack == "TIFGSM" else channels, side, side)
+    slots = torch.arange(math.prod(canvas)).view(canvas)[:channels, :height, :width]
+    return canvas, slots.flatten()[:features]
 
 
 class _InputGradientOnly(torch.autograd.Function):

@@ -16,7 +16,7 @@ from lightning_robust.callbacks import reports
 from lightning_robust.callbacks.attacking import AttackingCallback, Forward, overrides
 from lightning_robust.callbacks.batches import Key, select_rows, unpack
 from lightning_robust.callbacks.tally import UNNAMED, Tally, sum_over_ranks
-from lightning_robust.callbacks.verdicts import Prover, by_attack, by_geometry
+from lightning_robust.callbacks.verdicts import Prover, by_attack, by_geometry, check_batch
 from lightning_robust.modules.shards import real_examples
 from lightning_robust.threat import Threat
 
@@ -48,7 +48,8 @@ class AttackCallback(AttackingCallback):
 
     def __init__(
         self,
-        attack: Threat | Attack | Mapping[str, Attack | Threat],
+        # jsonargparse alters a YAML value while it tries each type. This order survives that.
+        attack: Attack | Mapping[str, Attack] | Threat | Mapping[str, Attack | Threat],
         *,
         verify: bool = False,
         every_n_epochs: int = 1,
@@ -86,6 +87,7 @@ class AttackCallback(AttackingCallback):
             )
         if stage == "fit":
             _require_validation_step(trainer, pl_module)
+        self._attacks, self._latest = {}, {}
         if not hasattr(pl_module, "robust_radii"):
             self._attacks = {
                 name: MarginAttack(a, normalized=self.normalized) if isinstance(a, Threat) else a
@@ -96,7 +98,6 @@ class AttackCallback(AttackingCallback):
                 f"{type(pl_module).__name__} is measured in the space that it was fitted in, so "
                 "forward= and normalized= do not apply. State the threat in its inputs' units."
             )
-        self._latest = {}
         reports.log_tags(trainer, pl_module, self._shared_threat)
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
@@ -111,6 +112,8 @@ class AttackCallback(AttackingCallback):
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
+        if trainer.sanity_checking:  # Nothing is counted, but a bad batch is refused early.
+            check_batch(*unpack(batch, self.input_key, self.target_key), self._attacks)
         if self._tallies is None:
             return
         x, y = unpack(batch, self.input_key, self.target_key)

@@ -21,11 +21,12 @@ def log_shares(trainer: Any, module: Any, stage: str, suffix: str, tally: Tally)
     # logs the same key in another way. So ours go under a hook in which nobody logs results.
     hook = module._current_fx_name
     own_hook = hook.replace("_end", "_start")
+    # Our own non-parametric modules mean the same by it, and this count is exact under DDP.
     theirs = {
         metric.meta.name
         + ("" if metric.meta.dataloader_idx is None else suffix_of(metric.meta.dataloader_idx))
         for metric in trainer._results.values()
-        if metric.meta.fx != own_hook
+        if metric.meta.fx != own_hook and not tally.radii
     }
     module._current_fx_name = own_hook
     try:
@@ -34,7 +35,7 @@ def log_shares(trainer: Any, module: Any, stage: str, suffix: str, tally: Tally)
             if name != "accuracy" or key not in theirs:
                 share = count / tally.examples
                 # Every rank holds the same total, so their maximum is that total.
-                module.log(key, share, sync_dist=True, reduce_fx="max")
+                module.log(key, share, sync_dist=True, reduce_fx="max", add_dataloader_idx=False)
     finally:
         module._current_fx_name = hook
 

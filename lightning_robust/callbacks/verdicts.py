@@ -38,13 +38,18 @@ class Verdict:
     radii: Radii | None = None
 
 
+def check_batch(x: Tensor, y: Tensor, attacks: Mapping[str, Attack]) -> None:
+    """Name bad inputs and labels before a network trips over them."""
+    check_labels(y)
+    for attack in attacks.values():
+        Ball(x, attack.threat, attack.normalized)
+
+
 def by_attack(
     net: Net, x: Tensor, y: Tensor, attacks: Mapping[str, Attack]
 ) -> tuple[Tensor, dict[str, Verdict]]:
     """Where the clean input is right, and each attack's verdict, checked against the network."""
-    check_labels(y)
-    for attack in attacks.values():  # Bad inputs are named before the network trips over them.
-        Ball(x, attack.threat, attack.normalized)
+    check_batch(x, y, attacks)
     target = Target.of(net, x, y)
     logits, random = target.inspect(x)
     draws = JUDGING_DRAWS if random else 1

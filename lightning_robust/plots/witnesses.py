@@ -16,7 +16,8 @@ def plot_witnesses(witnesses: Sequence[tuple[Tensor, Tensor, int, int]], threat:
         witnesses: (clean, adversarial, label, prediction), with images of shape (1 or 3, H, W).
         threat: The threat, in the images' units.
     """
-    clean, attacked = (torch.stack([witness[i] for witness in witnesses]) for i in (0, 1))
+    clean = torch.stack([witness[0] for witness in witnesses])
+    attacked = torch.stack([witness[1] for witness in witnesses])
     low, high = torch.aminmax(torch.cat([clean, attacked]))
     change = attacked - clean
     largest = float(change.abs().max())

@@ -1,0 +1,28 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.callbacks import two_ranks
+from tests.metrics.test_metrics import cases
+
+
+def test_two_processes_give_the_figures_of_one(tmp_path):
+    script = Path(two_ranks.__file__)
+    environment = os.environ | {"PYTHONPATH": str(script.parents[2])}
+    subprocess.run([sys.executable, script, tmp_path], env=environment, check=True, timeout=300)
+    first, second = (json.loads(Path(f"{rank}.json").read_text()) for rank in (0, 1))
+    assert first == second
+
+    alone = two_ranks.evaluate()
+    assert 0 < alone["geometry"]["test/astuteness_lower"] < 1
+    for name, figures in alone.items():
+        # The k-NN module logs its own accuracy, as a mean of float32 means.
+        assert first[name] == pytest.approx(figures, abs=1e-6)
+    for found, (metric, _, arguments, expected) in zip(first["metrics"], cases(), strict=True):
+        assert found == pytest.approx(expected)
+        metric.update(*arguments)
+    assert first["interval"] == [end.item() for end in metric.interval()]

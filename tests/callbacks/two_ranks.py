@@ -1,0 +1,44 @@
+"""Run as a script, this evaluates under two DDP processes and writes each rank's figures."""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+
+from lightning_robust import AdversarialTraining, KNNModule, Threat, Uniform
+from tests.attacks.linear import linear_case
+from tests.callbacks.users import Classifier, loader, measure, trainer
+from tests.metrics.test_metrics import cases
+
+
+def evaluate(**options):
+    """Figures on 11 examples. The first, which DDP repeats, also occurs twice by nature."""
+    case = linear_case(n=11)
+    first = int(case.astute.nonzero()[0])
+    rows = [first, first, *(i for i in range(11) if i != first)][:11]
+    x, y = case.x[rows], case.y[rows]
+    data, module = loader(x, y, batch_size=4), Classifier(case.net)
+    attacks = {"default": case.threat, "noise": Uniform(case.threat)}
+    neighbours = KNNModule().fit(case.x + 8 * torch.randn(11, 12), case.y)
+    return {
+        "network": measure(module, [data, loader(x[:1], y[:1])], attacks, options, verify=True),
+        "limited": measure(module, data, attacks, options, max_examples=5),
+        "geometry": measure(neighbours, data, Threat("l2", 10), options),
+    }
+
+
+if __name__ == "__main__":
+    ddp = {"devices": 2, "strategy": "ddp"}
+    results = evaluate(**ddp)
+    case = linear_case(n=11)
+    run = trainer(AdversarialTraining(case.threat), **ddp)
+    run.fit(Classifier(case.net), loader(case.x, case.y, batch_size=3))
+    results["weights"] = case.net[1].weight.tolist()
+    results["metrics"] = []
+    for metric, _, arguments, _ in cases():
+        metric.update(*(a[run.global_rank :: 2] for a in arguments))
+        results["metrics"].append(metric.compute().tolist())
+    results["interval"] = [end.item() for end in metric.interval()]
+    Path(sys.argv[1], f"{run.global_rank}.json").write_text(json.dumps(results))
+    run.strategy.barrier()
