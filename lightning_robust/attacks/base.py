@@ -75,7 +75,7 @@ class Attack(ABC):
     ) -> Tensor:
         """The attack before its noise."""
         check_labels(y)
-        with undisturbed(net, y.device):
+        with undisturbed(net, x.device if isinstance(x, Tensor) else y.device):
             ball = Ball(x, self.threat, self.normalized)
             target = Target.of(net, x, y)
             if x.numel() == 0:
