@@ -21,7 +21,7 @@ class LazyLearner(CheckpointedModule):
         self._placeholder = nn.Parameter(torch.zeros(()))
         self._batches: list[tuple[np.ndarray, np.ndarray]] | None = None
         self._fitted_batches = 0
-        self._scored = 0
+        self._counts: dict[int, np.ndarray] = {}  # per loader: right, real, seen
 
     def fit(self, x: Any, y: Any) -> Any:
         raise NotImplementedError
@@ -38,14 +38,11 @@ class LazyLearner(CheckpointedModule):
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         if self._batches is not None:
             x, y = _split(batch)
-            points = as_points(x).copy()
+            points = as_points(x, copy=True)
             self._batches.append((points, as_labels(y, len(points))))
             if self.trainer.is_last_batch:  # before any callback's end of epoch
                 self._fit_collected()
         return self._placeholder * 0
-
-    def on_validation_start(self) -> None:
-        self._fit_collected()
 
     def on_train_epoch_end(self) -> None:
         self._fit_collected()
@@ -55,12 +52,25 @@ class LazyLearner(CheckpointedModule):
     def on_train_end(self) -> None:
         self._batches = None
 
+    def on_validation_start(self) -> None:
+        self._fit_collected()
+        self._counts.clear()
+
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         if not self.trainer.sanity_checking:
-            self._score("val", self.trainer.val_dataloaders, batch, batch_idx, dataloader_idx)
+            self._count(self.trainer.val_dataloaders, dataloader_idx, batch)
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_accuracy("val")
+
+    def on_test_start(self) -> None:
+        self._counts.clear()
 
     def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self._score("test", self.trainer.test_dataloaders, batch, batch_idx, dataloader_idx)
+        self._count(self.trainer.test_dataloaders, dataloader_idx, batch)
+
+    def on_test_epoch_end(self) -> None:
+        self._log_accuracy("test")
 
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
         if isinstance(batch, Mapping):
@@ -73,17 +83,25 @@ class LazyLearner(CheckpointedModule):
             self.fit(*gather_examples(x, y, self.trainer.train_dataloader))
             self._fitted_batches = len(self._batches)
 
-    def _score(self, stage: str, loaders: Any, batch: Any, batch_idx: int, which: int) -> None:
+    def _count(self, loaders: Any, which: int, batch: Any) -> None:
         x, y = _split(batch)
         right = self.predict(x).cpu().numpy() == as_labels(y, len(x))
         if isinstance(loaders, Mapping):
             loaders = list(loaders.values())
         loader = loaders[which] if isinstance(loaders, list | tuple) else loaders
-        seen = self._scored if batch_idx else 0
-        real = int(np.clip(real_examples(loader) - seen, 0, len(right)))
-        self._scored = seen + len(right)
-        accuracy = float(right[:real].sum() / max(real, 1))
-        self.log(f"{stage}/accuracy", accuracy, batch_size=real, sync_dist=True)
+        counts = self._counts.setdefault(which, np.zeros(3))
+        real = int(np.clip(real_examples(loader) - counts[2], 0, len(right)))
+        counts += (right[:real].sum(), real, len(right))
+
+    def _log_accuracy(self, stage: str) -> None:
+        # Counted here, since Lightning's mean over ranks rounds the mean batch size down.
+        for which, counts in self._counts.items():
+            local = torch.tensor(counts, device=self.device, dtype=torch.int64)
+            right, real, _ = self.trainer.strategy.reduce(local, reduce_op="sum").tolist()
+            suffix = f"/dataloader_idx_{which}" if len(self._counts) > 1 else ""
+            self.log(
+                f"{stage}/accuracy{suffix}", right / real, sync_dist=True, add_dataloader_idx=False
+            )
 
 
 def _split(batch: Any) -> tuple[Any, Any]:

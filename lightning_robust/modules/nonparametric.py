@@ -61,12 +61,12 @@ class NonParametricModule(LazyLearner):
             x: (n, ...) inputs, as a tensor or an array. They are flattened and copied.
             y: (n,) class indices.
         """
-        points = as_points(x)
+        points = as_points(x, copy=True)
         if len(points) == 0:
             raise ValueError("there are no training points to fit on.")
         labels = as_labels(y, len(points))
         pruning = None if self._prune is None else adversarial.prune(points, labels, self._prune)
-        self._remember(points.copy(), labels, pruning)
+        self._remember(points, labels, pruning)
         return self
 
     def forward(self, x: Any) -> Tensor:
@@ -213,7 +213,7 @@ class KNNModule(NonParametricModule):
         self, k: int | Callable[[int], float] = 1, metric: str = "l2", prune: Threat | None = None
     ) -> None:
         super().__init__(KNNWeights(k, metric), prune)
-        self.hparams.update(k=1 if callable(k) else int(k), metric=metric)
+        self.hparams.update(k=None if callable(k) else int(k), metric=metric)
 
 
 class KernelModule(NonParametricModule):
@@ -239,7 +239,7 @@ class KernelModule(NonParametricModule):
     ) -> None:
         super().__init__(KernelWeights(bandwidth, kernel, metric, non_increasing), prune)
         self.hparams.update(
-            bandwidth=1.0 if callable(bandwidth) else float(bandwidth),
+            bandwidth=None if callable(bandwidth) else float(bandwidth),
             kernel="custom" if callable(kernel) else kernel,
             metric=metric,
             non_increasing=bool(non_increasing),

@@ -1,4 +1,4 @@
-"""Undoing what DDP does to a data set: it deals the examples out in turn, and pads the last round."""
+"""Undoing what DDP does to a data set: it deals the examples out, and pads the last round."""
 
 import math
 from typing import Any
@@ -17,19 +17,21 @@ def real_examples(loader: Any) -> float:
 
 
 def gather_examples(x: np.ndarray, y: np.ndarray, loader: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Every rank's examples, once each, in the order that one process would have seen them."""
+    """Every rank's examples, once each, in the data set's order."""
     if not dist.is_initialized():
         return x, y
-    real = min(len(x), real_examples(loader))
+    sampler, real = _distributed_sampler(loader), int(min(len(x), real_examples(loader)))
+    # Lightning shuffles even an ordered loader, and the order decides ties between neighbours.
+    places = range(real) if sampler is None else list(DistributedSampler.__iter__(sampler))[:real]
     shards: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(shards, np.column_stack([x, y])[: int(real)])
-    if _distributed_sampler(loader) is not None:
-        turns = np.concatenate([np.arange(len(shard)) for shard in shards])
-        rows = np.concatenate(shards)[turns.argsort(kind="stable")]
+    dist.all_gather_object(shards, np.column_stack([x[:real], y[:real], places]))
+    if sampler is not None:
+        rows = np.concatenate(shards)
+        rows = rows[rows[:, -1].argsort()]
     else:  # either the user split the data, or every rank read all of it
-        contents = [sorted(map(bytes, shard)) for shard in shards]
+        contents = [sorted(map(bytes, shard[:, :-1])) for shard in shards]
         rows = shards[0] if contents.count(contents[0]) == len(shards) else np.concatenate(shards)
-    return np.ascontiguousarray(rows[:, :-1]), rows[:, -1].astype(np.int64)
+    return np.ascontiguousarray(rows[:, :-2]), rows[:, -2].astype(np.int64)
 
 
 def _distributed_sampler(loader: Any) -> Any:

@@ -11,8 +11,8 @@ MAX_CLASSES = 100_000
 MAX_MAGNITUDE = 1e100  # squared distances must not overflow
 
 
-def as_points(x: Any) -> np.ndarray:
-    """Finite float64 points of shape (N, d), which may share memory with `x`.
+def as_points(x: Any, copy: bool = False) -> np.ndarray:
+    """Finite float64 points of shape (N, d), which may share memory with `x` unless `copy`.
 
     Images are flattened, and a vector is N points on a line.
     """
@@ -36,7 +36,7 @@ def as_points(x: Any) -> np.ndarray:
         )
     if largest > MAX_MAGNITUDE:
         raise ValueError(f"the inputs reach {largest:.3g}, above {MAX_MAGNITUDE:g}. Rescale them.")
-    return points
+    return points.copy() if copy and x.dtype in (np.float64, torch.float64) else points
 
 
 def as_labels(y: Any, n: int) -> np.ndarray:
@@ -67,7 +67,7 @@ def as_labels(y: Any, n: int) -> np.ndarray:
 def _as_float64(values: Any, name: str) -> np.ndarray:
     if isinstance(values, torch.Tensor):
         values = values.detach().cpu()
-        values = (values if values.is_complex() else values.double()).numpy()
+        values = (values.float() if values.dtype == torch.bfloat16 else values).numpy()
     if np.iscomplexobj(values):
         raise ValueError(f"the {name} must be real numbers, but are complex.")
     try:

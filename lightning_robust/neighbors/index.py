@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -32,6 +32,19 @@ def chunks(rows: int, width: int) -> Iterator[slice]:
     """Slices of `rows` whose temporaries, `width` values a row, stay bounded."""
     step = max(1, CHUNK_VALUES // max(width, 1))
     return (slice(start, start + step) for start in range(0, rows, step))
+
+
+@contextmanager
+def _matrix_products(dimensions: int) -> Iterator[None]:
+    """Below 128,000 query values faiss takes one query at a time: ten times slower on images."""
+    import faiss
+
+    usual = faiss.cvar.distance_compute_blas_threshold
+    faiss.cvar.distance_compute_blas_threshold = min(usual, 8 * dimensions)
+    try:
+        yield
+    finally:
+        faiss.cvar.distance_compute_blas_threshold = usual
 
 
 class NeighborIndex:
@@ -73,6 +86,19 @@ class NeighborIndex:
             result[row, cancelled] = cdist(x[row, None], self.points[cancelled], "sqeuclidean")[0]
         return np.sqrt(result, out=result)
 
+    @cached_property
+    def extent(self) -> float:
+        """The widest range of a feature, or 1 if all points coincide."""
+        return float(np.ptp(self.points, axis=0).max()) or 1.0
+
+    @cached_property
+    def sketch(self) -> tuple[np.ndarray, float]:
+        """The points rounded to one byte a feature, and the length of a unit, rounded up."""
+        codes, low = np.empty(self.points.shape, dtype=np.uint8), self.points.min(axis=0)
+        for rows in chunks(len(codes), 64 * len(low)):
+            codes[rows] = ((self.points[rows] - low) * (255 / self.extent)).round()
+        return codes, self.extent / 255 * (1 + 1e-9)
+
     def _search_among(self, x: np.ndarray, k: int, count: int) -> tuple[np.ndarray, np.ndarray]:
         """The best k of `count` candidates, and the rows where no other point can be better."""
         if count == len(self.points):
@@ -102,10 +128,15 @@ class NeighborIndex:
         return rough, candidates, 1e-12 * rough[:, k - 1]
 
     def _ask_faiss(self, x: np.ndarray, k: int, count: int) -> tuple[np.ndarray, ...]:
-        index, centre, scale = self._faiss
-        scaled = (x - centre) / scale
+        import faiss
+
+        points, centre = self._float32
+        scaled = (x - centre) / self.extent
         # Clipping keeps float32 finite. So far out, the error bound leaves the row unsettled.
-        rough, candidates = index.search(scaled.clip(-1e12, 1e12).astype(np.float32), int(count))
+        queries = scaled.clip(-1e12, 1e12).astype(np.float32)
+        metric = faiss.METRIC_L2 if self.metric == "l2" else faiss.METRIC_L1
+        with _matrix_products(x.shape[1]):
+            rough, candidates = faiss.knn(queries, points, int(count), metric)
         rough = rough.astype(np.float64)
         # The worst case of a float32 sum. A rival's length is at most the query's + its distance.
         unit = (x.shape[1] + 8) * 2.0**-23
@@ -121,24 +152,19 @@ class NeighborIndex:
         return KDTree(self.points)
 
     @cached_property
-    def _faiss(self) -> tuple[Any, np.ndarray, float]:
-        import faiss
-
-        n, d = self.points.shape
-        centre = np.median(self.points[:: 1 + n // 1000], axis=0)
-        scale = float(np.ptp(self.points, axis=0).max()) or 1.0
-        index = faiss.IndexFlat(d, faiss.METRIC_L2 if self.metric == "l2" else faiss.METRIC_L1)
-        scaled = np.empty((n, d), dtype=np.float32)
-        for rows in chunks(n, d):
-            scaled[rows] = (self.points[rows] - centre) / scale
-        index.add(scaled)
-        return index, centre, scale
+    def _float32(self) -> tuple[np.ndarray, np.ndarray]:
+        """The points for faiss, which cancels badly unless they are centred; and the centre."""
+        centre = np.median(self.points[:: 1 + len(self.points) // 1000], axis=0)
+        scaled = np.empty(self.points.shape, dtype=np.float32)
+        for rows in chunks(len(scaled), 64 * len(centre)):  # small enough for the cache
+            scaled[rows] = (self.points[rows] - centre) / self.extent
+        return scaled, centre
 
     @cached_property
     def _product_form(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """An origin, the points seen from it, and their squared lengths."""
         origin, points = self.points.mean(axis=0), self.points
-        if math.hypot(*origin) > np.ptp(points, axis=0).max() * math.sqrt(len(origin)):
+        if math.hypot(*origin) > self.extent * math.sqrt(len(origin)):
             points = points - origin
         else:  # close enough to zero that a centred copy would only cost memory
             origin = np.zeros_like(origin)

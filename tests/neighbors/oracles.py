@@ -4,6 +4,8 @@ import itertools
 
 import numpy as np
 from scipy.optimize import linprog, nnls
+from sklearn.datasets import load_svmlight_file
+from sklearn.preprocessing import MinMaxScaler
 
 ORDERS = {"linf": np.inf, "l2": 2, "l1": 1}
 SKLEARN_METRICS = {"linf": "chebyshev", "l2": "euclidean", "l1": "manhattan"}
@@ -67,7 +69,9 @@ def grid_radii(model, x, y, norm, low, high, steps):
     predicted = model.predict(grid).numpy()
     return np.array(
         [
-            np.linalg.norm(grid[predicted != label] - point, ORDERS[norm], axis=1).min(initial=np.inf)
+            np.linalg.norm(grid[predicted != label] - point, ORDERS[norm], axis=1).min(
+                initial=np.inf
+            )
             for point, label in zip(x, np.asarray(y), strict=True)
         ]
     )
@@ -77,7 +81,7 @@ def check_witnesses(model, x, y, radii):
     """Assert all that a Radii promises about its witnesses."""
     lower, upper, witness = radii.lower.numpy(), radii.upper.numpy(), radii.witness.numpy()
     found = np.isfinite(upper)
-    assert (0 <= lower).all()
+    assert (lower >= 0).all()
     assert (lower <= upper).all()
     assert np.isnan(witness[~found]).all()
     assert (model.predict(witness[found]).numpy() != np.asarray(y)[found]).all()
@@ -87,3 +91,12 @@ def check_witnesses(model, x, y, radii):
     np.testing.assert_allclose(distance, radii.witness_distance.numpy()[found], rtol=1e-12)
     if radii.bounds is not None:
         assert (witness[found] == witness[found].clip(*radii.bounds)).all()
+
+
+def yang_split(directory, name):
+    """A LIBSVM table under the protocol of Yang et al. (2020)."""
+    x, y = load_svmlight_file(str(directory / "tabular" / f"{name}.libsvm"))
+    order = np.random.RandomState(0).permutation(len(y))
+    x, y = x.toarray()[order], np.unique(y, return_inverse=True)[1][order]
+    x = MinMaxScaler().fit(x[:-200]).transform(x)
+    return x[:-200], y[:-200], x[-200:], y[-200:]

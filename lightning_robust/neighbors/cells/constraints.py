@@ -22,6 +22,8 @@ class Query(NamedTuple):
     """One input, and the training points that keep it safe."""
 
     points: np.ndarray
+    sketch: np.ndarray  # the points, rounded to one byte a feature
+    grain: float  # the sketch's unit of length
     x: np.ndarray
     low: np.ndarray  # the box around x, as limits on the step: low <= 0 <= high
     high: np.ndarray

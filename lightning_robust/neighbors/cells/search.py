@@ -14,6 +14,7 @@ from lightning_robust.neighbors.cells.constraints import (
 )
 from lightning_robust.neighbors.cells.newton import solve_quadratic
 from lightning_robust.neighbors.cells.simplex import solve_linear
+from lightning_robust.neighbors.index import NeighborIndex
 from lightning_robust.threat import NORM_ORDERS
 
 MAX_ACTIVE = 2000  # constraints that one solution may rest on
@@ -27,7 +28,7 @@ class Solution(NamedTuple):
 
 
 def make_query(
-    points: np.ndarray,
+    index: NeighborIndex,
     x: np.ndarray,
     box: tuple[np.ndarray, np.ndarray],
     norm: str,
@@ -39,9 +40,9 @@ def make_query(
     if count:
         nearest = blockers[distances[blockers].argpartition(count - 1)[:count]]
         pool[:count] = nearest[distances[nearest].argsort()]
-    excused = np.zeros(len(points), dtype=bool)
-    order = NORM_ORDERS[norm]
-    return Query(points, x, box[0] - x, box[1] - x, order, distances, blockers, excused, pool)
+    excused = np.zeros(len(distances), dtype=bool)
+    limits, order = (box[0] - x, box[1] - x), NORM_ORDERS[norm]
+    return Query(index.points, *index.sketch, x, *limits, order, distances, blockers, excused, pool)
 
 
 def solve(
@@ -56,7 +57,7 @@ def solve(
 
 
 def nearest_cell(q: Query, rivals: np.ndarray, cutoff: float) -> tuple[float, int]:
-    """The distance to the nearest rival's cell and that rival, or (cutoff, -1) if none is nearer."""
+    """The distance to the nearest rival's cell, and that rival; or else (cutoff, -1)."""
     best, bounds, target = -1, np.zeros(len(rivals)), rivals[q.distances[rivals].argmin()]
     rivals, anchors = rivals.copy(), q.pool[: min(4, len(q.blockers))]
     while True:
@@ -86,6 +87,19 @@ def _pair_bound(q: Query, z: int, i: int, normal: np.ndarray, cutoff: float) -> 
     triangle = (q.distances[z] * (1 - 1e-9) - q.distances[i]) / (2 * stretch)
     if triangle >= cutoff:
         return triangle
+    # Most rivals end at a bound from the sketch, which reads an eighth of the memory.
+    rival, own, steepness = q.sketch[z], q.sketch[i], 0
+    if q.order == 2:
+        for j in range(len(rival)):
+            span = abs(np.int64(rival[j]) - np.int64(own[j])) + 1
+            steepness += span * span
+    else:
+        for j in range(len(rival)):
+            span = abs(np.int64(rival[j]) - np.int64(own[j])) + 1
+            steepness = steepness + span if q.order > 2 else max(steepness, span)
+    dual_norm = q.grain * (math.sqrt(steepness) if q.order == 2 else steepness)
+    if triangle * stretch * (q.distances[z] + q.distances[i]) > cutoff * dual_norm:
+        return cutoff
     return halfspace_distance(q, normal, bisector(q, z, i, normal), cutoff)
 
 
@@ -101,8 +115,12 @@ def _sift(
 ) -> tuple[int, int]:
     """Keep in front the rivals still below the cutoff. Return their count and the likeliest."""
     normal, count, likeliest, least = np.zeros(len(q.x)), 0, -1, math.inf
+    distances, stretch = q.distances, math.sqrt(len(normal)) if q.order > 2 else 1.0
+    reach = (distances[q.pool[0]] + 2 * stretch * cutoff) * (1 + 1e-9)
     for row in range(len(rivals)):
         z, bound = rivals[row], bounds[row]
+        if distances[z] > reach:
+            continue
         for blockers in (anchors, core):
             for i in blockers:
                 if bound < cutoff:

@@ -82,11 +82,14 @@ def solve_linear(
         if flips == count:
             break
         for j in columns[:flips]:
-            move[j] = gains[j] / (sign * tableau[row, j])
-            gap -= gains[j]
+            variable, gap = nonbasic[j], gap - gains[j]
+            end = upper[variable] if sign * tableau[row, j] > 0 else lower[variable]
+            # Exactly at its bound: with any room left, it would seem to have a cost of wrong sign.
+            move[j], value[variable] = end - value[variable], end
         column = columns[flips]
         move[column] = gap / (sign * tableau[row, column])
-        _shift(tableau, rows, basic, nonbasic, value, move)
+        value[nonbasic[column]] += move[column]
+        _follow(tableau, rows, basic, value, move)
         value[leaving] = lower[leaving] if sign > 0 else upper[leaving]
         _pivot(tableau, rows, row, column)
         basic[row], nonbasic[column] = nonbasic[column], leaving
@@ -111,8 +114,8 @@ def solve_linear(
                 variable = nonbasic[j]
                 if variable < d and abs(tableau[0, j]) > 1e-11:
                     end = lower[variable] if tableau[0, j] > 0 else upper[variable]
-                    move[j] = end - value[variable]
-            _shift(tableau, rows, basic, nonbasic, value, move)
+                    move[j], value[variable] = end - value[variable], end
+            _follow(tableau, rows, basic, value, move)
     return bound
 
 
@@ -149,22 +152,16 @@ def _cheapest(
 
 
 @compiled
-def _shift(
-    tableau: np.ndarray,
-    rows: int,
-    basic: np.ndarray,
-    nonbasic: np.ndarray,
-    value: np.ndarray,
-    move: np.ndarray,
+def _follow(
+    tableau: np.ndarray, rows: int, basic: np.ndarray, value: np.ndarray, move: np.ndarray
 ) -> None:
-    """Move the nonbasic variables, let the basic ones follow, and clear `move`."""
+    """Let the basic variables follow a move of the nonbasic ones, and clear `move`."""
     for i in range(1, rows):
         change = 0.0
         for j in range(len(move)):
             change += tableau[i, j] * move[j]
         value[basic[i]] += change
     for j in range(len(move)):
-        value[nonbasic[j]] += move[j]
         move[j] = 0.0
 
 

@@ -90,16 +90,14 @@ def _normal(
     local = smallest(distances, 512 if isinstance(weighting, KernelWeights) else 32 + 4 * k)
     distances, own = distances[local], brackets.vote.labels[local] == brackets.y[row]
     blur = brackets.upper[row] * BLURS[turn % len(BLURS)] + 1e-300
-    if isinstance(weighting, KernelWeights):
+    scores = -np.abs(distances - distances[min(k, len(local)) - 1]) / blur
+    if isinstance(weighting, KernelWeights):  # the log of the kernel's slope
         inner, outer = (weighting.log_kernel((distances + s).clip(min=0)) for s in (-blur, blur))
-        top = max(inner.max(), outer.max(), np.finfo(float).min)
-        pull = (np.exp(inner - top) - np.exp(outer - top)) * np.where(own, 1, -1)
-    else:
-        pull = np.zeros(len(local))
-        for side, sign in ((own, 1), (~own, -1)):
-            offset = np.abs(distances[side] - distances[k - 1])
-            share = np.exp((offset.min(initial=np.inf) - offset) / blur)
-            pull[side] = sign * share / share.sum()
+        fall = (inner.clip(min=-1e300) - outer.clip(min=-1e300)).clip(1e-300, None)
+        sharpness = fall[0] / 2 if np.isfinite(outer[0]) else 0
+        scores = (inner.clip(min=-1e300) + np.log(-np.expm1(-fall))) / max(1, sharpness)
+    pull = np.zeros(len(local))
+    pull[own], pull[~own] = _softmax(scores[own]), -_softmax(scores[~own])
     offsets = brackets.witness[row] - index.points[local]
     if index.metric == "l1":
         return pull @ np.sign(offsets)
@@ -107,6 +105,11 @@ def _normal(
         return (pull / distances.clip(min=1e-300)) @ offsets
     share = np.exp((np.abs(offsets) - distances[:, None]).clip(max=0) / blur)
     return (pull / share.sum(axis=1)) @ (share * np.sign(offsets))
+
+
+def _softmax(scores: np.ndarray) -> np.ndarray:
+    shares = np.exp(scores - scores.max(initial=-np.inf))
+    return shares / shares.sum()
 
 
 def _unit(directions: np.ndarray, norm: str) -> np.ndarray:

@@ -15,19 +15,28 @@ from lightning_robust.neighbors.radii.closed_form import INFLATE, kernel_wins
 from lightning_robust.neighbors.weights import KernelWeights, KNNWeights
 from lightning_robust.threat import NORM_ORDERS
 
+MAX_PAIRS = 2**15  # of a box and a training point, in one pass
 NEGLIGIBLE = 28  # all the points left out weigh below exp(-28) of the nearest
 
 
 def relevant_points(
-    weighting: KNNWeights | KernelWeights, distances: np.ndarray, reach: float
+    weighting: KNNWeights | KernelWeights, near: np.ndarray, far: np.ndarray
 ) -> np.ndarray:
-    """The training points that can matter within `reach` of an input, in the model's metric."""
+    """A mask of the points that can matter in a region, given their distances' ranges there."""
     if isinstance(weighting, KNNWeights):
-        kth = np.partition(distances, weighting.k - 1)[weighting.k - 1]
-        return np.flatnonzero(distances <= (kth + 2 * reach) * INFLATE)
-    least = weighting.log_kernel(distances.min(keepdims=True) + reach)
-    most = weighting.log_kernel((distances - reach).clip(min=0))
-    return np.flatnonzero(most >= least - NEGLIGIBLE - math.log(len(distances)))
+        return near <= np.partition(far, weighting.k - 1)[weighting.k - 1] * INFLATE
+    least = weighting.log_kernel(far.min(keepdims=True))
+    return weighting.log_kernel(near.clip(min=0)) >= least - NEGLIGIBLE - math.log(len(near))
+
+
+def _relevant_to_boxes(
+    weighting: KNNWeights | KernelWeights, local: np.ndarray, low: np.ndarray, high: np.ndarray
+) -> np.ndarray:
+    """Those of the points `local` that can matter in any of the boxes."""
+    hull = low.min(axis=0, keepdims=True), high.max(axis=0, keepdims=True)
+    points, order = weighting.index.points[local], NORM_ORDERS[weighting.metric]
+    near, far, _, _ = _ranges(points, *hull, np.zeros(1, dtype=np.int64), order)[:, 0]
+    return local[relevant_points(weighting, near, far)]
 
 
 def proved_safe(
@@ -39,6 +48,14 @@ def proved_safe(
     high: np.ndarray,
 ) -> np.ndarray:
     """Which boxes (B, d) surely get the label y, given the points that can matter."""
+    if len(low) > 1 and len(low) * len(local) > MAX_PAIRS:
+        # Boxes that lie apart share few neighbours, so each half needs fewer points.
+        halves = np.array_split(low[:, np.ptp(low, axis=0).argmax()].argsort(), 2)
+        safe = np.empty(len(low), dtype=bool)
+        for half in halves:
+            fewer = _relevant_to_boxes(weighting, local, low[half], high[half])
+            safe[half] = proved_safe(weighting, labels, y, fewer, low[half], high[half])
+        return safe
     points, labels = weighting.index.points[local], labels[local]
     central = cdist((low + high) / 2, points, SCIPY_METRICS[weighting.metric])
     order = NORM_ORDERS[weighting.metric]

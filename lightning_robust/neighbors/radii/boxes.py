@@ -11,7 +11,7 @@ from lightning_robust.neighbors.radii.brackets import Brackets
 from lightning_robust.neighbors.weights import KernelWeights, KNNWeights
 from lightning_robust.neighbors.work import Effort
 
-ROUND_VALUES = 2**17  # pairs of a box and a training point in one round
+BATCH = 128  # boxes split in one round
 MAX_OPEN = 1_000_000
 
 
@@ -26,6 +26,8 @@ def branch_and_bound(
     horizon = corner if math.isfinite(corner) else 4 * len(x) * distances.max() + brackets.extent
     gaps, stuck = np.zeros(1), math.inf  # each box's distance; the nearest too small to split
 
+    nearby = np.arange(len(distances))
+
     while True:
         goal = min(brackets.cutoff, horizon * (1 + 1e-9))
         if brackets.max_radius == math.inf:
@@ -34,10 +36,8 @@ def branch_and_bound(
         refuted = brackets.upper[row] <= brackets.max_radius < math.inf
         if refuted or not 0 < len(gaps) < MAX_OPEN:
             break
-        local = relevant_points(weighting, distances, stretch * goal)
-        batch = int(np.clip(ROUND_VALUES // (len(local) << min(len(x), 3)), 4, 512))
         chosen = np.zeros(len(gaps), dtype=bool)
-        chosen[gaps.argpartition(min(batch, len(gaps) - 1))[:batch]] = True
+        chosen[gaps.argpartition(min(BATCH, len(gaps) - 1))[:BATCH]] = True
         # Rounded outward, so that the boxes cover the whole ball.
         start = np.maximum(low[chosen], np.nextafter(x - goal, -math.inf))
         end = np.minimum(high[chosen], np.nextafter(x + goal, math.inf))
@@ -45,19 +45,23 @@ def branch_and_bound(
         if not effort.spend(len(start)):
             break
 
+        reach = stretch * goal
+        nearby = nearby[
+            relevant_points(weighting, distances[nearby] - reach, distances[nearby] + reach)
+        ]
         new_gaps = lengths(x.clip(start, end) - x, norm)
         undecided = new_gaps < goal
         undecided[undecided] = ~proved_safe(
             weighting,
             brackets.vote.labels,
             brackets.y[row],
-            local,
+            nearby,
             start[undecided],
             end[undecided],
         )
-        centres = (start + end)[undecided] / 2
-        centres = centres[lengths(centres - x, norm) < brackets.upper[row]]
-        brackets.offer(np.full(len(centres), row), centres)
+        probes = _probes(start[undecided], end[undecided])
+        probes = probes[lengths(probes - x, norm) < brackets.upper[row]]
+        brackets.offer(np.full(len(probes), row), probes)
         small = undecided & ((end - start).max(axis=1) < 1e-4 * brackets.tolerance)
         stuck, undecided = new_gaps[small].min(initial=stuck), undecided & ~small
         low = np.concatenate([low[~chosen], start[undecided]])
@@ -66,6 +70,13 @@ def branch_and_bound(
 
     beyond = math.inf if goal > corner else goal
     brackets.raise_lower(row, min(gaps.min(initial=beyond), stuck))
+
+
+def _probes(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Each box's centre, and the roundest point near it: on integer features, ties sit there."""
+    centres = (low + high) / 2
+    spacing = np.ldexp(1.0, np.frexp((high - low).max(axis=1, keepdims=True))[1])
+    return np.concatenate([centres, (centres / spacing).round() * spacing])
 
 
 def _split(low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -66,10 +66,9 @@ class Brackets:
     def open(self, rows: np.ndarray) -> np.ndarray:
         """The rows that further work could still help."""
         lower, upper = self.lower[rows], self.upper[rows]
-        refuted = np.isfinite(upper) & (upper <= self.max_radius)
-        closed = (upper <= lower + self.tolerance) & (upper <= self.max_radius)
         # With a max_radius inside the bracket the question is unanswered, however narrow that is.
-        return rows[~(refuted if self.max_radius < math.inf else closed) & (lower < self.cutoff)]
+        enough = self.max_radius if self.max_radius < math.inf else lower + self.tolerance
+        return rows[(upper > enough) & (lower < self.cutoff)]
 
     def stretch(self, metric: str) -> float:
         """The smallest c with ‖·‖_metric <= c ‖·‖_threat."""

@@ -39,7 +39,7 @@ def smallest(values: np.ndarray, count: int) -> np.ndarray:
 
 
 def kernel_wins(logs: np.ndarray, labels: np.ndarray, y: int) -> np.ndarray:
-    """Whether y wins under log-weights (B, n): the least for its own points, the most for others."""
+    """Whether y wins, given log-weights (B, n): its own points' least, the others' most."""
     top = logs.max(axis=1, keepdims=True, initial=np.finfo(float).min)
     order = labels.argsort(kind="stable")
     classes, starts = np.unique(labels[order], return_index=True)

@@ -98,7 +98,7 @@ def _bracket(brackets: Brackets, rows: np.ndarray) -> None:
         else:
             attack.follow_boundary(brackets, brackets.open(rows), range(ATTACK_ROUNDS))
 
-    # A witness steps past the boundary, which may take it just out of the ball that was asked about.
+    # A witness steps past the boundary, which may take it just out of the ball in question.
     edge = rows[brackets.met(rows) & (brackets.lower[rows] < brackets.cutoff)]
     edge = edge[brackets.upper[edge] > brackets.max_radius]
     steps, radii = (

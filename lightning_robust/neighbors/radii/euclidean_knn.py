@@ -30,7 +30,7 @@ def search_cells(brackets: Brackets, weighting: KNNWeights, row: int, effort: Ef
 
     def query(blocking: np.ndarray) -> Query:
         x, box, blockers = brackets.x[row], brackets.box(row), np.flatnonzero(blocking)
-        return make_query(brackets.vote.points, x, box, brackets.norm, distances, blockers)
+        return make_query(weighting.index, x, box, brackets.norm, distances, blockers)
 
     rivals = np.flatnonzero(labels != y)
     starts = rivals[smallest(distances[rivals], STARTS)]

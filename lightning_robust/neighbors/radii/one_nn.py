@@ -43,7 +43,8 @@ def one_nn_radii(brackets: Brackets, weighting: KNNWeights, rows: np.ndarray) ->
         if len(rivals) == 0:
             brackets.lower[row] = math.inf
             return None
-        q = make_query(points, brackets.x[row], brackets.box(row), brackets.norm, distances, own)
+        x, box = brackets.x[row], brackets.box(row)
+        q = make_query(weighting.index, x, box, brackets.norm, distances, own)
         brackets.lower[row], target = nearest_cell(q, rivals, brackets.cutoff)
         return None if target < 0 else Cell(row, q, [target], brackets.lower[row])
 
