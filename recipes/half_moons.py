@@ -8,10 +8,17 @@ from _cli import run
 from sklearn.datasets import make_moons
 from tqdm.auto import tqdm
 
-from lightning_robust import HistogramModule, KNNModule, Threat, mlflow_logger, prune
+from lightning_robust import (
+    HistogramModule,
+    KNNModule,
+    Threat,
+    mlflow_logger,
+    plot_astuteness,
+    plot_learning_curves,
+    plot_regions,
+    prune,
+)
 from lightning_robust.data.fingerprint import fingerprint
-from lightning_robust.plots.astuteness import plot_astuteness, plot_learning_curves
-from lightning_robust.plots.regions import plot_regions
 from lightning_robust.tracking.artifacts import log_figure, log_model, log_text
 from lightning_robust.tracking.context import log_context
 from lightning_robust.tracking.logger import child_logger, tracked
@@ -19,10 +26,7 @@ from lightning_robust.tracking.logger import child_logger, tracked
 SEPARATED = Threat("linf", 0.1)
 # Name: the noise, the threat to prune for, and the threat to attack with.
 SETTINGS = {"noiseless": (0.0, None, SEPARATED), "noisy": (0.08, SEPARATED, Threat("linf", 0.09))}
-MODELS = {
-    "histogram": lambda pruned: HistogramModule(root=(0, 1), prune=pruned),
-    "1-NN": lambda pruned: KNNModule(k=1, prune=pruned),
-}
+MODELS = {"histogram": HistogramModule, "1-NN": KNNModule}
 
 
 def main(
@@ -84,7 +88,7 @@ def unit_square(x):
 
 def learning_curve(parent, setting, name, seed, sizes, x, y, x_test, y_test):
     _, pruned, threat = SETTINGS[setting]
-    panel, model = f"{setting} {name}", MODELS[name](pruned)
+    panel, model = f"{setting} {name}", MODELS[name](prune=pruned)
     ceiling = prune(x_test, y_test, threat).ceiling
     logger, rows = child_logger(parent, f"{panel}, seed {seed}"), []
     with tracked(logger):
@@ -112,14 +116,14 @@ def draw_pictures(logger, sizes, test_size, scale_first):
     """The paper's two pictures of regions; then, on noisy data, what pruning changes."""
     for n in sizes:
         x, y, _, _ = half_moons(n, test_size, 0.0, 0, scale_first)
-        model = MODELS["histogram"](None).fit(x, y)
+        model = HistogramModule().fit(x, y)
         figure = plot_regions(model, x, y, title=f"noiseless histogram, {n:,} points")
         log_figure(logger, figure, f"regions/histogram {n}")
 
     noise, pruned, threat = SETTINGS["noisy"]
     x, y, x_test, y_test = half_moons(max(sizes), test_size, noise, 0, scale_first)
-    models = {name: make(None).fit(x, y) for name, make in MODELS.items()}
-    models |= {f"pruned {name}": make(pruned).fit(x, y) for name, make in MODELS.items()}
+    models = {name: make().fit(x, y) for name, make in MODELS.items()}
+    models |= {f"pruned {name}": make(prune=pruned).fit(x, y) for name, make in MODELS.items()}
     brackets = {name: model.robust_radii(x_test, y_test) for name, model in models.items()}
     radii = np.linspace(0, 0.25, 51)
     ceiling = [prune(x_test, y_test, Threat(threat.norm, radius)).ceiling for radius in radii]
