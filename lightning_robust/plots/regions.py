@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
-from matplotlib.artist import setp
 from matplotlib.collections import LineCollection, PathCollection
 from matplotlib.figure import Figure
 
@@ -91,7 +90,8 @@ def plot_regions(
     if legend:
         handles, names = zip(*legend, strict=True)
         key = figure.legend(handles, names, loc="outside lower center", ncols=3, frameon=False)
-        setp(key.legend_handles, sizes=[25])
+        for marker in key.findobj(PathCollection):
+            marker.set_sizes([25])
     return literal(figure)
 
 

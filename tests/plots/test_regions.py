@@ -34,6 +34,12 @@ def test_pruned_points_and_found_witnesses_are_marked():
     assert np.array_equal(lines.get_segments(), [[[0, 0], [0, 5]]])
 
 
+def test_the_legend_stays_readable_when_the_points_are_tiny():
+    figure = plot_regions(MODEL, np.tile(X, (1000, 1)), np.tile(Y, 1000), resolution=4)
+    assert [marker.get_sizes()[0] for marker in figure.legends[0].legend_handles] == [25, 25]
+    assert figure.axes[0].collections[0].get_sizes()[0] < 5
+
+
 def test_names_stay_text():
     names = {"feature_names": [AWKWARD] * 2, "class_names": [AWKWARD, "b"], "title": AWKWARD}
     figure = plot_regions(MODEL, X, Y, resolution=4, **names)

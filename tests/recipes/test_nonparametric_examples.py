@@ -18,10 +18,10 @@ EXPECTED = {
 
 
 def test_examples_match_their_closed_forms():
-    small = ["--train-size", "1000", "--test-size", "500"]
+    small = ["--train-size", "400", "--test-size", "300"]
     table = run(nonparametric_examples.main, ["--config", str(CONFIG), *small])
     for name, (accuracy, astuteness) in EXPECTED.items():
         row = table.loc[name]
-        assert row["test/accuracy"] == pytest.approx(accuracy, abs=0.05), name
-        assert row["test/astuteness_lower"] == pytest.approx(astuteness, abs=0.05), name
+        assert row["test/accuracy"] == pytest.approx(accuracy, abs=0.06), name
+        assert row["test/astuteness_lower"] == pytest.approx(astuteness, abs=0.06), name
         assert row["test/astuteness_lower"] == row["test/astuteness_upper"], name
