@@ -134,7 +134,8 @@ def main(
         figures["test/averaged_risk"] = (tested >= 0.5).double().mean().item()
         figures["test/astuteness_upper"] = (attacked < 0.5).double().mean().item()
         logger.log_metrics(figures)
-    print(f"Under {threat}: upper bounds on the vote's risk against PGD_U alone; test estimates.")
+    print(f"Under {threat}, with m = {bound_size}. Each certificate is an upper bound on a vote's")
+    print(f"risk against PGD_U alone, at delta = {delta:g}. The test figures are estimates.")
     for name, value in figures.items():
         print(f"  {name:45}{rounded_up(value)}")
     return figures

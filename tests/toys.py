@@ -46,3 +46,10 @@ def fitted(module, data, epochs=2, **options):
 
 def trained_posterior(data, net=None, **options):
     return fitted(PosteriorModule(fitted(new_prior(net), data), **options), data, 1)
+
+
+class BlobsData(PacBayesDataModule):
+    """`split()` under a name that a YAML file can give."""
+
+    def __init__(self):
+        super().__init__(blobs(), bound_size=120, batch_size=30)

@@ -11,7 +11,8 @@ def holdout_certificate(
 ) -> Certificate:
     """For a network with `errors` on m held-out examples, picked there among `priors`."""
     return Certificate(
-        bound=clopper_pearson_upper(errors, m, delta / priors),
+        # At a delta above one half, the interval can end below the observed rate.
+        bound=max(errors / m, clopper_pearson_upper(errors, m, delta / priors)),
         empirical=errors / m,
         form="clopper_pearson",
         m=m,

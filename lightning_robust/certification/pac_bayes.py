@@ -14,6 +14,7 @@ from lightning_robust.certification.monte_carlo import BlockSampler, default_dra
 from lightning_robust.certification.perturbations import Perturbations, chunk_size
 from lightning_robust.results.certificate import Certificate
 from lightning_robust.stochastic.gaussian import GaussianNetwork
+from lightning_robust.stochastic.seeds import stream
 from lightning_robust.stochastic.votes import Voters, voter_loss
 from lightning_robust.threat import Threat
 
@@ -70,6 +71,9 @@ def certify_vote(
     draws = default_draws(posterior.size) if draws is None else draws
     blocks = plan_blocks(m, draws, _TV_PASSES if with_tv else 1)
     margins = Margins(posterior.net, threat if perturbations is None else None)
+    with torch.no_grad():  # Intervals check themselves at their first call, which vmap would bar.
+        inputs = posterior.prepare(x[: chunk_size(x)])
+        margins(posterior.draw(stream("check")), inputs, y[: len(inputs)].to(inputs.device))
     sample = BlockSampler(posterior, margins, voters, blocks, risk == "averaged", seed)
 
     def sums(rows: Tensor) -> Tensor:

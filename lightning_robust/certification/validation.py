@@ -1,11 +1,10 @@
 """Refuse networks for which a bound over independent examples would be false."""
 
-import copy
-
 import torch
 from torch import Tensor, nn
 
 from lightning_robust.attacks.checks import check_logits
+from lightning_robust.stochastic.copies import copy_network
 from lightning_robust.stochastic.seeds import seeded
 
 _PROBE_EXAMPLES = 8
@@ -27,7 +26,7 @@ def check_network(net: nn.Module, x: Tensor, y: Tensor) -> None:
             "half-precision weights are too coarse for a certificate. Keep them in float32 or "
             "float64; precision='bf16-mixed' does."
         )
-    probe = copy.deepcopy(net).eval()
+    probe = copy_network(net).eval()
     rows = y.topk(min(_PROBE_EXAMPLES, len(y))).indices
     x = x[rows].to(next(net.parameters(), x))
     with torch.no_grad(), seeded("probe", device=x.device):
@@ -44,14 +43,21 @@ def check_network(net: nn.Module, x: Tensor, y: Tensor) -> None:
                 "the network is random in eval mode. Pass training=self.training to dropout, and "
                 "add noise only while self.training is true."
             )
-        # The first example among other company, in a batch of the same shape.
-        if not _close(logits[:1], probe(x[:1].expand_as(x).clone())[:1]):
+        # The first example in other company, on a copy that has seen nothing yet.
+        company = torch.cat([x[:1], 2 * x[1:] + 1])
+        if not _close(logits[:1], copy_network(net).eval()(company)[:1]):
             raise ValueError(
                 "the network's output for one example depends on the rest of the batch. "
                 "Normalise by fixed statistics, not by the batch's."
             )
+        if (alone := probe(x[:1].clone())).shape != logits[:1].shape:
+            raise ValueError(
+                f"for a batch of one, the network returns the shape {tuple(alone.shape)}. "
+                "Give squeeze() a dimension, or use flatten(1)."
+            )
 
 
 def _close(a: Tensor, b: Tensor) -> bool:
-    scale = a.nan_to_num(0, 0, 0).abs().max().item()
-    return torch.allclose(a, b, rtol=0, atol=1e-4 * scale, equal_nan=True)
+    # The median, since a masked class may have a huge logit.
+    scale = a.nan_to_num(0, 0, 0).abs().median().item()
+    return torch.allclose(a, b, rtol=1e-4, atol=1e-4 * scale + 1e-6, equal_nan=True)

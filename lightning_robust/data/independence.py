@@ -1,5 +1,6 @@
 """Refuse training sets whose examples are visibly not independent draws."""
 
+import math
 import warnings
 
 import torch
@@ -11,6 +12,8 @@ from lightning_robust.data.tensors import origins, read
 
 _REREAD_ROWS = 10_000
 _ENOUGH_ROWS = 30
+_SAMPLED_ROWS, _SAMPLED_FEATURES = 5000, 1000
+_NEARLY_EQUAL = 4  # features: two one-hot columns
 _TOLERATED_SHARE = 0.01
 
 
@@ -36,21 +39,35 @@ def read_sample(dataset: Dataset, name: str, *, allow_duplicates: bool) -> tuple
 
 
 def _check_no_copies(x: Tensor, name: str) -> None:
-    """Equal rows are natural in discrete data. With a continuous feature, they are copies."""
     ids, order = content_ids(x).sort()
-    first = order[torch.cat([torch.tensor([True]), ids[1:] != ids[:-1]])]
-    copies = len(x) - len(first)
-    if copies == 0 or len(first) < _ENOUGH_ROWS:
+    _, counts = ids.unique_consecutive(return_counts=True)
+    distinct = order[counts.cumsum(0) - 1]
+    copies = len(x) - len(distinct)
+    if copies == 0:
         return
-    sample = x[first[:1000]].reshape(min(1000, len(first)), -1)
-    all_differ = (sample.sort(0).values.diff(dim=0) != 0).all(0)
-    if not (all_differ & (sample != sample.round()).any(0)).any():
-        return
+    rows = x.reshape(len(x), -1)
+    rows = rows[:, :: math.ceil(rows.shape[1] / _SAMPLED_FEATURES)]
+    chance = _could_be_chance(rows[distinct[counts > 1][:100]], rows[distinct[:_SAMPLED_ROWS]])
+    many = copies > _TOLERATED_SHARE * len(x)
+    verdict = "" if chance else ", which is no chance in such data"
     message = (
-        f"{copies} rows of {name} are copies of others, in continuous data, so S overlaps S′ "
-        "or counts examples twice. Drop the copies or, if they are independent draws, pass "
-        "allow_duplicates=True."
+        f"{copies} rows of {name} equal others{verdict}. "
+        "If they are copies, as from oversampling, S overlaps S′ and the bound is void: drop them. "
+        "If they are independent draws, pass allow_duplicates=True."
     )
-    if copies > _TOLERATED_SHARE * len(x):
+    if many and not chance:
         raise ValueError(message)
-    warnings.warn(message, stacklevel=4)
+    if many or not chance:
+        warnings.warn(message, stacklevel=4)
+
+
+def _could_be_chance(repeated: Tensor, distinct: Tensor) -> bool:
+    """Where independent rows coincide, no feature is continuous, and other rows nearly coincide."""
+    if len(distinct) < _ENOUGH_ROWS:
+        return True
+    sample = distinct[:1000]
+    all_differ = (sample.sort(0).values.diff(dim=0) != 0).all(0)
+    if (all_differ & (sample != sample.round()).any(0)).any():
+        return False
+    differing = torch.cdist(repeated.float(), distinct.float(), p=0)
+    return bool(differing.where(differing > 0, torch.inf).amin(1).median() <= _NEARLY_EQUAL)

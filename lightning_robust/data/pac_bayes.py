@@ -23,7 +23,8 @@ class PacBayesDataModule(pl.LightningDataModule):
     Args:
         train_set: A Dataset of (x, y), with no random transform. Labels are 0…C−1.
         test_set: The same, for testing.
-        bound_size: m, the size of S. "all" leaves no S′, for a data-free prior.
+        bound_size: m, the size of S. The default is 5,000, or half of a smaller training set.
+            "all" leaves no S′, for a data-free prior.
         batch_size: The batch size of every loader.
         seed: It decides the split, the shuffling and the augmentation.
         augment: Maps one input to a changed one, using torch's random numbers. For S′ alone.
@@ -39,7 +40,7 @@ class PacBayesDataModule(pl.LightningDataModule):
         self,
         train_set: Dataset,
         test_set: Dataset | None = None,
-        bound_size: int | Literal["all"] = 5000,
+        bound_size: int | Literal["all"] | None = None,
         batch_size: int = 64,
         seed: int = 0,
         augment: Callable[[Tensor], Tensor] | None = None,
@@ -48,6 +49,8 @@ class PacBayesDataModule(pl.LightningDataModule):
     ) -> None:
         super().__init__()
         total = tensors.length(train_set, "train_set")
+        if bound_size is None:
+            bound_size = min(5000, max(1, total // 2))
         if bound_size != "all" and check_count("bound_size", bound_size) >= total:
             raise ValueError(
                 f"bound_size is {bound_size}, but train_set has {total} examples, so S′ would be "
@@ -76,7 +79,10 @@ class PacBayesDataModule(pl.LightningDataModule):
         if len(self._rows[part]) == 0:
             raise ValueError("S′ is empty, since bound_size='all'. A prior cannot be trained.")
         batches = Batches(self, part, self._augment if part == "prior" else None)
-        return self._loader(batches, sampler=_EpochSampler(batches, self), collate_fn=tuple)
+        sampler = _EpochSampler(batches, self)
+        # BatchNorm cannot train on a batch of one.
+        lone = part == "prior" and len(sampler) > 1 and len(sampler) % self.batch_size == 1
+        return self._loader(batches, sampler=sampler, collate_fn=tuple, drop_last=lone)
 
     def val_dataloader(self) -> DataLoader | list[DataLoader]:
         # Another module would pick its weights on S without being counted in T.
@@ -89,8 +95,12 @@ class PacBayesDataModule(pl.LightningDataModule):
         return DataLoader(dataset, self.batch_size, num_workers=self._num_workers, **options)
 
     def _module_part(self) -> str | None:
-        module = self.trainer and self.trainer.lightning_module
-        return getattr(module, "_trains_on", None)
+        trainer = self._running_trainer()
+        return getattr(trainer and trainer.lightning_module, "_trains_on", None)
+
+    def _running_trainer(self) -> pl.Trainer | None:
+        # A finished Trainer stays attached, and its posterior must not make us serve S to others.
+        return self.trainer if self.trainer and self.trainer.state.status == "running" else None
 
     def _bound_tensors(self) -> tuple[Tensor, Tensor]:
         return self._x[self._rows["bound"]], self._y[self._rows["bound"]]
@@ -133,7 +143,7 @@ class _EpochSampler(DistributedSampler):
     """Shuffles by (seed, epoch). Lightning leaves a DistributedSampler in place under DDP."""
 
     def __init__(self, batches: Batches, data: PacBayesDataModule) -> None:
-        trainer = data.trainer
+        trainer = data._running_trainer()
         ranks, rank = (trainer.world_size, trainer.global_rank) if trainer else (1, 0)
         super().__init__(batches, ranks, rank, seed=data.seed)
         self._progress = trainer and trainer.fit_loop.epoch_progress

@@ -1,7 +1,7 @@
 """The record that a bound's validity rests on. It travels with the weights."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ class Ledger:
     branches: int = 1
     priors: int = 0
     tried: int = 1
+    variances: list[float] = field(default_factory=list)
     picked_epoch: int | None = None
     picked_loss: float | None = None
     picked_digest: str | None = None

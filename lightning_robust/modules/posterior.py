@@ -1,6 +1,5 @@
 """Step 2 of Algorithm 1: learn the posterior on S by descending the bound."""
 
-import copy
 import math
 from dataclasses import replace
 from pathlib import Path
@@ -25,11 +24,13 @@ from lightning_robust.modules.stage import (
     defense_to_dict,
     gaussian_over,
 )
+from lightning_robust.stochastic.copies import copy_network
 from lightning_robust.stochastic.gaussian import GaussianNetwork
 from lightning_robust.stochastic.seeds import stream
 from lightning_robust.stochastic.votes import vote, vote_scores, voter_loss
 from lightning_robust.threat import Threat, threat_to_dict
 
+PICKED_AMONG = "_lightning_robust_picked_among"
 MAX_VOTE_SIZE = 100_000
 _INITIAL_C = 0.05
 _C_LEARNING_RATE = 0.05
@@ -136,8 +137,13 @@ class PosteriorModule(StageModule):
         return vote_scores(*self._vote(x))
 
     def prior_network(self) -> nn.Module:
-        """A copy of the prior's mean: the deterministic network of `Certificate.baseline`."""
-        return copy.deepcopy(self.prior.net).eval()
+        """A copy of the prior's mean: the deterministic network of `Certificate.baseline`.
+
+        The copy remembers among how many epochs it was picked, and `certify_network` counts them.
+        """
+        net = copy_network(self.prior.net).eval()
+        setattr(net, PICKED_AMONG, self._ledger.priors // len(self._ledger.variances))
+        return net
 
     def train(self, mode: bool = True) -> Self:
         self.training = mode
@@ -217,6 +223,11 @@ def _take_prior(
     prior: PriorModule, variance: float | None, data_free: bool
 ) -> tuple[GaussianNetwork, Ledger]:
     ledger = replace(prior._ledger)
+    if (ledger.variances, ledger.tried) != (prior.hparams["variance"], prior.hparams["tried"]):
+        raise ValueError(
+            f"the prior's T was counted for variance={ledger.variances} and tried={ledger.tried}, "
+            "so it cannot be loaded with others. Pass a further search to certify, as tried=."
+        )
     if ledger.picked_epoch is not None:
         ledger.check_prior(prior.picked)
         source = prior.picked.clone(trainable=False)

@@ -95,7 +95,7 @@ class PriorModule(StageModule):
             seed=int(seed),
             frozen=frozen,
         )
-        self._ledger.tried = self.hparams["tried"]
+        self._ledger.tried, self._ledger.variances = self.hparams["tried"], variances.tolist()
 
     def forward(self, x: Tensor) -> Tensor:
         """The mean network's logits: the current one during `fit`, the picked one after."""

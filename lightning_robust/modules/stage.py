@@ -147,6 +147,8 @@ def gaussian_over(
     net: nn.Module, variance: float, frozen: list[str] | None
 ) -> tuple[GaussianNetwork, list[str]]:
     """A Gaussian over `net`, and the names it leaves out. A checkpoint's `frozen` overrides."""
+    if isinstance(net, StageModule):
+        raise TypeError(f"net is a {type(net).__name__}, which has seen S. Pass a plain network.")
     gaussian = GaussianNetwork(net, variance)
     weights = dict(gaussian.net.named_parameters())
     if frozen is not None:

@@ -85,7 +85,7 @@ class Certificate:
     def to_json(self) -> str:
         """The text that `save` writes."""
         values = {"format": FORMAT, **asdict(self), "assumptions": self.assumptions}
-        return json.dumps(values, indent=2, allow_nan=False) + "\n"
+        return json.dumps(values, indent=2) + "\n"
 
     def save(self, path: str | Path) -> None:
         """Write versioned JSON. The file is replaced whole or not at all."""

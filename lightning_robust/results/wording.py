@@ -52,11 +52,19 @@ def _scope(c: "Certificate") -> str:
         return (
             "That is the chance of an error anywhere in the ball, so it holds against any attack."
         )
-    settings = [f"{key}={c.attack[key]}" for key in ("steps", "noise") if c.attack.get(key)]
-    which = "one random perturbation" if c.risk == "averaged" else f"any of {c.n} perturbations"
+    shown = {k: v for k, v in c.attack.items() if v and k not in ("name", "threat")}
+    attack = f"{c.attack['name']}({', '.join(f'{key}={value}' for key, value in shown.items())})"
+    which = "one noisy copy" if c.risk == "averaged" else f"any of {c.n} noisy copies"
+    if c.attack["name"] == "Uniform":
+        which = "one point" if c.risk == "averaged" else f"any of {c.n} points"
+        source = "drawn uniformly from the ball"
+    else:
+        source = (
+            f"of the point that {attack} finds against one network, drawn from the prior with "
+            f"seed {c.seed}"
+        )
     return (
-        f"That is the chance of an error on {which} from {c.attack['name']}"
-        f"({', '.join(settings)}) against one network drawn from the prior with seed {c.seed}. "
+        f"That is the chance of an error on {which} {source}. "
         "It says nothing about any other attack."
     )
 

@@ -1,6 +1,5 @@
 """A Gaussian distribution over the weights of any network."""
 
-import copy
 import math
 from collections.abc import Iterator
 from typing import Any, Self
@@ -8,6 +7,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
+
+from lightning_robust.stochastic.copies import copy_network
 
 Weights = dict[str, Tensor]
 
@@ -26,7 +27,7 @@ class GaussianNetwork(nn.Module):
             raise ValueError(f"variance must be positive and finite, but is {variance}.")
         if any(nn.parameter.is_lazy(weight) for weight in net.parameters()):
             raise ValueError("the network has lazy layers. Call it once, to give them their size.")
-        self.net = copy.deepcopy(net)
+        self.net = copy_network(net)
         self.variance = float(variance)
         self.names = [name for name, weight in net.named_parameters() if weight.requires_grad]
         if not self.names:
@@ -84,7 +85,7 @@ class GaussianNetwork(nn.Module):
 
     def clone(self, *, trainable: bool) -> Self:
         """An independent copy in eval mode, over the same parameters."""
-        other = copy.deepcopy(self).eval()
+        other = copy_network(self).eval()
         other.zero_grad()
         for mean in other.means().values():
             mean.requires_grad_(trainable)

@@ -44,7 +44,7 @@ def rearrange(op: Operation, x: Interval, *args: Any, **kwargs: Any) -> Interval
     """Values move but neither change nor repeat, so the L2 ball survives."""
     box = monotone(op, x, *args, **kwargs)
     if box.low.dtype != x.low.dtype:
-        raise UnsupportedArguments("it reads the bits as another type")
+        raise UnsupportedArguments("it changes the type")
     centre = None if x.centre is None else op(x.centre, *args, **kwargs)
     return Interval(box.low, box.high, centre, x.reach)
 
@@ -53,6 +53,10 @@ def leaky_relu(op: Operation, x: Interval, negative_slope: float = 0.01) -> Inte
     if negative_slope < 0:
         raise UnsupportedArguments("its slope is negative")
     return monotone(op, x, negative_slope)
+
+
+def elu(op: Operation, x: Interval, alpha: float = 1.0) -> Interval:
+    return leaky_relu(op, x, alpha)
 
 
 def dropout(
@@ -77,6 +81,12 @@ def linear(
         reach = x.reach * weight.flatten(1).norm(dim=1).view(-1, *[1] * (weight.ndim - 2))
         low, high = torch.maximum(low, centre - reach), torch.minimum(high, centre + reach)
     return Interval(low, high)
+
+
+def matmul(op: Operation, x: Any, matrix: Any) -> Interval:
+    if not isinstance(matrix, Tensor) or matrix.ndim != 2:
+        raise UnsupportedArguments("its right side is not a constant matrix")
+    return linear(torch.nn.functional.linear, x, matrix.T)
 
 
 def affine(x: Interval, scale: Tensor | float, shift: Tensor | float = 0.0) -> Interval:
@@ -139,16 +149,19 @@ def _in_dimensions(*names: str) -> str:
 
 _POOLS = _in_dimensions("max_pool", "avg_pool", "adaptive_max_pool", "adaptive_avg_pool")
 _NAMES: dict[Callable[..., Interval], str] = {
-    monotone: f"relu relu6 hardtanh tanh sigmoid mean sum pad getitem {_POOLS}",
-    rearrange: "flatten unflatten view reshape permute transpose squeeze unsqueeze contiguous",
+    monotone: f"relu relu6 hardtanh clamp tanh sigmoid mean sum amax pad getitem clone {_POOLS}",
+    rearrange: "flatten unflatten view reshape permute transpose squeeze unsqueeze contiguous"
+    " float detach",
     leaky_relu: "leaky_relu",
-    dropout: f"dropout {_in_dimensions('dropout')}",
+    elu: "elu",
+    matmul: "matmul",
+    dropout: f"dropout alpha_dropout {_in_dimensions('dropout')}",
     linear: f"linear {_in_dimensions('conv')}",
     add: "add iadd",
     subtract: "sub isub",
     negate: "neg",
     multiply: "mul imul",
     divide: "truediv itruediv div",
-    concatenate: "cat",
+    concatenate: "cat concat",
 }
 RULES = {name: rule for rule, names in _NAMES.items() for name in names.split()}

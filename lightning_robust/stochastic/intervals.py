@@ -11,10 +11,18 @@ from torch import Tensor, fx, nn
 from lightning_robust.stochastic import interval_rules as rules
 from lightning_robust.stochastic.interval_rules import Interval
 from lightning_robust.stochastic.modes import eval_mode
-from lightning_robust.stochastic.tracing import operation_name, reads_shape, refuse, trace
+from lightning_robust.stochastic.tracing import (
+    UnsupportedOperation,
+    operation_name,
+    reads_shape,
+    refuse,
+    trace,
+)
+from lightning_robust.stochastic.votes import margins_of
 from lightning_robust.threat import Threat, require_network_norm
 
 Statistics = Tensor | Sequence[float] | float
+_CHECKED_EXAMPLES = 64
 
 
 class _Root(nn.Module):
@@ -36,6 +44,7 @@ class IntervalNetwork(nn.Module):
         self.root = _Root(net)
         with eval_mode(net):
             self.graph = trace(self.root)
+        self._checked = False
 
     def margins(
         self,
@@ -46,13 +55,34 @@ class IntervalNetwork(nn.Module):
     ) -> Tensor:
         """Lower bounds, over the threat, on logit y minus each logit: (N, C), infinite at y."""
         require_network_norm(threat)
+        if not self._checked:
+            self._check_against_forward(x[:_CHECKED_EXAMPLES], y[:_CHECKED_EXAMPLES])
+        return self._propagate(_input_set(x, threat, normalized), y)
+
+    forward = margins
+
+    @torch.no_grad()
+    def _check_against_forward(self, x: Tensor, y: Tensor) -> None:
+        """A forward can act otherwise on a proxy, and its trace would then prove nothing."""
+        traced = self._propagate(Interval(x, x), y)
+        with eval_mode(self.root.net), torch.autocast(x.device.type, enabled=False):
+            logits = self.root(x.clone())
+        real, scale = margins_of(logits, y).to(traced), logits.abs().median().nan_to_num().item()
+        if not torch.allclose(traced, real, rtol=1e-3, atol=1e-3 * scale + 1e-5, equal_nan=True):
+            raise UnsupportedOperation(
+                "the graph that torch.fx traced gives other logits than the network's forward. "
+                "Look for randomness, isinstance() on a tensor, or weights read through parameters()."
+            )
+        self._checked = len(x) > 0
+
+    def _propagate(self, inputs: Interval, y: Tensor) -> Tensor:
         last = self.graph.output_node().args[0]
         values: dict[Any, Any] = {}
         # Half precision would round the bounds by more than a margin is worth.
-        with torch.autocast(x.device.type, enabled=False):
+        with torch.autocast(y.device.type, enabled=False):
             for node in self.graph.nodes:
                 if node.op == "placeholder":
-                    values[node] = _input_set(x, threat, normalized)
+                    values[node] = inputs
                 elif node.op != "output":
                     args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
                     if node is last and _is_dense_head(node, args, kwargs):
@@ -64,8 +94,6 @@ class IntervalNetwork(nn.Module):
                 margins = logits.low.gather(1, y[:, None]) - logits.high
         own = y[:, None] == torch.arange(margins.shape[1], device=y.device)
         return margins.masked_fill(own, torch.inf)
-
-    forward = margins
 
     def _run(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         op: Any = node.target

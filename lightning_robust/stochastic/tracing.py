@@ -26,6 +26,11 @@ class _Proxy(fx.Proxy):
 
     __iadd__, __isub__, __imul__, __itruediv__ = map(_recorder, _AUGMENTED)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "data":  # fx would drop the assignment without a word.
+            raise TypeError("it assigns to a tensor's .data")
+        super().__setattr__(name, value)
+
 
 class _Tracer(fx.Tracer):
     proxy_buffer_attributes = True
@@ -70,18 +75,23 @@ def _refusal(what: str, stack: dict[str, Any], reason: str) -> UnsupportedOperat
 
 def trace(root: nn.Module) -> fx.Graph:
     """The graph of `root.forward(x)`, in which every operation on the input has a rule."""
-    tracer = _Tracer()
+    tracer, attributes = _Tracer(), [(part, dict(vars(part))) for part in root.modules()][1:]
     try:
         graph = tracer.trace(root)
     except Exception as error:  # Users' code can raise anything when it meets a proxy.
-        reason = f"torch.fx cannot trace it ({error})"
+        hint = "write x.size(0) for len(x)" if "'len'" in str(error) else error
+        reason = f"torch.fx cannot trace it ({hint})"
         raise _refusal("forward", tracer.module_stack, reason) from error
+    finally:
+        for part, before in attributes:  # A forward that keeps a tensor has kept a proxy.
+            vars(part).clear()
+            vars(part).update(before)
     # Margins do not change under a last log_softmax.
     output = graph.output_node()
     last = output.args[0]
     if not isinstance(last, fx.Node):
         raise refuse(output, "the network must return one tensor of logits")
-    if operation_name(last) == "log_softmax" and _dimension(last) in (1, -1):
+    if operation_name(last) == "log_softmax" and _dimension(last) in (1, -1, None):
         output.args = last.args[:1]
         graph.erase_node(last)
 
@@ -91,6 +101,8 @@ def trace(root: nn.Module) -> fx.Graph:
             continue
         if node.op != "call_module" and operation_name(node) not in rules.RULES:
             raise refuse(node, "it is not supported")
+        if node.kwargs.get("out") is not None:
+            raise refuse(node, "it writes to out=")
         if _in_place(node) and (node.args[0] not in varying or _read_again(node)):
             raise refuse(node, "it overwrites a tensor that is read again; do not work in place")
         varying.add(node)

@@ -17,11 +17,11 @@ from lightning_robust.certification.validation import check_network
 from lightning_robust.data import independence
 from lightning_robust.data.fingerprint import fingerprint
 from lightning_robust.data.pac_bayes import PacBayesDataModule
-from lightning_robust.modules.posterior import PosteriorModule, resolve_attack
+from lightning_robust.modules.posterior import PICKED_AMONG, PosteriorModule, resolve_attack
 from lightning_robust.modules.stage import StageModule
 from lightning_robust.results.certificate import Certificate
+from lightning_robust.stochastic.copies import copy_network
 from lightning_robust.stochastic.intervals import IntervalNetwork
-from lightning_robust.stochastic.modes import eval_mode
 from lightning_robust.stochastic.votes import voter_loss
 from lightning_robust.threat import Threat, check_inputs
 from lightning_robust.tracking.certificates import log_certificate
@@ -153,6 +153,8 @@ def certify_network(
             "a prior or posterior was picked on S, which this call cannot count. The certificate "
             "from certify() holds the prior's Clopper-Pearson bound as .baseline."
         )
+    priors *= max(getattr(part, PICKED_AMONG, 1) for part in net.modules())
+    net = copy_network(net).eval()
     intervals = IntervalNetwork(net)
     x, y = independence.read_sample(held_out, "held_out", allow_duplicates=allow_duplicates)
     check_inputs(x, threat)
@@ -163,7 +165,7 @@ def certify_network(
         margins = intervals.margins(x[rows].to(like), y[rows].to(like.device), threat)
         return voter_loss(margins, "hard").sum()
 
-    with tracked(logger), eval_mode(net):
+    with tracked(logger):
         errors = sum_over_chunks(
             unproved, len(y), chunk_size(x), "Verifying", progress, across_ranks
         )

@@ -17,13 +17,14 @@ from lightning_robust.callbacks.bound_logger import BoundLogger
 from lightning_robust.certification.monte_carlo import plan_blocks
 from lightning_robust.certification.pac_bayes import check_risk
 from lightning_robust.certification.perturbations import Perturbations
-from lightning_robust.data import tensors
+from lightning_robust.certification.validation import check_network
 from lightning_robust.data.fingerprint import fingerprint
 from lightning_robust.data.pac_bayes import PacBayesDataModule
 from lightning_robust.modules.posterior import PosteriorModule, resolve_attack
 from lightning_robust.modules.prior import PriorModule
 from lightning_robust.results.certificate import Certificate
 from lightning_robust.results.vote_risks import VoteRisks
+from lightning_robust.stochastic.copies import copy_network
 from lightning_robust.stochastic.interval_training import IntervalTraining
 from lightning_robust.stochastic.intervals import IntervalNetwork
 from lightning_robust.stochastic.tracing import UnsupportedOperation
@@ -93,12 +94,13 @@ def fit_and_certify(
     """Train a prior and a posterior over `net`, certify their vote, and test it.
 
     Args:
-        net: Any module from inputs to C logits. It is left unchanged.
+        net: Any module from inputs to C logits. It is left unchanged. Its weights must not have
+            learned from `train_set`, part of which becomes S.
         train_set: A Dataset of (x, y), which is split into S′ and S.
         test_set: The same, or None.
         threat: An L∞ or L2 threat.
         risk: "averaged", "averaged_max" or "worst_case".
-        bound_size: m, the size of S. The default is a third of the training set, at most 10,000.
+        bound_size: m, the size of S. The default is 5,000, or half of a smaller training set.
             "all" leaves the prior untrained.
         variance: λ. Given several, a posterior is trained for each and the best is certified;
             T counts them.
@@ -130,11 +132,10 @@ def fit_and_certify(
             f"trainer_kwargs cannot hold {clash.pop()}. Use prior_epochs=, posterior_epochs= "
             "and logger=."
         )
-    if bound_size is None:
-        bound_size = min(10_000, max(1, tensors.length(train_set, "train_set") // 3))
     data = PacBayesDataModule(train_set, test_set, bound_size, seed=seed, **data_kwargs or {})
     check_inputs(data._x, threat)
-    defense = _default_defense(net, threat, risk) if defense == "auto" else defense
+    if defense == "auto":
+        defense = _default_defense(net, data, threat, risk)
     prior = PriorModule(net, variance, defense, seed=seed, **prior_kwargs or {})
     data_free = bound_size == "all"
     if not data_free:
@@ -200,12 +201,17 @@ def fit_and_certify(
     )
 
 
-def _default_defense(net: nn.Module, threat: Threat, risk: str) -> Attack | Threat:
+def _default_defense(
+    net: nn.Module, data: PacBayesDataModule, threat: Threat, risk: str
+) -> Attack | Threat:
     if risk == "worst_case":
         return threat
+    check_network(net, data._x, data._y)
     layers = sum(weight.ndim > 1 for weight in net.parameters())
     if threat.norm == "linf" and layers <= _SHALLOW_LAYERS:
         with contextlib.suppress(UnsupportedOperation):
-            IntervalNetwork(net)
+            probe, (x, y) = copy_network(net), data.bound_set[:2]
+            x = x.to(next(probe.parameters(), x))
+            IntervalNetwork(probe).margins(x, y.to(x.device), threat)
             return threat
     return PGD(threat, steps=10, noise=0.01)

@@ -66,6 +66,7 @@ def test_a_users_own_module_never_sees_s():
 
 X, Y = toys.blobs(50).tensors
 BLOBS = TensorDataset(X, Y)
+PIXELS = torch.randint(256, (300, 64), generator=torch.Generator().manual_seed(0)) / 255
 
 
 @pytest.mark.parametrize(
@@ -73,7 +74,8 @@ BLOBS = TensorDataset(X, Y)
     [
         (ConcatDataset([BLOBS, BLOBS]), "more than once"),
         (Subset(BLOBS, [*range(50), 0]), "more than once"),
-        (TensorDataset(X.repeat(2, 1), Y.repeat(2)), "copies"),
+        (TensorDataset(X.repeat(2, 1), Y.repeat(2)), "no chance"),
+        (TensorDataset(PIXELS.repeat(2, 1), Y.repeat(12)), "no chance"),
         (Generated(lambda row: (X[row] + torch.randn(4), Y[row])), "changes between reads"),
         (TensorDataset(X.where(X < 1, torch.nan), Y), "NaN"),
         (TensorDataset(X, 2 * Y - 1), "±1"),
@@ -97,7 +99,21 @@ def test_an_empty_s_is_refused():
         toys.split(bound_size=0)
 
 
-def test_equal_rows_in_discrete_data_are_no_overlap(recwarn):
+def test_equal_rows_in_discrete_data_are_no_overlap():
     x = torch.randint(4, (500, 3), generator=torch.Generator().manual_seed(0)) / 3
-    data = PacBayesDataModule(TensorDataset(x, (x[:, 0] > 0.5).long()), bound_size=100)
-    assert (len(data.prior_set), len(recwarn)) == (400, 0)
+    with pytest.warns(UserWarning, match="436 rows of train_set equal others. If"):
+        data = PacBayesDataModule(TensorDataset(x, (x[:, 0] > 0.5).long()), bound_size=100)
+    assert len(data.prior_set) == 400
+
+
+def test_a_finished_posterior_does_not_leave_the_loaders_serving_s():
+    data = toys.split()
+    toys.trained_posterior(data)
+    served = torch.cat([x for x, _ in data.train_dataloader()])
+    assert (sorted(served.tolist()), data.val_dataloader()) == (rows(data.prior_set), [])
+
+
+def test_a_last_batch_of_one_does_not_break_batch_norm():
+    net = toys.network(2, torch.nn.BatchNorm1d(8))
+    prior = toys.fitted(toys.new_prior(net), toys.split(bound_size=119), 1)
+    assert prior.picked.net[1].num_batches_tracked == 6

@@ -5,6 +5,7 @@ import pytorch_lightning as pl
 import torch
 from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
 from torch import nn
+from torch.nn.utils import prune
 from torch.utils.data import DataLoader
 
 from lightning_robust import PosteriorModule, PriorModule, Threat, certify, certify_network
@@ -137,6 +138,9 @@ class Hooked(nn.Module):
     [
         (nn.BatchNorm1d(8, track_running_stats=False), "BatchNorm1d '1'"),
         (Hooked(lambda self, x: x - x.mean(0)), "rest of the batch"),
+        (Hooked(lambda self, x: x / x.max()), "rest of the batch"),
+        (Hooked(lambda self, x: x - vars(self).setdefault("mu", x.mean(0))), "rest of the batch"),
+        (Hooked(lambda self, x: x.squeeze()), "batch of one"),
         (Hooked(lambda self, x: nn.functional.dropout(x)), "random in eval"),
         (Hooked(lambda self, x: x + 0 * self.seen.add_(1)), "changes '1.seen'"),
     ],
@@ -190,3 +194,13 @@ def test_a_checkpoint_restores_the_prior_and_its_frozen_names():
     posteriors = PosteriorModule(prior), PosteriorModule("p.ckpt", net=toys.network(seed=1))
     first, second = (certify(p, data, n=2, draws=1, progress=False) for p in posteriors)
     assert first == second
+    widened = PriorModule.load_from_checkpoint("p.ckpt", net=net, variance=[1e-3, 1e-4, 1.0])
+    with pytest.raises(ValueError, match="T was counted for"):
+        PosteriorModule(widened, variance=1.0)
+
+
+def test_pruned_networks_and_kept_activations_can_be_copied():
+    net = toys.network(2, Hooked(lambda self, x: vars(self).update(kept=x) or x))
+    prune.l1_unstructured(net[0], "weight", 0.5)
+    data = toys.split()
+    assert priors(toys.fitted(toys.new_prior(net, defense=toys.THREAT), data), data) == 2

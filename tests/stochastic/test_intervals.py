@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils import prune
 
 from lightning_robust import PGD, Threat, Uniform
 from lightning_robust.stochastic.intervals import IntervalNetwork
@@ -49,6 +50,9 @@ LAYERS = [
     batch_norm,
     nn.ReLU,
     nn.ReLU6,
+    nn.ELU,
+    nn.AlphaDropout,
+    lambda: Function(lambda x, fc: x.clone().clamp(0.2, 0.7) @ fc.weight, nn.Linear(4, 4)),
     nn.Tanh,
     nn.Sigmoid,
     nn.Dropout,
@@ -135,6 +139,17 @@ def test_hooks_are_followed():
     torch.testing.assert_close(proved, margins_of(net(x), y))
 
 
+def test_tracing_leaves_no_proxy_in_the_network():
+    net = prune.l1_unstructured(nn.Linear(4, 2), "weight", 0.5)
+    IntervalNetwork(net)
+    assert isinstance(net.weight, torch.Tensor)
+
+
+def mask(x, layer):
+    layer.weight.data *= 0
+    return layer(x)
+
+
 def overwrite(x):
     flat = x.view(-1, 4)
     flat += 1
@@ -159,6 +174,10 @@ def overwrite(x):
         (Function(lambda x: x if x.sum() > 0 else -x), "cannot trace"),
         (Function(lambda x: functional.relu(x, inplace=True) + x), "read again"),
         (Function(overwrite), "read again"),
+        (Function(lambda x: x.view(len(x), -1)), r"x\.size\(0\)"),
+        (Function(lambda x: torch.tanh(x, out=torch.empty(0))), "out="),
+        (Function(mask, nn.Linear(4, 4)), r"\.data"),
+        (Function(lambda x: x - 1 if isinstance(x, torch.Tensor) else x), "other logits"),
     ],
 )
 def test_what_is_unsupported_is_refused_by_name(layer, name):

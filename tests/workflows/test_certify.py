@@ -256,3 +256,28 @@ def test_a_plain_network_gets_the_exact_binomial_bound(posterior):
     assert stats.binom.cdf(4, 100, certificate.bound) == pytest.approx(0.05)
     with pytest.raises(TypeError, match="picked on S"):
         certify_network(posterior, held_out, toys.THREAT)
+
+
+def test_the_priors_mean_remembers_that_it_was_picked_on_s(posterior, data):
+    plain = certify_network(posterior.prior_network(), data.bound_set, toys.THREAT)
+    assert (plain.priors, plain.bound) == (
+        2,
+        quick(posterior, data, risk="worst_case").baseline.bound,
+    )
+
+
+def test_a_trace_that_misses_the_drawn_weights_is_refused(data):
+    class Baked(nn.Linear):
+        def forward(self, x):
+            weight, bias = self.parameters()
+            return nn.functional.linear(x, weight * 1.0, bias * 1.0)
+
+    posterior = PosteriorModule(PriorModule(Baked(4, 2), 1.0), data_free=True)
+    with pytest.raises(ValueError, match="other logits"):
+        quick(posterior, data, threat=toys.THREAT, risk="worst_case")
+
+
+def test_a_half_open_box_and_a_generous_delta(posterior, data):
+    certificate = quick(posterior, data, threat=Threat("l2", 0.1, (-9, math.inf)), delta=0.99)
+    certificate.save("c.json")
+    assert Certificate.load("c.json") == certificate
