@@ -1,5 +1,6 @@
 from .attacks.gradient import IFGSM as IFGSM
 from .attacks.gradient import PGD as PGD
+from .attacks.margin import MarginAttack as MarginAttack
 from .attacks.torchattack import TorchAttack as TorchAttack
 from .attacks.uniform import Uniform as Uniform
 from .bounds.kl import kl_inverse as kl_inverse
@@ -9,6 +10,11 @@ from .callbacks.bound_logger import BoundLogger as BoundLogger
 from .data.mnist import load_mnist as load_mnist
 from .data.pac_bayes import PacBayesDataModule as PacBayesDataModule
 from .metrics.astuteness import Astuteness as Astuteness
+from .metrics.astuteness import AstutenessCurve as AstutenessCurve
+from .metrics.astuteness import MeanRobustRadius as MeanRobustRadius
+from .metrics.risks import AdversarialAccuracy as AdversarialAccuracy
+from .metrics.risks import AveragedMaxRisk as AveragedMaxRisk
+from .metrics.risks import AveragedRisk as AveragedRisk
 from .modules.nonparametric import HistogramModule as HistogramModule
 from .modules.nonparametric import KernelModule as KernelModule
 from .modules.nonparametric import KNNModule as KNNModule

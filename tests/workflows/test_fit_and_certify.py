@@ -13,7 +13,8 @@ SETS = toys.blobs(400), toys.blobs(50, seed=1)
 
 
 def test_one_run_holds_settings_curves_certificate_and_checkpoint():
-    run = quick(toys.network(), *SETS, toys.THREAT, prior_kwargs={"learning_rate": 0.05})
+    options = {"prior_epochs": 8, "prior_kwargs": {"learning_rate": 0.05}}
+    run = quick(toys.network(), *SETS, toys.THREAT, **options)
     (row,) = load_results("lightning-robust").to_dict("records")
     assert (row["run_id"], row["status"], row["model_kind"]) == (run.run_id, "FINISHED", "vote")
     assert row["certificate/averaged/bound"] == run.certificate.bound < 0.6
