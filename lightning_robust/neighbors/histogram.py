@@ -38,7 +38,8 @@ class HistogramWeights(WeightFunction):
     def fit(self, points: np.ndarray) -> None:
         k = resolve_count(self._rule, len(points))
         self.low, self.high = self._root_cell(points)
-        self.k, self.levels, self.leaves = k, [], 0
+        self.k, self.leaves = k, 0
+        self.levels: list[Level] = []
         self.leaf_of = np.empty(len(points), dtype=np.int64)
         rows = np.arange(len(points))
         low, high = (np.broadcast_to(end, points.shape) for end in (self.low, self.high))

@@ -86,7 +86,8 @@ class KNNWeights(WeightFunction):
         for rows in chunks(len(x), self.k):
             slots = labels[self.index.search(x[rows], self.k)]
             slots += classes * np.arange(len(slots))[:, None]
-            votes[rows].flat = np.bincount(slots.ravel(), minlength=len(slots) * classes)
+            counts = np.bincount(slots.ravel(), minlength=len(slots) * classes)
+            votes[rows] = counts.reshape(-1, classes)
         return votes
 
     def _settings(self) -> dict[str, Any]:

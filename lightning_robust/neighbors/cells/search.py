@@ -91,11 +91,11 @@ def _pair_bound(q: Query, z: int, i: int, normal: np.ndarray, cutoff: float) -> 
     rival, own, steepness = q.sketch[z], q.sketch[i], 0
     if q.order == 2:
         for j in range(len(rival)):
-            span = abs(np.int64(rival[j]) - np.int64(own[j])) + 1
+            span = int(abs(np.int64(rival[j]) - np.int64(own[j]))) + 1
             steepness += span * span
     else:
         for j in range(len(rival)):
-            span = abs(np.int64(rival[j]) - np.int64(own[j])) + 1
+            span = int(abs(np.int64(rival[j]) - np.int64(own[j]))) + 1
             steepness = steepness + span if q.order > 2 else max(steepness, span)
     dual_norm = q.grain * (math.sqrt(steepness) if q.order == 2 else steepness)
     if triangle * stretch * (q.distances[z] + q.distances[i]) > cutoff * dual_norm:

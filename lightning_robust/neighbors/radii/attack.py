@@ -11,7 +11,7 @@ from lightning_robust.neighbors.weights import KernelWeights, KNNWeights
 
 RIVAL_RANKS = np.array([0, 1, 2, 3, 5, 8, 15, 30, 60, 120])
 LANDMARKS = 1000
-STRIDES = np.array([8, 2, 0.5, 0.12])  # of a slide, in radii
+STRIDES = (8, 2, 0.5, 0.12)  # of a slide, in radii
 BLURS = (0.3, 0.1, 0.03, 0.01)  # distances this close, in radii, count as tied
 
 
@@ -44,7 +44,7 @@ def follow_boundary(brackets: Brackets, rows: np.ndarray, turns: Iterable[int]) 
     """Push each witness further into the wrong side, and see if a smaller ball then holds it."""
     rows, index = rows[np.isfinite(brackets.upper[rows])], _index(brackets)
     for turn in turns:
-        noise = np.random.default_rng(turn).normal(size=brackets.x.shape[1])
+        noise = np.random.default_rng(turn).normal(size=(1, brackets.x.shape[1]))
         rows = brackets.open(rows)
         for part in chunks(len(rows), len(index.points)):
             batch = rows[part]
@@ -52,10 +52,10 @@ def follow_boundary(brackets: Brackets, rows: np.ndarray, turns: Iterable[int]) 
             pairs = zip(batch, distances, strict=True)
             normals = np.array([_normal(brackets, index, *pair, turn) for pair in pairs])
             # Two random directions get past corners, and serve where the normal is a poor guess.
-            pushes = [stride * _unit(normals, brackets.norm) for stride in STRIDES]
-            jitter = _unit(noise[None], brackets.norm) * BLURS[turn % len(BLURS)] * 2
+            pushes = [_unit(normals, brackets.norm) * stride for stride in STRIDES]
+            jitter = _unit(noise, brackets.norm) * BLURS[turn % len(BLURS)] * 2
             pushes += [pushes[-1] + jitter, pushes[-1] - jitter]
-            steps = (brackets.witness[batch] - brackets.x[batch])[:, None]
+            steps = np.expand_dims(brackets.witness[batch] - brackets.x[batch], 1)
             _bisect(
                 brackets, batch, steps + brackets.upper[batch, None, None] * np.stack(pushes, 1), 9
             )
@@ -73,7 +73,7 @@ def _bisect(brackets: Brackets, rows: np.ndarray, steps: np.ndarray, halvings: i
         tried = x[which] + project(steps[which, step], radii[which], brackets.norm)
         wrong = np.zeros_like(alive)
         wrong[which, step] = brackets.offer(rows[which], tried)
-        found = wrong.any(axis=1)
+        found = wrong.sum(axis=1) > 0
         alive = np.where(found[:, None] | (halving == 0), wrong, alive)
         if not alive.any():
             break

@@ -35,8 +35,8 @@ def _relevant_to_boxes(
     """Those of the points `local` that can matter in any of the boxes."""
     hull = low.min(axis=0, keepdims=True), high.max(axis=0, keepdims=True)
     points, order = weighting.index.points[local], NORM_ORDERS[weighting.metric]
-    near, far, _, _ = _ranges(points, *hull, np.zeros(1, dtype=np.int64), order)[:, 0]
-    return local[relevant_points(weighting, near, far)]
+    near, far, _, _ = _ranges(points, *hull, np.zeros(1, dtype=np.int64), order)
+    return local[relevant_points(weighting, near[0], far[0])]
 
 
 def proved_safe(
@@ -57,7 +57,8 @@ def proved_safe(
             safe[half] = proved_safe(weighting, labels, y, fewer, low[half], high[half])
         return safe
     points, labels = weighting.index.points[local], labels[local]
-    central = cdist((low + high) / 2, points, SCIPY_METRICS[weighting.metric])
+    centres = (low + high) / 2
+    central = cdist(centres, points, SCIPY_METRICS[weighting.metric])
     order = NORM_ORDERS[weighting.metric]
     if isinstance(weighting, KNNWeights):
         if len(local) == weighting.k:
@@ -66,7 +67,7 @@ def proved_safe(
         _, _, least, most = _ranges(points, low, high, reference, order)
         return _knn_wins(least, most, labels, y, weighting.k)
 
-    reference, own = central.argmin(axis=1), labels == y
+    reference, own = central.argmin(axis=1), np.equal(labels, y)
     near, far, least, most = _ranges(points, low, high, reference, order)
     if weighting.power is None:
         return kernel_wins(weighting.log_kernel(np.where(own, far, near)), labels, y)
@@ -78,9 +79,56 @@ def proved_safe(
             for ends in (near, far)
         )
         excess *= np.where((own == (excess > 0)) == (exponent > 0), large, small) ** exponent
-    return kernel_wins(
-        excess / -(weighting.power * weighting.bandwidth**weighting.power), labels, y
-    )
+    scale = weighting.power * weighting.bandwidth**weighting.power
+    safe = kernel_wins(-excess / scale, labels, y)
+    if order == 2 and own.any():
+        half = np.maximum(high - centres, centres - low) * INFLATE
+        origin = points[0]
+        safe |= _tangent_wins(
+            weighting, points - origin, centres - origin, half, central, labels, y
+        )
+    return safe
+
+
+def _tangent_wins(
+    weighting: KernelWeights,
+    points: np.ndarray,
+    centres: np.ndarray,
+    half: np.ndarray,
+    distances: np.ndarray,
+    labels: np.ndarray,
+    y: int,
+) -> np.ndarray:
+    """A second-order proof for wide Euclidean kernels, whose classes rise and fall together.
+
+    A step u adds about slope · u to a point's log-weight, with slope = rate × (point - centre), and
+    so ln E exp(slope · u) to its class's. That is at least its tangent (Jensen), and at most
+    spread² / 8 above it (Hoeffding's lemma).
+    """
+    logs, h = weighting.log_kernel(distances), weighting.bandwidth
+    if weighting.power == 2:  # the rest, -‖u‖² / 2h², is the same for every point
+        rates, spread = np.full_like(logs, h**-2), half @ np.ptp(points, axis=0) / h**2
+    else:  # a distance is at most ‖u‖² / 2d above its tangent; points too close get no tangent
+        step = np.linalg.norm(half, axis=1, keepdims=True) + 1e-300
+        smooth, distances = distances > step, np.maximum(distances, step)
+        rates, spread = smooth / (h * distances), 2 * step[:, 0] / h
+        against = np.where(smooth, step**2 / (2 * distances), step)
+        logs += np.where(labels == y, -against, step * ~smooth) / h
+
+    def tangent(members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        top = logs[:, members].max(axis=1, keepdims=True)
+        weights = np.exp(logs[:, members] - top)
+        total = weights.sum(axis=1, keepdims=True)
+        weights *= rates[:, members] / total
+        slope = weights @ points[members] - weights.sum(axis=1, keepdims=True) * centres
+        return (top + np.log(total))[:, 0], slope
+
+    (level, slope), safe = tangent(labels == y), np.ones(len(logs), dtype=bool)
+    for rival in np.unique(labels[labels != y]):
+        rival_level, rival_slope = tangent(labels == rival)
+        loss = (np.abs(slope - rival_slope) * half).sum(axis=1) + spread**2 / 8
+        safe &= level - rival_level - loss > 1e-9 * (1 + np.abs(level))
+    return safe
 
 
 def _knn_wins(
@@ -103,7 +151,7 @@ def _knn_wins(
 @numba.njit(cache=True, nogil=True)
 def _ranges(
     points: np.ndarray, low: np.ndarray, high: np.ndarray, reference: np.ndarray, order: float
-) -> np.ndarray:
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """Over each box: each point's least and most distance, then the same minus the reference's.
 
     Under L2 the differences are of squared distances. Along one axis a difference is monotone, so
@@ -143,4 +191,4 @@ def _ranges(
                 near, far = math.sqrt(near), math.sqrt(far)
             result[0, b, i], result[1, b, i] = near * (1 - 1e-13), far * (1 + 1e-13)
             result[2, b, i], result[3, b, i] = least + i * 1e-290, most + i * 1e-290
-    return result
+    return result[0], result[1], result[2], result[3]

@@ -77,10 +77,9 @@ class Brackets:
     def result(self) -> Radii:
         lower = np.minimum(self.lower * ROUND_DOWN, self.upper)
         upper = np.where(self.solved & self.met(np.arange(len(lower))), lower, self.upper)
-        lower, upper, witness, distance = map(
-            torch.from_numpy, (lower, upper, self.witness, self.upper)
-        )
-        return Radii(lower, upper, witness, self.norm, self.bounds, distance)
+        ends = torch.from_numpy(lower), torch.from_numpy(upper)
+        witness, distance = torch.from_numpy(self.witness), torch.from_numpy(self.upper)
+        return Radii(*ends, witness, self.norm, self.bounds, distance)
 
 
 def project(steps: np.ndarray, radii: np.ndarray, norm: str) -> np.ndarray:

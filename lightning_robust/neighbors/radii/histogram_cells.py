@@ -66,7 +66,7 @@ class _Search:
             lasts = np.array([np.minimum(np.nextafter(middle, -math.inf), last), last])
             gaps, axes = self._gaps(starts, lasts), np.arange(len(middle))
             children = np.arange(*level.parent.searchsorted([position, position + 1]))
-            occupied = set()
+            occupied: set[bytes] = set()
             for part in chunks(len(children), len(middle)):
                 upper = self.points[level.example[children[part]]] >= middle
                 occupied.update(map(bytes, np.packbits(upper, axis=1)))

@@ -12,7 +12,9 @@ MODELS = {
     "4-NN": lambda metric: KNNModule(4, metric),
     "9-NN": lambda metric: KNNModule(9, metric),
     "gaussian": lambda metric: KernelModule(0.1, "gaussian", metric),
+    "wide": lambda metric: KernelModule(0.3, "gaussian", metric),
     "exponential": lambda metric: KernelModule(0.1, "exponential", metric),
+    "wide exponential": lambda metric: KernelModule(0.3, "exponential", metric),
     "compact": lambda metric: KernelModule(
         0.3, lambda u: (1 - u).clamp(min=0), metric, non_increasing=True
     ),
