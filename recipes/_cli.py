@@ -48,7 +48,7 @@ def run(main: Callable[..., Any], args: Sequence[str] | None = None) -> Any:
 
 def _quieten_lightning() -> None:
     """Drop the notices that every Trainer prints, and advice that does not fit small data."""
-    for name in ("pytorch_lightning", "lightning_fabric"):
+    for name in ("pytorch_lightning", "lightning_fabric", "lightning.pytorch", "lightning.fabric"):
         logging.getLogger(f"{name}.utilities.rank_zero").setLevel(logging.WARNING)
     for message in ("does not have many workers", "smaller than the logging interval", "LeafSpec"):
         warnings.filterwarnings("ignore", f".*{message}")

@@ -13,14 +13,13 @@ from tqdm.auto import tqdm
 
 from lightning_robust.attacks.base import check_count
 from lightning_robust.data.fingerprint import fingerprint
-from lightning_robust.data.independence import read_sample
 from lightning_robust.data.table import Table, read_table
-from lightning_robust.modules.nonparametric import NonParametricModule
 from lightning_robust.neighbors.pruning import prune
 from lightning_robust.neighbors.separation import separation
 from lightning_robust.plots.astuteness import plot_astuteness
+from lightning_robust.results.radii import Radii
 from lightning_robust.threat import Threat
-from lightning_robust.tracking.artifacts import log_file, log_model, log_text, writes_to_mlflow
+from lightning_robust.tracking.artifacts import log_file, log_text, writes_to_mlflow
 from lightning_robust.tracking.context import log_context
 from lightning_robust.tracking.logger import child_logger, mlflow_logger, tracked
 from lightning_robust.tracking.status import best_effort
@@ -29,6 +28,7 @@ from lightning_robust.workflows.audit_models import (
     audit_neighbors,
     audit_network,
     neighbor_models,
+    network_obstacle,
 )
 from lightning_robust.workflows.audit_report import AuditReport, rows_table, safe_csv
 from lightning_robust.workflows.audit_split import Split, split_table, typical_margin
@@ -185,41 +185,19 @@ def _jobs(
     notes: list[str],
 ) -> dict[str, Callable[[Any], Audited]]:
     """By name, a function from a model's logger to its results."""
+    known: dict[str, Radii] = {}
     jobs: dict[str, Callable[[Any], Audited]] = {
-        name: partial(_neighbors_job, model, split, threat)
+        name: partial(audit_neighbors, model, split, threat, known)
         for name, model in neighbor_models(split, threat, k, kinds).items()
     }
     if "network" in kinds:
-        if obstacle := _network_obstacle(split, threat):
+        if obstacle := network_obstacle(split, threat):
             notes.append(f"There is no certified network, since {obstacle}.")
         else:
             jobs["network"] = partial(audit_network, split, len(table.classes), threat, grid, seed)
     if not jobs:
         raise ValueError(f"{notes[-1]} Ask for another model.")
     return jobs
-
-
-def _neighbors_job(
-    model: NonParametricModule, split: Split, threat: Threat, logger: Any
-) -> Audited:
-    result = audit_neighbors(model, split, threat)
-    if logger is not None:
-        with best_effort("a fitted model"):
-            model._log_fit(logger)
-            log_model(logger, model)
-    return result
-
-
-def _network_obstacle(split: Split, threat: Threat) -> str | None:
-    if threat.norm == "l1":
-        return "networks are not certified under L1"
-    if split.bound_size == 0:
-        return "there are too few training rows"
-    try:
-        read_sample(split.train_set(), "the table", allow_duplicates=False)
-    except ValueError:
-        return "rows of continuous data repeat, so they are not independent. Remove the copies"
-    return None
 
 
 def _ceiling(split: Split, norm: str, grid: np.ndarray) -> pd.Series:

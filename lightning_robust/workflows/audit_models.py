@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from lightning_robust.attacks.margin import MarginAttack
 from lightning_robust.attacks.network import MaskedGradientWarning
+from lightning_robust.data.independence import read_sample
 from lightning_robust.modules.nonparametric import KernelModule, KNNModule, NonParametricModule
 from lightning_robust.neighbors.index import NeighborIndex, lengths
 from lightning_robust.results.certificate import Certificate
@@ -21,6 +22,8 @@ from lightning_robust.results.radii import Radii
 from lightning_robust.stochastic.intervals import IntervalNetwork
 from lightning_robust.stochastic.seeds import seeded
 from lightning_robust.threat import NORM_ORDERS, Threat
+from lightning_robust.tracking.artifacts import log_model
+from lightning_robust.tracking.status import best_effort
 from lightning_robust.workflows.audit_split import Split
 from lightning_robust.workflows.fit_and_certify import fit_and_certify
 
@@ -29,7 +32,7 @@ _PRIOR_STEPS = 1000
 _BATCH_SIZE = 64
 _BANDWIDTH_FACTORS = (2, 1, 1 / 2, 1 / 4, 1 / 8)
 _TUNING_ROWS = 1000
-_TOLERANCE = 0.02  # In radii: the width at which a bracket is closed enough.
+_TOLERANCE = 0.005  # In radii: the width at which a bracket is closed enough.
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,11 +82,24 @@ def _bandwidth(split: Split) -> float:
     return max((float(f"{spacing * factor:.2g}") for factor in _BANDWIDTH_FACTORS), key=correct)
 
 
-def audit_neighbors(model: NonParametricModule, split: Split, threat: Threat) -> Audited:
-    """Fit a classifier on the training rows, and bracket its radii on the test rows."""
+def audit_neighbors(
+    model: NonParametricModule, split: Split, threat: Threat, known: dict[str, Radii], logger: Any
+) -> Audited:
+    """Fit a classifier on the training rows, and bracket its radii on the test rows.
+
+    `known` keeps the brackets so far: where pruning drops nothing, two models are the same.
+    """
     model.fit(split.x[split.train], split.y[split.train])
+    if logger is not None:
+        with best_effort("a fitted model"):
+            model._log_fit(logger)
+            log_model(logger, model)
     x, y = split.x[split.test], split.y[split.test]
-    radii = model.robust_radii(x, y, threat.norm, tolerance=threat.radius * _TOLERANCE or None)
+    key = repr({**model.hparams, "prune": model.pruning.dropped if model.pruning else 0})
+    if key not in known:
+        tolerance = threat.radius * _TOLERANCE or None
+        known[key] = model.robust_radii(x, y, threat.norm, tolerance=tolerance)
+    radii = known[key]
     witnesses = np.where(radii.witness.isnan(), x, radii.witness)
     return Audited(model, radii, model.predict(x).numpy(), model.predict(witnesses).numpy())
 
@@ -101,6 +117,7 @@ def audit_network(
         risk="worst_case",
         bound_size=split.bound_size,
         prior_epochs=epochs,
+        draws=10 * split.bound_size,  # More would tighten the bound little, beside the KL term.
         seed=seed,
         logger=logger or False,
         prior_kwargs={"pick_last": 1, "learning_rate": 0.01},  # One candidate, so T = 1.
@@ -148,3 +165,16 @@ def network_radii(net: nn.Module, x: Tensor, y: Tensor, norm: str, grid: np.ndar
             witness[rows] = found
             upper[rows] = (found - x[rows]).norm(NORM_ORDERS[norm], dim=1)
     return Radii(lower, upper, witness, norm)
+
+
+def network_obstacle(split: Split, threat: Threat) -> str | None:
+    """Why no network can be certified, if that is so."""
+    if threat.norm == "l1":
+        return "networks are not certified under L1"
+    if split.bound_size == 0:
+        return "there are too few training rows"
+    try:
+        read_sample(split.train_set(), "the table", allow_duplicates=False)
+    except ValueError:
+        return "rows of continuous data repeat, so they are not independent. Remove the copies"
+    return None
