@@ -5,7 +5,7 @@ export MLFLOW_DISABLE_TELEMETRY := true
 export DO_NOT_TRACK := true
 export MLFLOW_MODEL_CATALOG_URI :=
 
-.PHONY: demo test lint ui bench validity
+.PHONY: demo test lint ui bench validity api
 
 demo: .venv/installed
 	$(BIN)/python recipes/demo.py
@@ -27,6 +27,9 @@ bench: .venv/installed
 
 validity: .venv/installed
 	$(BIN)/python -m tests.validity.report $(ARGS)
+
+api: .venv/installed
+	$(BIN)/python -m tests.public_api
 
 .venv/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

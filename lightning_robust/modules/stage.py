@@ -1,6 +1,7 @@
 """What the two stages of PAC-Bayes training share."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import asdict
@@ -17,6 +18,7 @@ from lightning_robust.certification.validation import check_network
 from lightning_robust.data.pac_bayes import Batches, PacBayesDataModule
 from lightning_robust.modules.checkpoints import CheckpointedModule
 from lightning_robust.modules.ledger import Ledger
+from lightning_robust.modules.shards import real_examples
 from lightning_robust.stochastic.gaussian import GaussianNetwork
 from lightning_robust.stochastic.interval_training import IntervalTraining
 from lightning_robust.stochastic.seeds import derive_seed, seeded
@@ -99,10 +101,18 @@ class StageModule(CheckpointedModule):
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         """Nothing but a step for callbacks to hook on to."""
 
+    def on_test_start(self) -> None:
+        self._tested: Counter[int] = Counter()
+
     def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         x, y = batch
-        wrong = voter_loss(margins_of(self(x), y), "hard")
-        self.log("test/accuracy", 1 - wrong.mean(), batch_size=len(y), sync_dist=True)
+        loaders = self.trainer.test_loop._combined_loader
+        assert loaders is not None
+        # DDP pads the last batches with repeats, which must not count.
+        left = real_examples(loaders.flattened[dataloader_idx]) - self._tested[dataloader_idx]
+        self._tested[dataloader_idx] += len(y)
+        right = 1 - voter_loss(margins_of(self(x), y), "hard")[: int(max(0, min(len(y), left)))]
+        self.log("test/accuracy", right.mean().nan_to_num(), batch_size=len(right), sync_dist=True)
 
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         return self(batch if isinstance(batch, Tensor) else batch[0])

@@ -1,2 +1,5 @@
-digits: 1v7
 radius: 0.1
+risks: [averaged, worst_case]
+epochs: 120
+draws: 50000
+test_examples: 1000

@@ -43,7 +43,7 @@ def resumable(kill=None, folder=".", workers=0):
 
 
 def on_two_ranks():
-    data = toys.PacBayesDataModule(toys.blobs(700), toys.blobs(250, seed=1), 451)
+    data = toys.PacBayesDataModule(toys.blobs(700), toys.blobs(251, seed=1), 451)
     options = {"devices": 2, "strategy": "ddp"}
     prior = toys.fitted(toys.new_prior(toys.network(2, nn.BatchNorm1d(8))), data, **options)
     posterior = toys.fitted(PosteriorModule(prior), data, callbacks=BoundLogger(), **options)
@@ -53,7 +53,9 @@ def on_two_ranks():
         certify(posterior, data, draws=900, **settings).save(f"{name}{rank}.json")
         with open(f"{name}{rank}.txt", "w") as file:
             file.write(repr(evaluate_vote(posterior, data, **settings)))
-    torch.distributed.barrier()
+    (tested,) = toys.trainer(**options).test(posterior, data, verbose=False)
+    x, y = data.test_set.tensors
+    assert abs(tested["test/accuracy"] - (posterior(x).argmax(1) == y).float().mean()) < 1e-6
 
 
 if __name__ == "__main__":

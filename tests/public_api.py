@@ -1,0 +1,118 @@
+"""The public API, as a reference and as a pin. `make api` writes both."""
+
+import inspect
+import json
+import re
+from itertools import groupby
+from pathlib import Path
+
+import lightning_robust
+
+ROOT = Path(__file__).parents[1]
+REFERENCE, PIN = ROOT / "docs" / "api.md", ROOT / "tests" / "fixtures" / "api.json"
+SECTIONS = {
+    "threat": "Threat",
+    "attacks": "Attacks",
+    "callbacks": "Callbacks",
+    "metrics": "Metrics",
+    "data": "Data",
+    "modules": "Modules",
+    "stochastic": "Certified training",
+    "neighbors": "Neighbours",
+    "workflows": "Workflows",
+    "results": "Results",
+    "bounds": "Bounds",
+    "tracking": "Tracking",
+    "plots": "Plots",
+}
+
+
+def members(cls):
+    """What our own classes define, less the hooks that Lightning and torchmetrics call."""
+    ours = [base for base in cls.__mro__ if base.__module__.startswith("lightning_robust")]
+    inherited = {name for base in cls.__mro__ if base not in ours for name in vars(base)}
+    inherited -= {"forward", "update", "plot", "load_from_checkpoint"}
+    found = {name: value for base in reversed(ours) for name, value in vars(base).items()}
+    return {
+        name: getattr(cls, name)
+        for name, value in found.items()
+        if (name == "__call__" or name[0] != "_") and name not in inherited
+        if inspect.isroutine(value) or isinstance(value, property)
+    }
+
+
+def signature(value):
+    """The parameters as they are written, without annotations."""
+    if isinstance(value, property):
+        return []
+    words = []
+    for parameter in inspect.signature(value).parameters.values():
+        if parameter.kind is parameter.KEYWORD_ONLY and not any(w[0] == "*" for w in words):
+            words.append("*")
+        if parameter.name != "self":
+            words.append(str(parameter.replace(annotation=parameter.empty)))
+    return words
+
+
+def surface():
+    """By public name, its parameters without their annotations."""
+    names = {}
+    for name in lightning_robust.__all__:
+        names[name] = signature(value := getattr(lightning_robust, name))
+        if inspect.isclass(value):
+            names |= {f"{name}.{key}": signature(member) for key, member in members(value).items()}
+    return names
+
+
+def markdown(value):
+    """A Google-style docstring, with its sections as lists and its examples as code."""
+    parts = []
+    for block in (inspect.getdoc(value) or "").split("\n\n"):
+        if block.startswith(">>>"):
+            block = f"```pycon\n{block}\n```"
+        elif block.startswith(("Args:", "Attributes:")):
+            entries = re.sub(r"\n {8}", " ", block.partition(":")[2])
+            heading = "Attributes:\n" if block.startswith("Attributes") else ""
+            block = (heading + re.sub(r"\n {4}([*\w]+):", r"\n- `\1`:", entries)).strip()
+        elif block.startswith("Returns:"):
+            block = " ".join(block.split())
+        parts.append(block)
+    return "\n\n".join(parts)
+
+
+def entry(name, value):
+    call = "" if isinstance(value, property) else f"({', '.join(signature(value))})"
+    return f"`{name}{call}`\n\n{markdown(value)}\n"
+
+
+def reference():
+    def section(name):
+        return list(SECTIONS).index(getattr(lightning_robust, name).__module__.split(".")[1])
+
+    lines = [
+        "# API reference\n",
+        "Import each name from `lightning_robust`. `make api` writes this page.\n",
+    ]
+    for index, names in groupby(sorted(lightning_robust.__all__, key=section), section):
+        lines.append(f"## {list(SECTIONS.values())[index]}\n")
+        for name in names:
+            lines += [f"### {name}\n", entry(name, value := getattr(lightning_robust, name))]
+            for key, member in members(value).items() if inspect.isclass(value) else ():
+                shown = key in vars(value) or key not in documented(value)
+                if member.__doc__ and shown:
+                    lines.append(entry(f"{name}.{key}", member))
+    return "\n".join(lines)
+
+
+def documented(cls):
+    """The members that a public base class already shows."""
+    bases = [base for base in cls.__mro__[1:] if base.__name__ in lightning_robust.__all__]
+    return {name for base in bases for name in members(base)}
+
+
+if __name__ == "__main__":
+    REFERENCE.write_text(reference())
+    # A released entry is never rewritten.
+    pinned = json.loads(PIN.read_text()) if PIN.exists() else {}
+    rows = (f"{json.dumps(k)}: {json.dumps(v)}" for k, v in sorted((surface() | pinned).items()))
+    PIN.write_text("{\n" + ",\n".join(rows) + "\n}\n")
