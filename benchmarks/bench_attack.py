@@ -11,8 +11,7 @@ from harness import Job, Outcome, Row, speedup
 from torch import nn
 from torch.utils.data import DataLoader, Subset
 
-from lightning_robust import PGD, AdversarialTraining, AttackCallback, Threat
-from lightning_robust.data.mnist import load_mnist
+from lightning_robust import PGD, AdversarialTraining, AttackCallback, Threat, load_mnist
 
 sys.path.append(str(Path(__file__).parents[1] / "recipes"))
 from adversarial_training import Classifier

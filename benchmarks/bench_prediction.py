@@ -8,8 +8,7 @@ from harness import Job, Outcome, Row, within
 from scipy.spatial import KDTree
 from sklearn.neighbors import KNeighborsClassifier
 
-from lightning_robust import KNNModule
-from lightning_robust.data.mnist import load_mnist
+from lightning_robust import KNNModule, load_mnist
 
 K = 5
 SIZES = {2: (200_000, 200_000), 25: (50_000, 10_000), 784: (60_000, 10_000)}

@@ -12,8 +12,7 @@ from sklearn.datasets import make_moons
 from sklearn.metrics import euclidean_distances
 from tqdm import tqdm
 
-from lightning_robust import Threat, prune
-from lightning_robust.data.mnist import load_mnist
+from lightning_robust import Threat, load_mnist, prune
 from lightning_robust.neighbors.conflicts.graph import conflict_graph
 from lightning_robust.neighbors.conflicts.matching import maximum_matching
 

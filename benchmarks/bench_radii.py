@@ -10,8 +10,7 @@ from scipy.optimize import linprog, nnls
 from sklearn.datasets import load_svmlight_file
 from sklearn.preprocessing import MinMaxScaler
 
-from lightning_robust import KNNModule
-from lightning_robust.data.mnist import load_mnist
+from lightning_robust import KNNModule, load_mnist
 
 
 def table(job, name):

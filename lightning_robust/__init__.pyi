@@ -30,6 +30,7 @@ from .plots.regions import plot_regions as plot_regions
 from .results.certificate import Certificate as Certificate
 from .results.pruning import Pruning as Pruning
 from .results.radii import Radii as Radii
+from .results.vote_risks import VoteRisks as VoteRisks
 from .stochastic.interval_training import IntervalTraining as IntervalTraining
 from .threat import Threat as Threat
 from .tracking.logger import mlflow_logger as mlflow_logger
@@ -40,6 +41,7 @@ from .workflows.certify import certify as certify
 from .workflows.certify import certify_network as certify_network
 from .workflows.certify import finite_vote_bound as finite_vote_bound
 from .workflows.evaluate import evaluate_vote as evaluate_vote
+from .workflows.fit_and_certify import CertifiedRun as CertifiedRun
 from .workflows.fit_and_certify import fit_and_certify as fit_and_certify
 from .workflows.runs import load_results as load_results
 from .workflows.runs import load_run as load_run

@@ -7,9 +7,15 @@ from _networks import small_cnn
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Subset
 
-from lightning_robust import PGD, AdversarialTraining, AttackCallback, Threat, mlflow_logger
+from lightning_robust import (
+    PGD,
+    AdversarialTraining,
+    AttackCallback,
+    Threat,
+    load_mnist,
+    mlflow_logger,
+)
 from lightning_robust.data.fingerprint import fingerprint
-from lightning_robust.data.mnist import load_mnist
 from lightning_robust.tracking.context import log_context
 
 

@@ -9,7 +9,7 @@ from _cli import run
 from sklearn.datasets import load_digits
 from torch import nn
 
-from lightning_robust.workflows.audit_embeddings import audit_embeddings
+from lightning_robust import audit_embeddings
 
 
 def main(

@@ -7,9 +7,12 @@ from itertools import groupby
 from pathlib import Path
 
 import lightning_robust
+from lightning_robust.metrics import functional
 
 ROOT = Path(__file__).parents[1]
 REFERENCE, PIN = ROOT / "docs" / "api.md", ROOT / "tests" / "fixtures" / "api.json"
+PUBLIC = {name: getattr(lightning_robust, name) for name in lightning_robust.__all__}
+PUBLIC |= {f"metrics.functional.{name}": getattr(functional, name) for name in functional.__all__}
 SECTIONS = {
     "threat": "Threat",
     "attacks": "Attacks",
@@ -57,8 +60,8 @@ def signature(value):
 def surface():
     """By public name, its parameters without their annotations."""
     names = {}
-    for name in lightning_robust.__all__:
-        names[name] = signature(value := getattr(lightning_robust, name))
+    for name, value in PUBLIC.items():
+        names[name] = signature(value)
         if inspect.isclass(value):
             names |= {f"{name}.{key}": signature(member) for key, member in members(value).items()}
     return names
@@ -87,27 +90,27 @@ def entry(name, value):
 
 def reference():
     def section(name):
-        return list(SECTIONS).index(getattr(lightning_robust, name).__module__.split(".")[1])
+        return list(SECTIONS).index(PUBLIC[name].__module__.split(".")[1])
 
     lines = [
         "# API reference\n",
         "Import each name from `lightning_robust`. `make api` writes this page.\n",
     ]
-    for index, names in groupby(sorted(lightning_robust.__all__, key=section), section):
+    for index, names in groupby(sorted(PUBLIC, key=section), section):
         lines.append(f"## {list(SECTIONS.values())[index]}\n")
         for name in names:
-            lines += [f"### {name}\n", entry(name, value := getattr(lightning_robust, name))]
+            lines += [f"### {name}\n", entry(name, value := PUBLIC[name])]
             for key, member in members(value).items() if inspect.isclass(value) else ():
-                shown = key in vars(value) or key not in documented(value)
-                if member.__doc__ and shown:
+                if member.__doc__ and key not in documented(value):
                     lines.append(entry(f"{name}.{key}", member))
     return "\n".join(lines)
 
 
 def documented(cls):
-    """The members that a public base class already shows."""
-    bases = [base for base in cls.__mro__[1:] if base.__name__ in lightning_robust.__all__]
-    return {name for base in bases for name in members(base)}
+    """The inherited members that a public base class, or PGD for the attacks, already shows."""
+    bases = [base for base in cls.__mro__[1:] if base.__name__ in PUBLIC]
+    shown = {name for base in bases for name in members(base)} - vars(cls).keys()
+    return shown if cls is PUBLIC["PGD"] else shown | {"__call__"}
 
 
 if __name__ == "__main__":

@@ -30,6 +30,12 @@ def test_the_page_on_pruning_runs():
     assert run_snippets("docs/pruning.md")["pruning"].exact
 
 
+def test_the_page_on_neighbours_runs():
+    names = run_snippets("docs/neighbors.md")
+    assert 0.8 < names["at_least"] <= names["at_most"]
+    assert names["model"].predict([[0.1, 0], [1, 0.9]]).tolist() == [0, 1]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())

@@ -67,10 +67,10 @@ class Attack(ABC):
         `seed` replaces the attack's own. `ids`, int64 of shape (N,), name the examples for their
         random numbers; the default is a hash of each example's values.
         """
-        found = self.search(net, x, y, seed=seed, ids=ids)
-        return self.scatter(x, found, 1, seed=seed, ids=ids)[:, 0]
+        found = self._before_noise(net, x, y, seed=seed, ids=ids)
+        return self._with_noise(x, found, 1, seed=seed, ids=ids)[:, 0]
 
-    def search(
+    def _before_noise(
         self, net: Net, x: Tensor, y: Tensor, *, seed: int | None = None, ids: Tensor | None = None
     ) -> Tensor:
         """The attack before its noise."""
@@ -83,7 +83,7 @@ class Attack(ABC):
             found = self._search(target, ball, self._draws(x, seed, ids))
             return ball.project(found.detach().reshape(len(x), -1)).reshape(x.shape)
 
-    def scatter(
+    def _with_noise(
         self,
         x: Tensor,
         found: Tensor,
@@ -92,7 +92,7 @@ class Attack(ABC):
         seed: int | None = None,
         ids: Tensor | None = None,
     ) -> Tensor:
-        """(N, n, ...): n independent noisy copies of each point that `search` found around x."""
+        """(N, n, ...): n independent noisy copies of each point that the attack found around x."""
         if check_count("n", n) * found.numel() > MAX_SCATTERED_VALUES:
             raise ValueError(
                 f"{n} perturbations of {len(x)} inputs are more than {MAX_SCATTERED_VALUES:,} "
@@ -106,7 +106,7 @@ class Attack(ABC):
                 points = ball.shift(points, noise, self.noise)
             return ball.project(points).transpose(0, 1).reshape(len(x), n, *x.shape[1:])
 
-    def with_radius(self, radius: float) -> Self:
+    def _with_radius(self, radius: float) -> Self:
         """A copy of the attack for another radius."""
         other = copy.copy(self)
         other.threat = Threat(self.threat.norm, radius, self.threat.bounds)

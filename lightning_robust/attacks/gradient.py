@@ -34,9 +34,9 @@ class _GradientAttack(Attack):
         self.steps = check_count("steps", steps)
         self.step_size = None if step_size is None else float(step_size)
 
-    def with_radius(self, radius: float) -> Self:
+    def _with_radius(self, radius: float) -> Self:
         """A copy of the attack for another radius, with its step size in proportion."""
-        other = super().with_radius(radius)
+        other = super()._with_radius(radius)
         if self.step_size is not None and self.threat.radius > 0 and radius > 0:
             other.step_size = self.step_size * radius / self.threat.radius
         return other

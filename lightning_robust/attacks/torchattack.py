@@ -76,17 +76,17 @@ class TorchAttack(Attack):
             raise ValueError(f"the attack's eps is {eps:g}, but the radius is {threat.radius:g}.")
         self.options, self._alone = options, False
 
-    def search(
+    def _before_noise(
         self, net: Net, x: Tensor, y: Tensor, *, seed: int | None = None, ids: Tensor | None = None
     ) -> Tensor:
         """The attack before its noise."""
         attack = copy.copy(self)
         attack._alone = ids is not None
-        return Attack.search(attack, net, x, y, seed=seed, ids=ids)
+        return Attack._before_noise(attack, net, x, y, seed=seed, ids=ids)
 
-    def with_radius(self, radius: float) -> Self:
+    def _with_radius(self, radius: float) -> Self:
         """A copy of the attack for another radius, with its step size in proportion."""
-        other = super().with_radius(radius)
+        other = super()._with_radius(radius)
         if "alpha" in self.options and self.threat.radius > 0:
             other.options = self.options | {
                 "alpha": self.options["alpha"] * (radius / self.threat.radius)

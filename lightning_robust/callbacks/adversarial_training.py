@@ -117,7 +117,7 @@ class AdversarialTraining(AttackingCallback):
         random = np.random.default_rng([abs(self.attack.seed), epoch, done])
         clean = math.floor(self.clean_share * len(x) + random.random())
         rows = torch.from_numpy(np.sort(random.permutation(len(x))[clean:])).to(x.device)
-        attack, seed = self.attack.with_radius(self._radius), int(random.integers(2**63))
+        attack, seed = self.attack._with_radius(self._radius), int(random.integers(2**63))
         with self._network(trainer, module, batch, x) as net:
             part = net.on_rows(rows) if isinstance(net, BatchNet) else net
             found = attack(part, x[rows], y[rows], seed=seed)

@@ -17,7 +17,7 @@ from lightning_robust.callbacks.attacking import AttackingCallback, Forward, ove
 from lightning_robust.callbacks.batches import Key, select_rows, unpack
 from lightning_robust.callbacks.tally import UNNAMED, Tally, sum_over_ranks
 from lightning_robust.callbacks.verdicts import Prover, by_attack, by_geometry, check_batch
-from lightning_robust.modules.shards import real_examples
+from lightning_robust.modules.shards import evaluation_loaders, real_examples
 from lightning_robust.threat import Threat
 
 # What MLflow keeps of a key. Lightning would drop other characters without a word.
@@ -139,7 +139,7 @@ class AttackCallback(AttackingCallback):
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._tallies is None:
             return
-        stage, several = "test" if trainer.testing else "val", len(_loaders(trainer)) > 1
+        stage, several = "test" if trainer.testing else "val", len(evaluation_loaders(trainer)) > 1
         for index, tally in sum_over_ranks(self._tallies, trainer.world_size).items():
             suffix = reports.suffix_of(index) if several else ""
             reports.log_shares(trainer, pl_module, stage, suffix, tally)
@@ -175,7 +175,7 @@ class AttackCallback(AttackingCallback):
         if self.max_examples is not None:
             quota = len(range(trainer.global_rank, self.max_examples, trainer.world_size))
         if trainer.world_size > 1:
-            quota = min(quota, real_examples(_loaders(trainer)[dataloader_idx]))
+            quota = min(quota, real_examples(evaluation_loaders(trainer)[dataloader_idx]))
         return quota
 
     def _trace(self, module: Any) -> Prover | None:
@@ -212,10 +212,3 @@ def _require_validation_step(trainer: Any, module: Any) -> None:
     if has_loader or not overrides(module, "test_step"):
         raise ValueError(problem)
     warnings.warn(problem, stacklevel=2)  # The callback is here for a later test.
-
-
-def _loaders(trainer: Any) -> list[Any]:
-    loop = (
-        trainer.fit_loop.epoch_loop.val_loop if trainer.state.fn == "fit" else trainer._active_loop
-    )
-    return loop._combined_loader.flattened

@@ -1,5 +1,7 @@
 """ω: the distribution of perturbations that the averaged risks are about."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -52,8 +54,9 @@ class Perturbations:
         seed = derive_seed("perturbations", split, self.seed, self.attack.seed)
         size = len(x) if type(self.attack) in _PER_EXAMPLE else 1
         batches = zip(x.split(size), y.split(size), ids.split(size), strict=True)
-        found = [self.attack.search(self._network, a, b, seed=seed, ids=i) for a, b, i in batches]
-        return self.attack.scatter(x, torch.cat(found), self.n, seed=seed, ids=ids)
+        search = partial(self.attack._before_noise, self._network, seed=seed)
+        found = [search(inputs, labels, ids=names) for inputs, labels, names in batches]
+        return self.attack._with_noise(x, torch.cat(found), self.n, seed=seed, ids=ids)
 
 
 def chunk_size(x: Tensor, n: int = 1) -> int:

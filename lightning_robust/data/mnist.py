@@ -4,7 +4,6 @@ import gzip
 import hashlib
 import os
 import struct
-import tempfile
 import urllib.request
 import zlib
 from collections.abc import Sequence
@@ -17,6 +16,7 @@ from torch.utils.data import TensorDataset
 from tqdm.auto import tqdm
 
 from lightning_robust.data.idx import read_idx
+from lightning_robust.results.files import replacing
 
 _FILES = (
     "train-images-idx3-ubyte",
@@ -143,10 +143,8 @@ def _download(url: str, target: Path, checksum: str) -> None:
         raise OSError(f"cannot download {url}: {error}. {advice}") from error
     if _md5(content) != checksum:
         raise OSError(f"{url} has the wrong checksum. {advice}")
-    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-        partial = Path(scratch, target.name)
+    with replacing(target) as partial:
         partial.write_bytes(content)
-        partial.replace(target)
 
 
 def _md5(content: bytes) -> str:

@@ -146,7 +146,7 @@ class _EpochSampler(DistributedSampler):
         trainer = data._running_trainer()
         ranks, rank = (trainer.world_size, trainer.global_rank) if trainer else (1, 0)
         super().__init__(batches, ranks, rank, seed=data.seed)
-        self._progress = trainer and trainer.fit_loop.epoch_progress
+        self._progress: Any = trainer.fit_loop.epoch_progress if trainer else None
 
     def __iter__(self) -> Iterator[tuple[int, int]]:
         # On resuming, workers fetch their first batches before Lightning calls set_epoch.

@@ -7,6 +7,15 @@ from torch import Tensor
 
 from lightning_robust.attacks.checks import check_labels
 
+__all__ = [
+    "adversarial_accuracy",
+    "astuteness",
+    "astuteness_curve",
+    "averaged_max_risk",
+    "averaged_risk",
+    "mean_robust_radius",
+]
+
 
 def astuteness(radii: Tensor, radius: float) -> Tensor:
     """The share of robust radii above `radius`. Balls are closed, so an equal one fails.

@@ -1,13 +1,14 @@
 """Checkpoints that name their format and kind, and load without running code."""
 
 import pickle
-import tempfile
 from pathlib import Path
 from typing import IO, Any, Self
 
 import pytorch_lightning as pl
 import torch
 from lightning_fabric.utilities.cloud_io import get_filesystem
+
+from lightning_robust.results.files import replacing
 
 FORMAT = 1
 _STAMP = "lightning_robust"
@@ -51,17 +52,13 @@ class CheckpointedModule(pl.LightningModule):
             self.CHECKPOINT_HYPER_PARAMS_KEY: dict(self.hparams),
         }
         self.on_save_checkpoint(checkpoint)
-        path = Path(path)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            partial = Path(scratch, path.name)
+        with replacing(path) as partial:
             torch.save(checkpoint, partial)
             if code := torch.serialization.get_unsafe_globals_in_checkpoint(partial):
                 raise ValueError(
                     f"the checkpoint would not load, since it holds {', '.join(sorted(code))}. "
                     "Keep only tensors and plain values in the hyperparameters."
                 )
-            partial.replace(path)
 
 
 def checkpoint_kind(source: str | Path | IO[bytes]) -> str:

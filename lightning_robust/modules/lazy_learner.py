@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_robust.modules.accuracy import CleanAccuracy
 from lightning_robust.modules.checkpoints import CheckpointedModule
-from lightning_robust.modules.shards import gather_examples, real_examples
+from lightning_robust.modules.shards import gather_examples
 from lightning_robust.neighbors.arrays import as_labels, as_points
 
 
@@ -21,7 +22,7 @@ class LazyLearner(CheckpointedModule):
         self._placeholder = nn.Parameter(torch.zeros(()))
         self._batches: list[tuple[np.ndarray, np.ndarray]] | None = None
         self._fitted_batches = 0
-        self._counts: dict[int, np.ndarray] = {}  # per loader: right, real, seen
+        self._accuracy = CleanAccuracy()
 
     def fit(self, x: Any, y: Any) -> Any:
         raise NotImplementedError
@@ -54,23 +55,23 @@ class LazyLearner(CheckpointedModule):
 
     def on_validation_start(self) -> None:
         self._fit_collected()
-        self._counts.clear()
+        self._accuracy = CleanAccuracy()
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         if not self.trainer.sanity_checking:
-            self._count(self.trainer.val_dataloaders, dataloader_idx, batch)
+            self._count(dataloader_idx, batch)
 
     def on_validation_epoch_end(self) -> None:
-        self._log_accuracy("val")
+        self._accuracy.log(self, "val")
 
     def on_test_start(self) -> None:
-        self._counts.clear()
+        self._accuracy = CleanAccuracy()
 
     def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self._count(self.trainer.test_dataloaders, dataloader_idx, batch)
+        self._count(dataloader_idx, batch)
 
     def on_test_epoch_end(self) -> None:
-        self._log_accuracy("test")
+        self._accuracy.log(self, "test")
 
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
         if isinstance(batch, Mapping):
@@ -83,25 +84,10 @@ class LazyLearner(CheckpointedModule):
             self.fit(*gather_examples(x, y, self.trainer.train_dataloader))
             self._fitted_batches = len(self._batches)
 
-    def _count(self, loaders: Any, which: int, batch: Any) -> None:
+    def _count(self, loader: int, batch: Any) -> None:
         x, y = _split(batch)
         right = self.predict(x).cpu().numpy() == as_labels(y, len(x))
-        if isinstance(loaders, Mapping):
-            loaders = list(loaders.values())
-        loader = loaders[which] if isinstance(loaders, list | tuple) else loaders
-        counts = self._counts.setdefault(which, np.zeros(3))
-        real = int(np.clip(real_examples(loader) - counts[2], 0, len(right)))
-        counts += (right[:real].sum(), real, len(right))
-
-    def _log_accuracy(self, stage: str) -> None:
-        # Counted here, since Lightning's mean over ranks rounds the mean batch size down.
-        for which, counts in self._counts.items():
-            local = torch.tensor(counts, device=self.device, dtype=torch.int64)
-            right, real, _ = self.trainer.strategy.reduce(local, reduce_op="sum").tolist()
-            suffix = f"/dataloader_idx_{which}" if len(self._counts) > 1 else ""
-            self.log(
-                f"{stage}/accuracy{suffix}", right / real, sync_dist=True, add_dataloader_idx=False
-            )
+        self._accuracy.add(self.trainer, loader, right)
 
 
 def _split(batch: Any) -> tuple[Any, Any]:

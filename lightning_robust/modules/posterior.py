@@ -212,7 +212,7 @@ def resolve_attack(
 ) -> tuple[Attack | None, Threat | None]:
     """Fill in each from the other."""
     if attack is None:
-        return threat and paper_attack(threat), threat
+        return paper_attack(threat) if threat else None, threat
     check_attack(attack)
     if threat not in (None, attack.threat):
         raise ValueError(f"the attack is for {attack.threat}, but threat= is {threat}.")

@@ -79,7 +79,7 @@ class PriorModule(StageModule):
         # The picked prior is kept apart, so that training never continues from a choice made on S.
         self.picked = self.gaussian.clone(trainable=False)
         self._defense = as_defense(defense)
-        self._threat = self._defense and self._defense.threat
+        self._threat = self._defense.threat if self._defense else None
         if isinstance(self._defense, IntervalTraining):
             Margins(self.gaussian.net, self._threat)  # Refuses an unsupported network at once.
         # Layers that the user put in eval mode stay there, unless the whole network was.

@@ -1,7 +1,6 @@
 """What the two stages of PAC-Bayes training share."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import asdict
@@ -16,9 +15,9 @@ from lightning_robust.attacks.spec import attack_from_dict, attack_to_dict
 from lightning_robust.certification.perturbations import check_attack
 from lightning_robust.certification.validation import check_network
 from lightning_robust.data.pac_bayes import Batches, PacBayesDataModule
+from lightning_robust.modules.accuracy import CleanAccuracy
 from lightning_robust.modules.checkpoints import CheckpointedModule
 from lightning_robust.modules.ledger import Ledger
-from lightning_robust.modules.shards import real_examples
 from lightning_robust.stochastic.gaussian import GaussianNetwork
 from lightning_robust.stochastic.interval_training import IntervalTraining
 from lightning_robust.stochastic.seeds import derive_seed, seeded
@@ -102,17 +101,15 @@ class StageModule(CheckpointedModule):
         """Nothing but a step for callbacks to hook on to."""
 
     def on_test_start(self) -> None:
-        self._tested: Counter[int] = Counter()
+        self._accuracy = CleanAccuracy()
 
     def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         x, y = batch
-        loaders = self.trainer.test_loop._combined_loader
-        assert loaders is not None
-        # DDP pads the last batches with repeats, which must not count.
-        left = real_examples(loaders.flattened[dataloader_idx]) - self._tested[dataloader_idx]
-        self._tested[dataloader_idx] += len(y)
-        right = 1 - voter_loss(margins_of(self(x), y), "hard")[: int(max(0, min(len(y), left)))]
-        self.log("test/accuracy", right.mean().nan_to_num(), batch_size=len(right), sync_dist=True)
+        right = voter_loss(margins_of(self(x), y), "hard") == 0
+        self._accuracy.add(self.trainer, dataloader_idx, right.cpu().numpy())
+
+    def on_test_epoch_end(self) -> None:
+        self._accuracy.log(self, "test")
 
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         return self(batch if isinstance(batch, Tensor) else batch[0])
@@ -184,6 +181,6 @@ def as_defense(value: Defense | Threat | dict[str, Any] | None) -> Defense | Non
 
 def defense_to_dict(defense: Defense | None) -> dict[str, Any] | None:
     if not isinstance(defense, IntervalTraining):
-        return defense and attack_to_dict(defense)
+        return None if defense is None else attack_to_dict(defense)
     options = {key: float(value) for key, value in asdict(defense).items() if key != "threat"}
     return {"name": IntervalTraining.__name__, "threat": threat_to_dict(defense.threat), **options}

@@ -1,11 +1,11 @@
 """A bound on a classifier's risk, with what it rests on."""
 
 import json
-import tempfile
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from lightning_robust.results.files import replacing
 from lightning_robust.results.wording import assumptions, describe
 from lightning_robust.threat import Threat
 
@@ -89,12 +89,8 @@ class Certificate:
 
     def save(self, path: str | Path) -> None:
         """Write versioned JSON. The file is replaced whole or not at all."""
-        path = Path(path)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            partial = Path(scratch, path.name)
+        with replacing(path) as partial:
             partial.write_text(self.to_json(), encoding="utf-8")
-            partial.replace(path)
 
     @classmethod
     def load(cls, path: str | Path) -> Self:

@@ -71,12 +71,13 @@ class IntervalNetwork(nn.Module):
         if not torch.allclose(traced, real, rtol=1e-3, atol=1e-3 * scale + 1e-5, equal_nan=True):
             raise UnsupportedOperation(
                 "the graph that torch.fx traced gives other logits than the network's forward. "
-                "Look for randomness, isinstance() on a tensor, or weights read through parameters()."
+                "Look for randomness, isinstance() on a tensor, or weights that are read through "
+                "parameters()."
             )
         self._checked = len(x) > 0
 
     def _propagate(self, inputs: Interval, y: Tensor) -> Tensor:
-        last = self.graph.output_node().args[0]
+        last: Any = self.graph.output_node().args[0]
         values: dict[Any, Any] = {}
         # Half precision would round the bounds by more than a margin is worth.
         with torch.autocast(y.device.type, enabled=False):

@@ -16,11 +16,11 @@ from lightning_robust.bounds.theorems import check_delta
 from lightning_robust.callbacks.bound_logger import BoundLogger
 from lightning_robust.certification.monte_carlo import plan_blocks
 from lightning_robust.certification.pac_bayes import check_risk
-from lightning_robust.certification.perturbations import Perturbations
+from lightning_robust.certification.perturbations import Perturbations, paper_attack
 from lightning_robust.certification.validation import check_network
 from lightning_robust.data.fingerprint import fingerprint
 from lightning_robust.data.pac_bayes import PacBayesDataModule
-from lightning_robust.modules.posterior import PosteriorModule, resolve_attack
+from lightning_robust.modules.posterior import PosteriorModule
 from lightning_robust.modules.prior import PriorModule
 from lightning_robust.results.certificate import Certificate
 from lightning_robust.results.vote_risks import VoteRisks
@@ -124,8 +124,8 @@ def fit_and_certify(
     check_risk(risk)
     check_delta(delta)
     check_count("posterior_epochs", posterior_epochs, least=0)
-    attack, _ = resolve_attack(attack, threat)
-    options = {"enable_checkpointing": False, "enable_model_summary": False}
+    attack = paper_attack(threat) if attack is None else attack
+    options: dict[str, Any] = {"enable_checkpointing": False, "enable_model_summary": False}
     options |= trainer_kwargs or {}
     if clash := {"max_epochs", "logger"} & options.keys():
         raise ValueError(
@@ -142,8 +142,8 @@ def fit_and_certify(
         check_count("prior_epochs", prior_epochs)
 
     def new_posterior(variance: float | None, data_free: bool = data_free) -> PosteriorModule:
-        settings = {"objective": risk, "attack": attack, "delta": delta, "seed": seed}
-        settings |= posterior_kwargs or {}
+        settings: dict[str, Any] = {"objective": risk, "attack": attack, "threat": threat}
+        settings |= {"delta": delta, "seed": seed, **(posterior_kwargs or {})}
         return PosteriorModule(prior, variance=variance, data_free=data_free, **settings)
 
     # Whatever a later step would refuse is refused now, before any training.
@@ -162,7 +162,7 @@ def fit_and_certify(
         callbacks = options.get("callbacks") or []
         callbacks = [callbacks] if isinstance(callbacks, pl.Callback) else list(callbacks)
         callbacks += [BoundLogger()] if isinstance(module, PosteriorModule) else []
-        settings = options | {"callbacks": callbacks}
+        settings: dict[str, Any] = options | {"callbacks": callbacks}
         trainer = pl.Trainer(max_epochs=epochs, logger=logger or False, **settings)
         trainer.fit(module, data)
         return trainer
@@ -188,7 +188,7 @@ def fit_and_certify(
         posterior.to(trainer.strategy.root_device)
         with best_effort("the checkpoint"):
             log_model(run_logger, posterior)
-        shared = {"n": n, "seed": seed, "logger": run_logger}
+        shared: dict[str, Any] = {"n": n, "seed": seed, "logger": run_logger}
         shared["progress"] = options.get("enable_progress_bar", True)
         certificate = certify(posterior, data, attack, delta, risk=risk, draws=draws, **shared)
         test_risks = None

@@ -95,7 +95,7 @@ def test_no_sampled_or_attacked_point_leaves_the_intervals(layers, head, norm, b
     proved = intervals.margins(x, y, threat)
     assert net.training
     net.eval()
-    points = [PGD(threat, steps=8)(net, x, y), *Uniform(threat).scatter(x, x, 8).unbind(1)]
+    points = [PGD(threat, steps=8)(net, x, y), *Uniform(threat)._with_noise(x, x, 8).unbind(1)]
     for point in points:
         assert (margins_of(net(point), y) >= proved - 1e-9).all()
     at_zero = intervals.margins(x, y, Threat(norm, 0, box))

@@ -113,7 +113,9 @@ def test_each_model_is_a_nested_run_that_reloads(full):
     x = torch.tensor(scaled(report, frame[FEATURES]))
     kernel = load_run(report.summary.run_id["kernel, pruned"], store)
     assert torch.equal(kernel(x), report.models["kernel, pruned"](x))
-    net = nn.Sequential(nn.BatchNorm1d(2, affine=False), nn.Linear(2, 64), nn.ReLU(), nn.Linear(64, 2))
+    net = nn.Sequential(
+        nn.BatchNorm1d(2, affine=False), nn.Linear(2, 64), nn.ReLU(), nn.Linear(64, 2)
+    )
     network = load_run(report.summary.run_id["network"], store, net=net).prior_network()
     assert torch.equal(network.double()(x), report.models["network"](x))
 
