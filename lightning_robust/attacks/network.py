@@ -85,6 +85,9 @@ class Target:
         return replace(self, y=self.y[rows], rows=self.rows[rows])
 
     def logits(self, points: Tensor) -> Tensor:
+        if len(points) == 1:  # Attacks drop examples, and a network's squeeze() breaks on the last.
+            logits = self[self.rows.new_zeros(2)].logits(torch.cat([points, points]))
+            return logits[:1] if isinstance(logits, Tensor) else logits
         # A copy, since a network may work on its input in place.
         x = points.to(self.dtype, copy=True).reshape(-1, *self.shape)
         args = (x, self.rows) if isinstance(self.net, BatchNet) else (x,)

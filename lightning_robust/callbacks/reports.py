@@ -21,12 +21,11 @@ def log_shares(trainer: Any, module: Any, stage: str, suffix: str, tally: Tally)
     # logs the same key in another way. So ours go under a hook in which nobody logs results.
     hook = module._current_fx_name
     own_hook = hook.replace("_end", "_start")
-    # Our own non-parametric modules mean the same by it, and this count is exact under DDP.
     theirs = {
         metric.meta.name
         + ("" if metric.meta.dataloader_idx is None else suffix_of(metric.meta.dataloader_idx))
         for metric in trainer._results.values()
-        if metric.meta.fx != own_hook and not tally.radii
+        if metric.meta.fx != own_hook
     }
     module._current_fx_name = own_hook
     try:

@@ -1,7 +1,7 @@
 """A user's table as numeric features and class indices, with every treatment stated."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -69,13 +69,14 @@ def _interpret(
     columns = _filled_columns(frame, notes)
     label = _column(columns, label)
     labels = columns.pop(label)
-    for name in {_column(columns, name) for name in ignore}:
-        del columns[name]
+    every = {str(name).strip() for name in frame} - {label} | columns.keys()
+    for name in ignore:
+        columns.pop(_column(sorted(every), name), None)
     if decimal is None and _has_decimal_commas(columns):
         decimal = ","
         notes.append("Commas in numbers were read as decimal marks.")
     features = _features(columns, decimal or ".", notes)
-    labels = _label_names(labels)
+    labels = _label_names(labels, notes)
 
     absent = {name: v.isna() for name, v in (*features.items(), (label, labels)) if v.hasnans}
     keep = np.ones(len(labels), dtype=bool)
@@ -120,7 +121,7 @@ def _filled_columns(frame: pd.DataFrame, notes: list[str]) -> dict[str, pd.Serie
     return columns
 
 
-def _column(columns: dict[str, pd.Series], wanted: str) -> str:
+def _column(columns: Collection[str], wanted: str) -> str:
     if wanted in columns:
         return wanted
     matches = [name for name in columns if plain_name(name) == plain_name(wanted)]
@@ -192,11 +193,14 @@ def _counts_rows(numbers: pd.Series) -> bool:
     return numbers.is_unique and bool((numbers % 1 == 0).all())
 
 
-def _label_names(cells: pd.Series) -> pd.Series:
+def _label_names(cells: pd.Series, notes: list[str]) -> pd.Series:
     """Labels as text, with NaN where missing. Among numbers, 1, 1.0 and +1 are one class."""
     text = cells.astype("string").fillna("").str.normalize("NFC")
     numbers = pd.to_numeric(text.mask(text.str.lower().isin(_MISSING)), errors="coerce")
     if numbers.notna().any() and (numbers.notna() | text.str.lower().isin(_MISSING)).all():
+        for spellings in text.groupby(numbers).unique():
+            if len(spellings) > 1:
+                notes.append(f"The labels {_listed(spellings)} are one number, and so one class.")
         return numbers.astype("string").str.removesuffix(".0")
     return text.mask(text == "")
 

@@ -22,7 +22,7 @@ MAX_CELLS = 100_000_000
 _SEPARATORS = (",", "\t", ";", "|", " ")
 _HEADER_WITHIN = 100  # Rows, since titles and comments may stand above it.
 _LONGEST_LINE = 2**22
-_LIBSVM_LINE = re.compile(rb"[-+.\deE]+(\s+\d+:\S+)+\s*(#.*)?")
+_LIBSVM_LINE = re.compile(rb"[-+.\deE]+(\s+\d+:\S+)+\s*(#.*)?\s*")
 _NPZ_FEATURES = ("x", "data", "features", "embeddings", "arr_0")
 _NPZ_LABELS = ("y", "label", "labels", "target", "arr_1")
 
@@ -120,14 +120,14 @@ def _find_header(file: IO[str], label: str) -> tuple[int, str, list[str]]:
     # Spaces come last, since a title may have the label among its words.
     for separators in (_SEPARATORS[:-1], _SEPARATORS[-1:]):
         found = [
-            (above, -len(names), separator, names)
+            (names[0].startswith("# "), above, -len(names), separator, names)
             for separator in separators
             for above, names in enumerate(_rows(head, separator))
             if sum(bool(name.strip()) for name in names) > 1
             and plain_name(label) in map(plain_name, names)
         ]
         if found:
-            above, _, separator, names = min(found)
+            _, above, _, separator, names = min(found)  # A comment is the header's last resort.
             return above, separator, names
     first = next((line for line in head if line.strip()), None)
     if first is None:

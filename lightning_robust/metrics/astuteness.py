@@ -14,7 +14,8 @@ class Astuteness(ShareMetric):
     """The share of examples whose robust radius is above `radius`.
 
     Update it with `radii.lower` for a lower bound or `radii.upper` for an upper bound, each of
-    shape (N,). Balls are closed, so an equal radius does not count.
+    shape (N,). Balls are closed, so an equal radius does not count. Where such ties occur, as on
+    integer features, the upper bound is `radii.witness_distance`.
 
     Args:
         radius: The threat's radius.

@@ -1,5 +1,6 @@
 """The Trainer's side of a model that learns by remembering its training set."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,9 @@ from lightning_robust.modules.accuracy import CleanAccuracy
 from lightning_robust.modules.checkpoints import CheckpointedModule
 from lightning_robust.modules.shards import gather_examples
 from lightning_robust.neighbors.arrays import as_labels, as_points
+
+_INPUTS = re.compile("x|inputs?|images?|features?|data", re.IGNORECASE)
+_LABELS = re.compile("y|labels?|targets?", re.IGNORECASE)
 
 
 class LazyLearner(CheckpointedModule):
@@ -74,9 +78,7 @@ class LazyLearner(CheckpointedModule):
         self._accuracy.log(self, "test")
 
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
-        if isinstance(batch, Mapping):
-            batch = list(batch.values())
-        return self.predict(batch[0] if isinstance(batch, Sequence) else batch)
+        return self.predict(_inputs(batch))
 
     def _fit_collected(self) -> None:
         if self._batches and len(self._batches) > self._fitted_batches:
@@ -90,12 +92,28 @@ class LazyLearner(CheckpointedModule):
         self._accuracy.add(self.trainer, loader, right)
 
 
+def _inputs(batch: Any) -> Any:
+    if isinstance(batch, Mapping):
+        others = [key for key in batch if not _LABELS.fullmatch(str(key))]
+        return batch[others[0]] if len(others) == 1 else _named(batch, _INPUTS)
+    return batch[0] if isinstance(batch, Sequence) else batch
+
+
 def _split(batch: Any) -> tuple[Any, Any]:
-    if isinstance(batch, Mapping) and len(batch) == 2:
-        batch = list(batch.values())
+    if isinstance(batch, Mapping):
+        return _inputs(batch), _named(batch, _LABELS)
     if not isinstance(batch, Sequence) or len(batch) < 2:
         raise ValueError(
-            "each batch must be (inputs, labels), or a dict of these two in this order, "
-            f"but this {type(batch).__name__} is not."
+            f"each batch must be (inputs, labels) or a dict, but is a {type(batch).__name__}."
         )
     return batch[0], batch[1]
+
+
+def _named(batch: Mapping, pattern: re.Pattern) -> Any:
+    keys = [key for key in batch if pattern.fullmatch(str(key))]
+    if len(keys) != 1:
+        raise ValueError(
+            f"the batch has the keys {list(batch)}, and exactly one must match {pattern.pattern}. "
+            "Rename it, or let the dataset return (x, y)."
+        )
+    return batch[keys[0]]

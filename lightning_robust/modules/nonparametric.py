@@ -19,7 +19,7 @@ from lightning_robust.neighbors.weights import KernelWeights, KNNWeights, Weight
 from lightning_robust.results.pruning import Pruning
 from lightning_robust.results.radii import Radii
 from lightning_robust.threat import Threat, threat_to_dict
-from lightning_robust.tracking.artifacts import log_figure, writes_to_mlflow
+from lightning_robust.tracking.artifacts import log_figure, log_model, writes_to_mlflow
 from lightning_robust.tracking.context import log_context
 from lightning_robust.tracking.status import best_effort
 
@@ -188,6 +188,7 @@ class NonParametricModule(LazyLearner):
         if not writes_to_mlflow(logger):
             return
         log_context(logger, model_kind=type(self).__name__, fingerprint=fingerprint(x, y))
+        log_model(logger, self)
         if x.shape[1] == 2:
             from lightning_robust.plots.regions import plot_regions
 

@@ -15,7 +15,9 @@ class Radii:
         lower: (N,), float64. Every closer point gets the right label. 0 where the point itself
             is misclassified, and infinite where nothing is.
         upper: (N,), float64. Equal to `lower` where the radius is exact, and infinite where no
-            witness was found.
+            witness was found. An exact radius is rounded down by a relative 1e-11, so a point whose
+            radius equals the threat's counts as broken. Use `refuted`, or `witness_distance` in
+            the metrics, to count only the points with a witness inside the ball.
         witness: (N, d), float64. A point that the model's own `predict` gets wrong, or NaN. It
             lies just past the boundary: within 2e-6 × max(1, upper) of distance `upper`.
         norm: The norm of the distances: "linf", "l2" or "l1".

@@ -1,8 +1,7 @@
 """Runs as a table."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from lightning_robust.tracking.artifacts import writes_to_mlflow
 from lightning_robust.tracking.logger import PARENT_TAG
 
 if TYPE_CHECKING:
@@ -14,22 +13,13 @@ _PAGE_SIZE = 1000
 _FIRST_COLUMNS = ["run_id", "run_name", "status", "parent_run_id"]
 
 
-def child_runs(logger: Any) -> "pd.DataFrame":
-    """The runs nested directly under a logger's run, as in `runs_table`."""
-    if not writes_to_mlflow(logger):
-        return _table([])
-    where = f"tags.`{PARENT_TAG}` = '{logger.run_id}'"
-    return runs_table(logger.experiment, logger.experiment_id, where)
-
-
-def runs_table(client: "MlflowClient", experiment_id: str, where: str = "") -> "pd.DataFrame":
+def runs_table(client: "MlflowClient", experiment_id: str) -> "pd.DataFrame":
     """One row a run, oldest first: its ids and status, tags, last metrics and `params.<name>`."""
     runs: list[Run] = []
     token = None
     while True:
         page = client.search_runs(
             [experiment_id],
-            where,
             max_results=_PAGE_SIZE,
             order_by=["attributes.start_time ASC"],
             page_token=token,

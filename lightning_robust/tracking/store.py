@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -28,6 +29,8 @@ def tracking_uri(directory: str | Path | None) -> str:
             "For a tracking server, set MLFLOW_TRACKING_URI."
         )
     folder = Path(directory or DEFAULT_DIRECTORY).expanduser().resolve()
+    if mark := re.search(r"\?|%[0-9a-fA-F]{2}", folder.as_posix()):
+        raise ValueError(f"MLflow would misread the {mark[0]} in {folder}. Choose another folder.")
     return _SQLITE + (folder / "mlflow.db").as_posix()
 
 

@@ -22,7 +22,6 @@ from lightning_robust.results.radii import Radii
 from lightning_robust.stochastic.intervals import IntervalNetwork
 from lightning_robust.stochastic.seeds import seeded
 from lightning_robust.threat import NORM_ORDERS, Threat
-from lightning_robust.tracking.artifacts import log_model
 from lightning_robust.tracking.status import best_effort
 from lightning_robust.workflows.audit_split import Split
 from lightning_robust.workflows.fit_and_certify import fit_and_certify
@@ -93,7 +92,6 @@ def audit_neighbors(
     if logger is not None:
         with best_effort("a fitted model"):
             model._log_fit(logger)
-            log_model(logger, model)
     x, y = split.x[split.test], split.y[split.test]
     key = repr({**model.hparams, "prune": model.pruning.dropped if model.pruning else 0})
     if key not in known:

@@ -71,3 +71,9 @@ def test_masked_gradients_are_reported(mask, sign):
     case = linear_case(classes=2)
     with pytest.warns(MaskedGradientWarning, match=sign):
         MarginAttack(case.threat, restarts=0)(lambda x: mask(case.net, x), case.x, case.y)
+
+
+def test_a_network_that_squeezes_survives_being_left_with_one_example():
+    x, y = torch.tensor([[-1.0], [0.05], [1.0]]), torch.zeros(3).long()
+    found = MarginAttack(Threat("linf", 0.1))(lambda x: torch.cat([x, -x], 1).squeeze(), x, y)
+    assert (found[:, 0] > 0).tolist() == [False, False, True]

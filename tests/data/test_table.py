@@ -173,3 +173,21 @@ def test_the_real_tables_have_their_published_shapes(real_data):
     shapes = {"australian": (690, 14), "diabetes": (768, 8), "fourclass": (862, 2)}
     for name, shape in shapes.items():
         assert read_table(real_data / "tabular" / f"{name}.libsvm").x.shape == shape
+
+
+def test_spellings_of_one_number_are_one_class_with_a_note():
+    table = read("a,kind\n1,250.1\n2,250.10\n3,7\n4,7\n")
+    assert table.classes == ("7", "250.1")
+    assert "250.1, 250.10 are one number" in table.notes[0]
+
+
+def test_a_comment_that_names_the_label_is_no_header():
+    assert read("# sizes, kind\n" + CLEAN).x.tolist() == X
+
+
+def test_an_empty_column_may_be_ignored():
+    assert read(CLEAN.replace("kind\n", "kind,spare\n"), ignore=["spare"]).x.tolist() == X
+
+
+def test_libsvm_without_a_suffix_may_begin_with_a_commented_row():
+    assert read("1 1:2 # first\n1 1:3\n0 1:4\n0 1:5\n", "table", None).y.tolist() == [1, 1, 0, 0]

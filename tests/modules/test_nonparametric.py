@@ -9,7 +9,15 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.cli import LightningCLI
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_robust import HistogramModule, KernelModule, KNNModule, Threat, mlflow_logger, prune
+from lightning_robust import (
+    HistogramModule,
+    KernelModule,
+    KNNModule,
+    Threat,
+    load_run,
+    mlflow_logger,
+    prune,
+)
 from lightning_robust.modules.nonparametric import NonParametricModule
 from tests.neighbors.oracles import sample
 from tests.neighbors.test_weights import Ball
@@ -145,6 +153,16 @@ def test_mlflow_gets_the_resolved_k_the_pruning_counts_and_a_picture():
     assert run.tags["model_kind"] == "KNNModule"
     files = [file.path for file in logger.experiment.list_artifacts(logger.run_id)]
     assert "decision_regions.png" in files
+    assert torch.equal(load_run(logger.run_id).predict(X), model.predict(X))
+
+
+def test_a_dict_batch_is_read_by_its_names():
+    rows = [{"label": y, "id": i, "x": x} for i, (x, y) in enumerate(zip(X, Y, strict=True))]
+    model, runner = KNNModule(), trainer()
+    runner.fit(model, DataLoader(rows, 7))
+    assert torch.equal(torch.cat(runner.predict(model, DataLoader(rows, 7))), Y)
+    with pytest.raises(ValueError, match=r"keys \['a', 'b'\]"):
+        trainer().fit(KNNModule(), DataLoader([{"a": 0, "b": 1}]))
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ import pytest
 from pytorch_lightning.loggers import CSVLogger, MLFlowLogger
 from pytorch_lightning.utilities import rank_zero_only
 
+from lightning_robust import load_results
 from lightning_robust.tracking.logger import child_logger, mlflow_logger, tracked
-from lightning_robust.tracking.runs import child_runs
 from lightning_robust.tracking.store import tracking_uri
 from tests.tracking.stores import Logs, new_store, run_of, status, trainer
 
@@ -122,7 +122,6 @@ def test_other_loggers_pass_through(other):
     with pytest.raises(KeyError), tracked(other):
         raise KeyError
     assert child_logger(other, "child") is None
-    assert child_runs(other).empty
 
 
 def test_runs_nest_under_a_logger_an_id_or_an_active_run(monkeypatch):
@@ -135,9 +134,10 @@ def test_runs_nest_under_a_logger_an_id_or_an_active_run(monkeypatch):
         foreign = mlflow_logger("e", new_store("there"))
     mlflow_logger("e", run_name="unrelated")
 
-    children = child_runs(parent)
+    runs = load_results("e", "here")
+    children = runs[runs.parent_run_id == parent.run_id]
     assert children.run_name.tolist() == ["a", "b", "c"]
-    assert children.score[0] == 0.5
+    assert children.score.iloc[0] == 0.5
     assert "mlflow.parentRunId" not in run_of(foreign).data.tags
 
 
@@ -183,3 +183,9 @@ def test_the_logger_works_in_the_other_namespace(logger):
     for _ in range(2):
         trainer(logger, lightning.pytorch, max_steps=1).fit(Module())
     assert (history(logger), status(logger)) == ([(0, 1), (1, 1)], "FINISHED")
+
+
+@pytest.mark.parametrize("folder", ["a?b", "a%20b"])
+def test_a_folder_that_would_be_read_as_a_url_is_refused(folder):
+    with pytest.raises(ValueError, match="misread"):
+        mlflow_logger("e", folder)

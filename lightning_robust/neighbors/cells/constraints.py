@@ -82,7 +82,8 @@ def halfspace_distance(q: Query, normal: np.ndarray, need: float, cutoff: float)
     return length
 
 
-@compiled
+# Regrouping its sums would undo their centring on x, and overstate a radius far from the origin.
+@numba.njit(cache=True, nogil=True, error_model="numpy", fastmath=False)
 def bisector(q: Query, target: int, blocker: int, normal: np.ndarray) -> float:
     """Fill `normal` and return `need`: the target is nearer where normal · step >= need."""
     z, own, x = q.points[target], q.points[blocker], q.x

@@ -1,3 +1,5 @@
+from fractions import Fraction
+
 import numpy as np
 import pytest
 import torch
@@ -91,3 +93,13 @@ def test_published_mean_radii(real_data, name, mean):
     radii = KNNModule().fit(points, labels).robust_radii(x, y, "linf")
     assert radii.exact.all()
     assert radii.lower[radii.lower > 0].mean().item() == pytest.approx(mean, abs=5e-5)
+
+
+@pytest.mark.parametrize("offset", [1e4, 1e6, 1.7e9])
+def test_lower_bounds_stay_below_the_rational_radius_far_from_the_origin(offset):
+    for points in offset + np.random.default_rng(0).random((40, 3, 2)):
+        own, rival, x = (np.array([*map(Fraction, point)]) for point in points)
+        lead = ((rival - x) ** 2).sum() - ((own - x) ** 2).sum()
+        exact = max(0, lead / (2 * abs(rival - own).sum()))
+        radii = KNNModule().fit(points[:2], [0, 1]).robust_radii(points[2:], [0])
+        assert exact - 1e-6 <= Fraction(radii.lower.item()) <= exact
