@@ -4,7 +4,9 @@ from torch import nn
 
 
 def mlp(features: int, classes: int, hidden: int = 256) -> nn.Module:
-    """One hidden layer."""
+    """One hidden layer, or none if it has no units."""
+    if hidden == 0:
+        return nn.Sequential(nn.Flatten(), nn.Linear(features, classes))
     return nn.Sequential(
         nn.Flatten(), nn.Linear(features, hidden), nn.ReLU(), nn.Linear(hidden, classes)
     )

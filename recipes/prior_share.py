@@ -34,13 +34,14 @@ def plot(table: pd.DataFrame, threat: Threat) -> Figure:
 
 
 def main(
-    digits: str = "1v7",
+    digits: str = "3v6",
     data_dir: Path | None = None,
     radius: float = 0.1,
+    hidden: int = 0,
     sizes: tuple[int, ...] = (500, 12_000),
     shares: tuple[float, ...] = (0.0, 0.02, 0.1, 0.3, 0.5, 0.7, 0.9),
     variances: tuple[float, ...] = (1e-6, 3e-4, 3e-3),
-    steps: int = 750,
+    steps: int = 1000,
     draws: int = 20_000,
     output: Path = Path("outputs/prior-share.png"),
     seed: int = 0,
@@ -51,6 +52,7 @@ def main(
         digits: A pair of digits, or "all".
         data_dir: The folder of MNIST's IDX files. Without it they are downloaded.
         radius: The L∞ radius.
+        hidden: The network's hidden units. With 0 it is linear.
         sizes: The sizes of the training set.
         shares: The prior's shares of it. 0 is a data-free prior.
         variances: The values of λ to search, which T counts.
@@ -62,7 +64,7 @@ def main(
     classes, threat = parse_classes(digits), Threat("linf", radius, bounds=(0, 1))
     whole, _ = load_mnist(data_dir, classes=classes)
     torch.manual_seed(seed)
-    order, net = torch.randperm(len(whole)).tolist(), mlp(28 * 28, len(classes), hidden=32)
+    order, net = torch.randperm(len(whole)).tolist(), mlp(28 * 28, len(classes), hidden)
     parent, rows = mlflow_logger("prior-share", run_name=digits), []
 
     def epochs(examples: int) -> int:

@@ -18,7 +18,7 @@ def test_the_readme_runs():
     names = run_snippets("README.md")
     logged = names["trainer"].callback_metrics
     assert 0.5 < logged["test/astuteness_lower"] <= logged["test/astuteness_upper"]
-    assert names["run"].test_risks.white_box < names["run"].certificate.bound < 0.7
+    assert names["run"].test_risks.white_box < names["run"].certificate.bound < 0.55
     assert names["radii"].exact.all()
 
 

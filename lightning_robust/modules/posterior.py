@@ -26,6 +26,7 @@ from lightning_robust.modules.stage import (
 )
 from lightning_robust.stochastic.copies import copy_network
 from lightning_robust.stochastic.gaussian import GaussianNetwork
+from lightning_robust.stochastic.interval_training import IntervalTraining, scheduled
 from lightning_robust.stochastic.seeds import stream
 from lightning_robust.stochastic.votes import vote, vote_scores, voter_loss
 from lightning_robust.threat import Threat, threat_to_dict
@@ -194,10 +195,16 @@ class PosteriorModule(StageModule):
         with self._seeded(seed):
             if self._attack is not None and self.hparams["objective"] != "worst_case":
                 x = self._attack(self.prior.voter(), x, y, seed=seed)
-            margins = self._margins(self.gaussian.draw(), x, y)
+            margins = self._margins(self.gaussian.draw(), x, y, self._grown_threat(batch_idx))
         objective = self._objective(voter_loss(margins, "soft").mean())
         self._log_epoch("objective", objective, len(y))
         return {"loss": objective, "losses": voter_loss(margins.detach(), self.hparams["voters"])}
+
+    def _grown_threat(self, batch_idx: int) -> Threat | None:
+        """At full radius an untrained prior's interval loss is flat, so the radius has to grow."""
+        if self._threat is None or self._ledger.picked_epoch is not None:
+            return None
+        return scheduled(IntervalTraining(self._threat, 1.0), self._progress(batch_idx))[0]
 
     def _objective(self, loss: Tensor) -> Tensor:
         kl = self.gaussian.kl(self.prior).to(loss.dtype)

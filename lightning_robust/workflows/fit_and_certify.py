@@ -1,6 +1,7 @@
 """The whole PAC-Bayes pipeline in one call, and in one run."""
 
 import contextlib
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -78,7 +79,7 @@ def fit_and_certify(
     variance: float | Sequence[float] = 1e-6,
     attack: Attack | None = None,
     defense: Attack | IntervalTraining | Threat | Literal["auto"] | None = "auto",
-    prior_epochs: int = 30,
+    prior_epochs: int | None = None,
     posterior_epochs: int = 2,
     delta: float = 0.05,
     n: int = 50,
@@ -107,7 +108,8 @@ def fit_and_certify(
         attack: What the averaged risks hold against. The default is PGD_U.
         defense: How the prior trains, as in `PriorModule`. "auto" is certified training for the
             worst case, and for a shallow network under L∞; otherwise it is PGD.
-        prior_epochs: The epochs on S′. T counts them.
+        prior_epochs: The epochs on S′, which T counts. The default is 30, or up to 150 on data so
+            small that 30 would make fewer than 2,000 steps.
         posterior_epochs: The epochs on S. With 0, the posterior is the prior.
         delta: The probability that the bound fails.
         n: The number of perturbations for each example.
@@ -138,6 +140,9 @@ def fit_and_certify(
         defense = _default_defense(net, data, threat, risk)
     prior = PriorModule(net, variance, defense, seed=seed, **prior_kwargs or {})
     data_free = bound_size == "all"
+    if prior_epochs is None:
+        steps = math.ceil(max(1, len(data.prior_set)) / data.batch_size)
+        prior_epochs = min(150, max(30, 2000 // steps))
     if not data_free:
         check_count("prior_epochs", prior_epochs)
 

@@ -178,7 +178,7 @@ def test_the_users_optimizer_is_used():
 
 def test_certified_training_proves_more_than_plain_training():
     data, threat = toys.split(), Threat("linf", 0.3)
-    net = toys.network(2, nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 8))
+    net = toys.network(2, nn.BatchNorm1d(8), nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 8))
     unproved = [
         certify_network(prior.picked.net, data.test_set, threat, progress=False).empirical
         for prior in (toys.fitted(toys.new_prior(net, defense=d), data, 10) for d in (threat, None))

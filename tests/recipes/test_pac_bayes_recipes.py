@@ -52,7 +52,7 @@ def test_the_demo_meets_its_bound_and_says_how_to_open_the_run(capsys):
 @pytest.mark.parametrize("config", sorted(CONFIGS.glob("mnist*.yaml")), ids=lambda path: path.stem)
 def test_mnist(bars, config):
     flags = "--digits 1v7 --radius 0.1 --augmentation 0.3 --fashion false "
-    flags += "--epochs 6 --batch-size 16 "
+    flags += "--epochs 6 --batch-size 16 --overshoot 1.2 --clean-weight 0.5 "
     flags += "--bound-size 100 --draws 100 --test-examples 2 --risks [worst_case]"
     (certificate,) = start(mnist, bars + flags, config)
     assert (certificate.m, certificate.priors, certificate.risk) == (100, 1, "worst_case")
@@ -94,9 +94,9 @@ def test_trees_that_never_err_get_the_closed_form(bars):
 
 
 def test_only_pac_bayes_says_anything_without_prior_data(bars):
-    flags = "--sizes [200] --shares [0,0.5] --variances [0.003] --steps 150 --draws 400"
+    flags = "--sizes [200] --shares [0,0.5] --variances [0.003] --steps 100 --draws 400"
     none, half = start(prior_share, bars + flags)[prior_share.BOUNDS].to_numpy()
-    assert none[1] < none[2]
+    assert none[1] < 0.9 < none[2]
     assert half[2] < half[1] < half[0]
     assert Path("outputs/prior-share.png").exists()
 
