@@ -38,6 +38,7 @@ def main(
     bound_size: int = 5000,
     draws: int = 20_000,
     test_examples: int = 2500,
+    tried: int = 1,
     seed: int = 0,
 ) -> list[Certificate]:
     """Train the prior with intervals, then the posterior, and bound the vote's risk.
@@ -62,6 +63,7 @@ def main(
         bound_size: m. The rest of the training set is the prior's.
         draws: The Monte Carlo draws of each certificate.
         test_examples: The most examples that the vote is tested on.
+        tried: How many settings you compare on S, which T counts.
         seed: It decides everything random.
     """
     torch.manual_seed(seed)
@@ -84,7 +86,7 @@ def main(
         seed=seed,
         logger=logger,
         data_kwargs={"batch_size": batch_size, "augment": augment},
-        prior_kwargs={"pick_last": 1, "learning_rate": learning_rate},
+        prior_kwargs={"pick_last": 1, "learning_rate": learning_rate, "tried": tried},
         trainer_kwargs={"limit_val_batches": 0},
     )
     options = {"draws": draws, "seed": seed, "logger": logger}
