@@ -17,6 +17,7 @@ from lightning_robust.tracking.artifacts import log_figure
 from lightning_robust.tracking.logger import child_logger, tracked
 
 BATCH = 64
+TICKS = (0.05, 0.1, 0.2, 0.5, 1)
 BOUNDS = ["PAC-Bayes, vote", "PAC-Bayes, one voter", "Clopper-Pearson, prior mean"]
 
 
@@ -26,6 +27,7 @@ def plot(table: pd.DataFrame, threat: Threat) -> Figure:
     for axis, (size, rows) in zip(axes, table.groupby("examples"), strict=True):
         axis.plot(rows["share"], rows[BOUNDS], marker="o", label=BOUNDS)
         axis.set(title=f"{size:,} examples", xlabel="share given to the prior", yscale="log")
+        axis.set_yticks(TICKS, map(str, TICKS))
         axis.grid(alpha=0.3, which="both")
     axes[0].set_ylabel("upper bound on the worst-case risk")
     axes[-1].legend()
