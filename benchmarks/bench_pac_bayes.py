@@ -55,7 +55,9 @@ def certifying(job: Job) -> Outcome:
 
     points, attack_seconds = timed(attack, 2)
     draws = job.scaled(DRAWS)
-    certificate = job.ours(lambda: certify(posterior, data, ATTACK, draws=draws, progress=False))
+    certificate = job.ours(
+        lambda: certify(posterior, data, ATTACK, draws=draws, progress=False), repeats=2
+    )
     job.figures["seconds"] -= attack_seconds
     job.figures["slack"] = certificate.empirical_upper - certificate.empirical
 

@@ -5,8 +5,9 @@ independent, lie in [0, 1], and their expectations average to the target.
 """
 
 import math
+from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
@@ -100,19 +101,26 @@ class BlockSampler:
     ) -> Iterator[tuple[Tensor, Weights, torch.Generator]]:
         """The numbers of the draws, their weights and their generator, `width` at a time.
 
-        Drawing is most of the work and uses one core, so several stacks are drawn at once. Each
-        has its own seed, which keeps the result independent of the number of threads.
+        Drawing is most of the work and uses one core, so threads draw the next stacks while the
+        caller runs one. Each has its own seed, so the number of threads changes no result.
         """
         # Consecutive seeds, since torch keeps only 32 bits of one and hashes would collide.
         seed = derive_seed("monte carlo", self.seed) + offset
+        # Running a stack swaps the posterior's own weights out for a moment, so draw from a copy.
+        source = self.posterior.clone(trainable=False)
 
         @torch.no_grad()
         def stack(start: int) -> tuple[Tensor, Weights, torch.Generator]:
             terms = torch.arange(start, min(start + width, draws))
             generator = torch.Generator().manual_seed(seed + start)
-            return terms, self.posterior.draw(generator, len(terms)), generator
+            return terms, source.draw(generator, len(terms)), generator
 
-        starts, threads = range(0, draws, width), min(_MAX_THREADS, torch.get_num_threads())
+        threads = min(_MAX_THREADS, torch.get_num_threads())
+        ahead: deque[Future] = deque()
         with ThreadPoolExecutor(threads) as pool:
-            for first in range(0, len(starts), threads):
-                yield from list(pool.map(stack, starts[first : first + threads]))
+            for start in range(0, draws, width):
+                ahead.append(pool.submit(stack, start))
+                if len(ahead) > threads + 1:
+                    yield ahead.popleft().result()
+            while ahead:
+                yield ahead.popleft().result()
