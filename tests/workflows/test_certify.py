@@ -143,6 +143,15 @@ def test_a_seed_fixes_the_certificate_and_global_randomness_is_untouched(posteri
     assert first.empirical != quick(posterior, data, seed=1).empirical
 
 
+def test_threads_that_draw_ahead_change_nothing(posterior, data, monkeypatch):
+    monkeypatch.setattr("lightning_robust.certification.monte_carlo._STACK_WEIGHTS", 1)
+    certificates = []
+    for threads in (1, 8):
+        monkeypatch.setattr(torch, "get_num_threads", lambda count=threads: count)
+        certificates.append(quick(posterior, data))
+    assert certificates[0] == certificates[1]
+
+
 def test_the_perturbations_ignore_the_posterior(data):
     posterior, attack = linear_vote(), PGD(Threat("linf", 0.5), noise=0.01)
     before = quick(posterior, data, attack).baseline
