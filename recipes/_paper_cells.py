@@ -28,7 +28,7 @@ METHODS = ("baseline", *FORMS)
 
 @dataclass(frozen=True)
 class Settings:
-    """The size of each cell. The defaults are reduced, so that two cores finish within an hour.
+    """The size of each cell. The defaults are reduced, so that the grid takes about an hour.
 
     Args:
         network: "small", or the paper's "madry".
