@@ -52,7 +52,8 @@ def test_the_demo_meets_its_bound_and_says_how_to_open_the_run(capsys):
 @pytest.mark.parametrize("config", sorted(CONFIGS.glob("mnist*.yaml")), ids=lambda path: path.stem)
 def test_mnist(bars, config):
     flags = "--digits 1v7 --radius 0.1 --augmentation 0.3 --fashion false "
-    flags += "--epochs 6 --batch-size 16 --overshoot 1.2 --clean-weight 0.5 "
+    flags += "--epochs 10 --batch-size 16 --overshoot 1.2 --clean-weight 0.5 "
+    flags += "--learning-rate 0.003 --ramp 0.3 "
     flags += "--bound-size 100 --draws 100 --test-examples 2 --risks [worst_case] --tried 2"
     (certificate,) = start(mnist, bars + flags, config)
     assert (certificate.m, certificate.priors, certificate.risk) == (100, 2, "worst_case")
