@@ -37,7 +37,8 @@ def test_a_cut_at_any_byte_is_an_error_that_names_the_file(tmp_path, content):
         (struct.pack(">4I", 0x803, *[2**32 - 1] * 3), "limit"),
         (struct.pack(">4I", 0x803, 0, 2**32 - 1, 2**32 - 1), "limit"),
         (WHOLE + b"\n", "holds more"),
-        (gzip.compress(WHOLE)[:-8] + bytes(8), "CRC"),
+        # A time stamp in the header would give the test another name in each worker.
+        (gzip.compress(WHOLE, mtime=0)[:-8] + bytes(8), "CRC"),
     ],
 )
 def test_other_damage_is_named(tmp_path, content, cause):
