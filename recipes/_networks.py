@@ -1,6 +1,6 @@
 """The architectures that the recipes use."""
 
-from torch import nn
+from torch import Tensor, nn
 
 
 def mlp(features: int, classes: int, hidden: int = 256) -> nn.Module:
@@ -26,6 +26,19 @@ def small_cnn(classes: int) -> nn.Module:
     )
 
 
+class SoftThreshold(nn.Module):
+    """Pushes each pixel to black or white, which flattens most pixels' intervals to a point."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        # Any steeper, and float32 loses the gradient at pixels that a radius of 0.3 can flip.
+        return (50 * (x - 0.5)).sigmoid()
+
+
+def thresholded_cnn(classes: int) -> nn.Module:
+    """The small network, for images that are nearly black and white."""
+    return nn.Sequential(SoftThreshold(), *small_cnn(classes).children())
+
+
 def madry_cnn(classes: int) -> nn.Module:
     """The network of Madry et al. (2018), with leaky ReLUs as in Viallard et al."""
     return nn.Sequential(
@@ -42,4 +55,4 @@ def madry_cnn(classes: int) -> nn.Module:
     )
 
 
-NETWORKS = {"small": small_cnn, "madry": madry_cnn}
+NETWORKS = {"small": small_cnn, "thresholded": thresholded_cnn, "madry": madry_cnn}

@@ -26,7 +26,7 @@ def main(
     fashion: bool = False,
     radius: float = 0.1,
     risks: tuple[Literal["averaged", "averaged_max", "worst_case"], ...] = ("averaged",),
-    network: Literal["small", "madry"] = "small",
+    network: Literal["small", "thresholded", "madry"] = "small",
     epochs: int = 30,
     overshoot: float = 1.4,
     ramp: float = 0.3,
@@ -51,7 +51,8 @@ def main(
         fashion: Use Fashion-MNIST.
         radius: The L∞ radius.
         risks: The risks to certify. The posterior trains for the first.
-        network: "madry" is the paper's, which is 13 times slower.
+        network: "thresholded" first pushes each pixel to black or white. "madry" is the paper's,
+            which is 13 times slower.
         epochs: The prior's epochs. The last is the only candidate.
         overshoot: Train at this multiple of the radius.
         ramp: The share of training over which the radius grows.
