@@ -20,7 +20,7 @@ from lightning_robust import (
     load_mnist,
 )
 from lightning_robust.certification.perturbations import Perturbations, chunk_size
-from lightning_robust.stochastic.seeds import stream
+from lightning_robust.seeds import stream
 
 sys.path.append(str(Path(__file__).parents[1] / "recipes"))
 from _networks import small_cnn

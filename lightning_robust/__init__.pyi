@@ -1,3 +1,4 @@
+from .attacks.base import Attack as Attack
 from .attacks.gradient import IFGSM as IFGSM
 from .attacks.gradient import PGD as PGD
 from .attacks.margin import MarginAttack as MarginAttack
@@ -7,6 +8,8 @@ from .bounds.kl import kl_inverse as kl_inverse
 from .callbacks.adversarial_training import AdversarialTraining as AdversarialTraining
 from .callbacks.attack import AttackCallback as AttackCallback
 from .callbacks.bound_logger import BoundLogger as BoundLogger
+from .callbacks.certified_training import CertifiedTraining as CertifiedTraining
+from .callbacks.noise_training import NoiseTraining as NoiseTraining
 from .data.mnist import load_mnist as load_mnist
 from .data.pac_bayes import PacBayesDataModule as PacBayesDataModule
 from .metrics.astuteness import Astuteness as Astuteness
@@ -15,12 +18,14 @@ from .metrics.astuteness import MeanRobustRadius as MeanRobustRadius
 from .metrics.risks import AdversarialAccuracy as AdversarialAccuracy
 from .metrics.risks import AveragedMaxRisk as AveragedMaxRisk
 from .metrics.risks import AveragedRisk as AveragedRisk
+from .modules.estimator import EstimatorModule as EstimatorModule
 from .modules.nonparametric import HistogramModule as HistogramModule
 from .modules.nonparametric import KernelModule as KernelModule
 from .modules.nonparametric import KNNModule as KNNModule
 from .modules.nonparametric import NonParametricModule as NonParametricModule
 from .modules.posterior import PosteriorModule as PosteriorModule
 from .modules.prior import PriorModule as PriorModule
+from .modules.smoothed import SmoothedModule as SmoothedModule
 from .neighbors.pruning import prune as prune
 from .neighbors.separation import separation as separation
 from .neighbors.weights import WeightFunction as WeightFunction
@@ -30,20 +35,24 @@ from .plots.regions import plot_regions as plot_regions
 from .results.certificate import Certificate as Certificate
 from .results.pruning import Pruning as Pruning
 from .results.radii import Radii as Radii
+from .results.verdicts import Verdicts as Verdicts
 from .results.vote_risks import VoteRisks as VoteRisks
-from .stochastic.interval_training import IntervalTraining as IntervalTraining
-from .threat import Threat as Threat
+from .threat.model import Threat as Threat
 from .tracking.logger import mlflow_logger as mlflow_logger
-from .workflows.audit import audit as audit
-from .workflows.audit_embeddings import audit_embeddings as audit_embeddings
-from .workflows.audit_report import AuditReport as AuditReport
-from .workflows.certify import certify as certify
-from .workflows.certify import certify_network as certify_network
-from .workflows.certify import finite_vote_bound as finite_vote_bound
-from .workflows.evaluate import evaluate_vote as evaluate_vote
-from .workflows.fit_and_certify import CertifiedRun as CertifiedRun
-from .workflows.fit_and_certify import fit_and_certify as fit_and_certify
+from .training.interval_training import IntervalTraining as IntervalTraining
+from .training.margin_bounds import margin_bounds as margin_bounds
+from .workflows.audit.embeddings import audit_embeddings as audit_embeddings
+from .workflows.audit.job import audit as audit
+from .workflows.audit.report import AuditReport as AuditReport
+from .workflows.certify_network import certify_network as certify_network
+from .workflows.pac_bayes.certify import certify as certify
+from .workflows.pac_bayes.certify import finite_vote_bound as finite_vote_bound
+from .workflows.pac_bayes.evaluate import evaluate_vote as evaluate_vote
+from .workflows.pac_bayes.fit_and_certify import CertifiedRun as CertifiedRun
+from .workflows.pac_bayes.fit_and_certify import fit_and_certify as fit_and_certify
 from .workflows.runs import load_results as load_results
 from .workflows.runs import load_run as load_run
+from .workflows.verify import robust_radii as robust_radii
+from .workflows.verify import verify as verify
 
 __version__: str

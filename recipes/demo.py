@@ -6,7 +6,7 @@ from _digits import small_digits
 from _networks import mlp
 
 from lightning_robust import Certificate, Threat, certify, fit_and_certify, mlflow_logger
-from lightning_robust.results.wording import rounded_up
+from lightning_robust.results.rounding import rounded_up
 
 
 def main(radius: float = 0.05, epochs: int = 100, seed: int = 0) -> Certificate:

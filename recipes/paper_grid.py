@@ -10,7 +10,7 @@ from _paper_cells import ATTACKS, METHODS, Row, Settings
 
 from lightning_robust import Threat, load_mnist, load_results, mlflow_logger
 from lightning_robust.data.fingerprint import fingerprint
-from lightning_robust.results.wording import rounded_up
+from lightning_robust.results.rounding import rounded_up
 from lightning_robust.tracking.context import log_context
 from lightning_robust.tracking.logger import tracked
 

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from torch.utils.data import Subset
 
 from lightning_robust import Threat, certify_network, fit_and_certify, load_mnist, mlflow_logger
-from lightning_robust.results.wording import rounded_up
+from lightning_robust.results.rounding import rounded_up
 from lightning_robust.tracking.artifacts import log_figure
 from lightning_robust.tracking.logger import child_logger, tracked
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from lightning_robust import PGD, PacBayesDataModule, Threat, load_mnist, mlflow_logger
 from lightning_robust.bounds import theorems
 from lightning_robust.data.fingerprint import fingerprint
-from lightning_robust.results.wording import rounded_up
+from lightning_robust.results.rounding import rounded_up
 from lightning_robust.tracking.context import log_context
 from lightning_robust.tracking.logger import tracked
 

@@ -4,28 +4,21 @@ import copy
 import inspect
 import math
 from abc import ABC, abstractmethod
-from numbers import Integral
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from lightning_robust.attacks.ball import Ball, Normalization, plain_normalization
-from lightning_robust.attacks.checks import check_labels
 from lightning_robust.attacks.network import Net, Target, undisturbed
-from lightning_robust.attacks.randomness import Draws, content_ids
+from lightning_robust.checks import check_count
+from lightning_robust.networks.checks import check_labels
 from lightning_robust.threat import Threat, require_network_norm
+from lightning_robust.threat.randomness import Randomness, content_ids
+from lightning_robust.threat.region import Normalization, Region, plain_normalization
 
 MAX_SCATTERED_VALUES = 10**9
-# Streams of `Draws`. A search uses SEARCH and those above it.
+# Streams of `Randomness`. A search uses SEARCH and those above it.
 NOISE, SCATTER, SEARCH = range(3)
-
-
-def check_count(name: str, value: int, least: int = 1) -> int:
-    """A whole number of at least `least`, as a plain int."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
-        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
-    return int(value)
 
 
 class Attack(ABC):
@@ -76,12 +69,12 @@ class Attack(ABC):
         """The attack before its noise."""
         check_labels(y)
         with undisturbed(net, x.device if isinstance(x, Tensor) else y.device):
-            ball = Ball(x, self.threat, self.normalized)
+            region = Region(x, self.threat, self.normalized)
             target = Target.of(net, x, y)
             if x.numel() == 0:
                 return x.detach().clone()
-            found = self._search(target, ball, self._draws(x, seed, ids))
-            return ball.project(found.detach().reshape(len(x), -1)).reshape(x.shape)
+            found = self._search(target, region, self._randomness(x, seed, ids))
+            return region.project(found.detach().reshape(len(x), -1)).reshape(x.shape)
 
     def _with_noise(
         self,
@@ -99,17 +92,20 @@ class Attack(ABC):
                 "values at once. Use smaller batches or a smaller n."
             )
         with torch.inference_mode(False), torch.no_grad():
-            ball, draws = Ball(x, self.threat, self.normalized), self._draws(x, seed, ids)
-            points = self._spread(found.reshape(ball.center.shape), ball, draws, n)
+            region, randomness = (
+                Region(x, self.threat, self.normalized),
+                self._randomness(x, seed, ids),
+            )
+            points = self._spread(found.reshape(region.center.shape), region, randomness, n)
             if self.noise:
-                noise = draws.uniform(NOISE, n, points.shape[-1]).transpose(0, 1)
-                points = ball.shift(points, noise, self.noise)
-            return ball.project(points).transpose(0, 1).reshape(len(x), n, *x.shape[1:])
+                noise = randomness.uniform(NOISE, n, points.shape[-1]).transpose(0, 1)
+                points = region.shift(points, noise, self.noise)
+            return region.project(points).transpose(0, 1).reshape(len(x), n, *x.shape[1:])
 
     def _with_radius(self, radius: float) -> Self:
         """A copy of the attack for another radius."""
         other = copy.copy(self)
-        other.threat = Threat(self.threat.norm, radius, self.threat.bounds)
+        other.threat = self.threat.with_radius(radius)
         return other
 
     def __repr__(self) -> str:
@@ -117,10 +113,10 @@ class Attack(ABC):
         return f"{type(self).__name__}({self.threat}, {settings})"
 
     @abstractmethod
-    def _search(self, target: Target, ball: Ball, draws: Draws) -> Tensor:
+    def _search(self, target: Target, region: Region, randomness: Randomness) -> Tensor:
         """(N, d): one point per example. The caller projects them into the threat."""
 
-    def _spread(self, found: Tensor, ball: Ball, draws: Draws, n: int) -> Tensor:
+    def _spread(self, found: Tensor, region: Region, randomness: Randomness, n: int) -> Tensor:
         """(n, N, d): the points to which the noise is added."""
         return found.expand(n, -1, -1)
 
@@ -129,9 +125,9 @@ class Attack(ABC):
         names = [*inspect.signature(type(self)).parameters, "noise", "seed", "normalized"]
         return {n: getattr(self, n) for n in names if n != "threat" and hasattr(self, n)}
 
-    def _draws(self, x: Tensor, seed: int | None, ids: Tensor | None) -> Draws:
+    def _randomness(self, x: Tensor, seed: int | None, ids: Tensor | None) -> Randomness:
         if ids is None:
             ids = content_ids(x)
         elif ids.shape != (len(x),) or ids.is_floating_point():
             raise ValueError(f"ids must be {len(x)} integers, one per input.")
-        return Draws(self.seed if seed is None else int(seed), ids.to(x.device))
+        return Randomness(self.seed if seed is None else int(seed), ids.to(x.device))

@@ -6,12 +6,13 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from lightning_robust.attacks.ball import Ball, Normalization
-from lightning_robust.attacks.base import SEARCH, Attack, check_count
-from lightning_robust.attacks.checks import check_logits
+from lightning_robust.attacks.base import SEARCH, Attack
 from lightning_robust.attacks.network import Target, rivals
-from lightning_robust.attacks.randomness import Draws
+from lightning_robust.checks import check_count
+from lightning_robust.networks.checks import check_logits
 from lightning_robust.threat import Threat
+from lightning_robust.threat.randomness import Randomness
+from lightning_robust.threat.region import Normalization, Region
 
 
 class _GradientAttack(Attack):
@@ -41,9 +42,9 @@ class _GradientAttack(Attack):
             other.step_size = self.step_size * radius / self.threat.radius
         return other
 
-    def _search(self, target: Target, ball: Ball, draws: Draws) -> Tensor:
+    def _search(self, target: Target, region: Region, randomness: Randomness) -> Tensor:
         length = self.step_size or self._path_in_radii * self.threat.radius / self.steps
-        points = ball.sample(draws, SEARCH)[0] if self._random_start else ball.center
+        points = region.sample(randomness, SEARCH)[0] if self._random_start else region.center
 
         def log_odds(logits: Tensor) -> Tensor:
             # Cross-entropy is the softplus of this: the same direction, but it saturates.
@@ -52,14 +53,14 @@ class _GradientAttack(Attack):
         def checked_log_odds(logits: Tensor) -> Tensor:
             # NaN is the user's error on a clean input, but a finding on a perturbed one.
             has_nan = isinstance(logits, Tensor) and logits.isnan().any()
-            check_logits(target.logits(ball.center) if has_nan else logits, target.y)
+            check_logits(target.logits(region.center) if has_nan else logits, target.y)
             return log_odds(logits)
 
         for step in range(self.steps):
             logits, gradient = target.gradient(points, log_odds if step else checked_log_odds)
             if (failed := torch.isnan(logits)).any():
                 gradient[failed.any(1)] = 0
-            points = ball.step(points, gradient, length)
+            points = region.step(points, gradient, length)
         return points
 
 

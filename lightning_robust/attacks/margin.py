@@ -6,12 +6,13 @@ import warnings
 import torch
 from torch import Tensor
 
-from lightning_robust.attacks.ball import Ball, Normalization
-from lightning_robust.attacks.base import SEARCH, Attack, check_count
-from lightning_robust.attacks.checks import is_correct
+from lightning_robust.attacks.base import SEARCH, Attack
 from lightning_robust.attacks.network import MaskedGradientWarning, Target, rivals
-from lightning_robust.attacks.randomness import Draws
+from lightning_robust.checks import check_count
+from lightning_robust.networks.checks import is_correct
 from lightning_robust.threat import Threat
+from lightning_robust.threat.randomness import Randomness
+from lightning_robust.threat.region import Normalization, Region
 
 OPENING_STEPS, PROBE_STEPS, NOISE_TRIALS = 10, 3, 4
 MOMENTUM = 0.5
@@ -58,39 +59,39 @@ class MarginAttack(Attack):
         )
         self.targets, self.draws = check_count("targets", targets), check_count("draws", draws)
 
-    def _search(self, target: Target, ball: Ball, draws: Draws) -> Tensor:
-        hunt = _Hunt(target, ball, self.draws)
+    def _search(self, target: Target, region: Region, randomness: Randomness) -> Tensor:
+        hunt = _Hunt(target, region, self.draws)
         if self.threat.radius == 0:
             return hunt.best
         rows = hunt.open_rows()
-        hunt.climb(rows, ball[rows].sample(draws[rows], SEARCH + 1)[0], None, OPENING_STEPS)
+        hunt.climb(rows, region[rows].sample(randomness[rows], SEARCH + 1)[0], None, OPENING_STEPS)
 
         count = min(self.targets, hunt.clean.shape[1] - 1)
         likely = hunt.clean.argsort(dim=1, descending=True, stable=True)[:, :count]
         for aim in likely.T:
             rows = hunt.open_rows()
-            hunt.climb(rows, ball.center[rows], aim[rows], PROBE_STEPS)
+            hunt.climb(rows, region.center[rows], aim[rows], PROBE_STEPS)
 
         for restart in range(self.restarts):
             rows = hunt.open_rows(PROMISING[min(restart, len(PROMISING) - 1)])
             # Every other restart aims at the best class so far, the rest at the runners-up.
             rank = (restart + 1) // 2 % count if restart % 2 else 0
             aim = hunt.leads[rows].argsort(dim=1, descending=True, stable=True)[:, rank]
-            start = ball[rows].sample(draws[rows], SEARCH + 2 + restart)[0]
+            start = region[rows].sample(randomness[rows], SEARCH + 2 + restart)[0]
             hunt.climb(rows, start, aim, self.steps)
-        hunt.try_noise(draws)
+        hunt.try_noise(randomness)
         return hunt.best
 
 
 class _Hunt:
     """The best point so far for each example of a batch, and each class's best lead."""
 
-    def __init__(self, target: Target, ball: Ball, draws: int) -> None:
-        self.target, self.ball = target, ball
-        logits, self.random = target.inspect(ball.center)
+    def __init__(self, target: Target, region: Region, draws: int) -> None:
+        self.target, self.region = target, region
+        logits, self.random = target.inspect(region.center)
         self.draws = draws if self.random else 1
         self.clean = rivals(logits, target.y)
-        self.leads, self.best = self.clean.clone(), ball.center.clone()
+        self.leads, self.best = self.clean.clone(), region.center.clone()
         self.broken = self._is_broken(logits, target.y)
         self.any_gradient = False
 
@@ -103,11 +104,11 @@ class _Hunt:
 
     def climb(self, rows: Tensor, points: Tensor, aim: Tensor | None, steps: int) -> None:
         """Raise the lead of the classes `aim`, or of any class, with ever shorter steps."""
-        ball, velocity = self.ball[rows], torch.zeros_like(points)
+        region, velocity = self.region[rows], torch.zeros_like(points)
         for step in range(steps + 1):
             if len(rows) == 0:
                 return
-            points = ball.project(points).to(points.dtype)
+            points = region.project(points).to(points.dtype)
             if step == steps:
                 self._record(rows, points, self.target[rows].mean_logits(points, self.draws))
                 return
@@ -116,25 +117,27 @@ class _Hunt:
             self.any_gradient = self.any_gradient or bool(gradient.any())
             velocity = MOMENTUM * velocity + gradient
             # The first step crosses the ball, which reaches the optimum of a linear model.
-            length = 2 * ball.threat.radius * (1 - step / steps) ** 2
-            points = ball.step(points, velocity, length)
+            length = 2 * region.threat.radius * (1 - step / steps) ** 2
+            points = region.step(points, velocity, length)
             if not alive.all():
-                rows, points, velocity, ball = (
+                rows, points, velocity, region = (
                     rows[alive],
                     points[alive],
                     velocity[alive],
-                    ball[alive],
+                    region[alive],
                 )
                 aim = None if aim is None else aim[alive]
 
-    def try_noise(self, draws: Draws) -> None:
+    def try_noise(self, randomness: Randomness) -> None:
         """Try random points at the threat's edge, which honest gradients beat by far."""
         rows = self.open_rows()
         if len(rows) == 0:
             return
-        ball, target, before = self.ball[rows], self.target[rows], self.leads[rows].amax(1)
-        for direction in draws[rows].normal(SEARCH, NOISE_TRIALS, self.best.shape[1]).unbind(1):
-            points = ball.project(ball.step(ball.center, direction, ball.threat.radius))
+        region, target, before = self.region[rows], self.target[rows], self.leads[rows].amax(1)
+        for direction in (
+            randomness[rows].normal(SEARCH, NOISE_TRIALS, self.best.shape[1]).unbind(1)
+        ):
+            points = region.project(region.step(region.center, direction, region.threat.radius))
             self._record(rows, points.to(self.best.dtype), target.mean_logits(points, self.draws))
         # Noise must add a tenth to what the gradients gained, so that rounding does not count.
         gained = before - self.clean[rows].amax(1)

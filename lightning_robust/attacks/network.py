@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from lightning_robust.attacks.checks import check_logits
-from lightning_robust.stochastic.modes import eval_mode
+from lightning_robust.networks.checks import check_logits
+from lightning_robust.networks.modes import eval_mode
 
 Net = Callable[[Tensor], Tensor]
 
@@ -65,7 +65,7 @@ class BatchNet:
 
 @dataclass
 class Target:
-    """A network and the labels of the examples under attack. It takes a Ball's flat points."""
+    """A network and the labels of the examples under attack. It takes a Region's flat points."""
 
     net: Net
     y: Tensor

@@ -8,13 +8,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from lightning_robust.attacks.ball import Ball, Normalization
 from lightning_robust.attacks.base import SEARCH, Attack
-from lightning_robust.attacks.checks import check_logits
 from lightning_robust.attacks.network import Net, Target
-from lightning_robust.attacks.randomness import Draws
 from lightning_robust.attacks.unit_cube import UnitCubeModel
+from lightning_robust.networks.checks import check_logits
 from lightning_robust.threat import NORM_NAMES, Threat
+from lightning_robust.threat.randomness import Randomness
+from lightning_robust.threat.region import Normalization, Region
 
 NORMS = {"linf": "Linf", "l2": "L2"}
 # Arguments that are lengths in the inputs' units.
@@ -93,24 +93,26 @@ class TorchAttack(Attack):
             }
         return other
 
-    def _search(self, target: Target, ball: Ball, draws: Draws) -> Tensor:
-        logits = target.logits(ball.center)
+    def _search(self, target: Target, region: Region, randomness: Randomness) -> Tensor:
+        logits = target.logits(region.center)
         check_logits(logits, target.y)
         if self.threat.radius == 0:
-            return ball.center
-        parts = [slice(i, i + 1) for i in range(len(ball))] if self._alone else [slice(None)]
-        return torch.cat([self._run(target[p], ball[p], draws[p], logits.shape[1]) for p in parts])
+            return region.center
+        parts = [slice(i, i + 1) for i in range(len(region))] if self._alone else [slice(None)]
+        return torch.cat(
+            [self._run(target[p], region[p], randomness[p], logits.shape[1]) for p in parts]
+        )
 
-    def _run(self, target: Target, ball: Ball, draws: Draws, classes: int) -> Tensor:
+    def _run(self, target: Target, region: Region, randomness: Randomness, classes: int) -> Tensor:
         parameters, options = self._parameters(), dict(self.options)
         # The DLR loss reads the four highest logits.
         uses_dlr = "n_classes" in parameters or options.get("loss") == "dlr"
-        model = UnitCubeModel(target, ball, self.attack, max(0, 4 - classes) if uses_dlr else 0)
+        model = UnitCubeModel(target, region, self.attack, max(0, 4 - classes) if uses_dlr else 0)
         if "alpha" in parameters:
             ratio = parameters["alpha"].default / parameters["eps"].default
             options.setdefault("alpha", ratio * self.threat.radius)
         options |= {name: options[name] / model.width for name in LENGTHS if name in options}
-        seed = int(draws[:1].uniform(SEARCH, 1).abs() * 2**23)
+        seed = int(randomness[:1].uniform(SEARCH, 1).abs() * 2**23)
         ours = {
             "eps": self.threat.radius / model.width,
             "norm": NORMS[self.threat.norm],

@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from lightning_robust.attacks.ball import Ball
 from lightning_robust.attacks.base import SCATTER, Attack
 from lightning_robust.attacks.network import Target
-from lightning_robust.attacks.randomness import Draws
+from lightning_robust.threat.randomness import Randomness
+from lightning_robust.threat.region import Region
 
 
 class Uniform(Attack):
@@ -20,8 +20,8 @@ class Uniform(Attack):
         normalized: (mean, std), if the inputs are normalised and the threat is in raw units.
     """
 
-    def _search(self, target: Target, ball: Ball, draws: Draws) -> Tensor:
-        return ball.center
+    def _search(self, target: Target, region: Region, randomness: Randomness) -> Tensor:
+        return region.center
 
-    def _spread(self, found: Tensor, ball: Ball, draws: Draws, n: int) -> Tensor:
-        return ball.sample(draws, SCATTER, n)
+    def _spread(self, found: Tensor, region: Region, randomness: Randomness, n: int) -> Tensor:
+        return region.sample(randomness, SCATTER, n)

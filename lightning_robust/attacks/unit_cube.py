@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_robust.attacks.ball import Ball
 from lightning_robust.attacks.network import BatchNet, Net, Target
+from lightning_robust.threat.region import Region
 
 # These need square images, at least 5 pixels wide. The network never sees the filling.
 SPATIAL = ("AutoAttack", "Square", "DIFGSM", "TIFGSM")
@@ -20,13 +20,13 @@ class UnitCubeModel(nn.Module):
     The network is no submodule, so torchattacks cannot change its mode.
     """
 
-    def __init__(self, target: Target, ball: Ball, attack: str, padding: int) -> None:
+    def __init__(self, target: Target, region: Region, attack: str, padding: int) -> None:
         super().__init__()
-        self.target, self.ball, self.padding = target, ball, padding
-        self.anchor = nn.Parameter(ball.center.new_zeros(()))
-        self.low = float(ball.to_raw(ball.low).min())
-        self.width = float(ball.to_raw(ball.high).max()) - self.low or 1.0
-        unit = ((ball.to_raw(ball.center) - self.low) / self.width).float().clamp(0, 1)
+        self.target, self.region, self.padding = target, region, padding
+        self.anchor = nn.Parameter(region.center.new_zeros(()))
+        self.low = float(region.to_raw(region.low).min())
+        self.width = float(region.to_raw(region.high).max()) - self.low or 1.0
+        unit = ((region.to_raw(region.center) - self.low) / self.width).float().clamp(0, 1)
         shape, slots = _canvas(target.shape, attack)
         self.slots = slots.to(unit.device)
         blank = unit.new_full((len(unit), math.prod(shape)), 0.5)
@@ -36,7 +36,7 @@ class UnitCubeModel(nn.Module):
         unit = images.flatten(1)
         if unit.shape[1] > len(self.slots):
             unit = unit[:, self.slots]
-        return self.ball.from_raw(unit.double() * self.width + self.low)
+        return self.region.from_raw(unit.double() * self.width + self.low)
 
     def forward(self, images: Tensor) -> Tensor:
         if images.requires_grad and torch.is_grad_enabled():
@@ -51,7 +51,7 @@ class UnitCubeModel(nn.Module):
         target = self.target
         if isinstance(target.net, BatchNet):
             # torchattacks drops and repeats rows unannounced, so find whose each point is.
-            order = math.inf if self.ball.threat.norm == "linf" else 2.0
+            order = math.inf if self.region.threat.norm == "linf" else 2.0
             near = torch.cdist(images.detach().flatten(1), self.clean.flatten(1), p=order)
             target = replace(target, rows=target.rows[near.argmin(1)])
         return target.logits(self.points(images)).float()

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_robust.attacks.ball import Normalization
 from lightning_robust.attacks.base import Attack
 from lightning_robust.attacks.gradient import PGD
 from lightning_robust.attacks.network import BatchNet
 from lightning_robust.callbacks.attacking import AttackingCallback, Forward
 from lightning_robust.callbacks.batches import Key, unpack, with_entry
 from lightning_robust.threat import Threat
+from lightning_robust.threat.region import Normalization
 
 
 class AdversarialTraining(AttackingCallback):

@@ -9,16 +9,17 @@ from typing import Any
 
 import torch
 
-from lightning_robust.attacks.ball import Normalization
-from lightning_robust.attacks.base import Attack, check_count
+from lightning_robust.attacks.base import Attack
 from lightning_robust.attacks.margin import MarginAttack
 from lightning_robust.callbacks import reports
 from lightning_robust.callbacks.attacking import AttackingCallback, Forward, overrides
 from lightning_robust.callbacks.batches import Key, select_rows, unpack
 from lightning_robust.callbacks.tally import UNNAMED, Tally, sum_over_ranks
 from lightning_robust.callbacks.verdicts import Prover, by_attack, by_geometry, check_batch
+from lightning_robust.checks import check_count
 from lightning_robust.modules.shards import evaluation_loaders, real_examples
 from lightning_robust.threat import Threat
+from lightning_robust.threat.region import Normalization
 
 # What MLflow keeps of a key. Lightning would drop other characters without a word.
 _NAME = re.compile(r"\w[\w.\- ]*(/\w[\w.\- ]*)*", re.ASCII)

@@ -10,12 +10,12 @@ import pytorch_lightning as pl
 from pytorch_lightning.utilities.seed import isolate_rng
 from torch import Tensor
 
-from lightning_robust.attacks.ball import Normalization, plain_normalization
 from lightning_robust.attacks.base import Attack
 from lightning_robust.attacks.network import BatchNet, Net, undisturbed
 from lightning_robust.attacks.torchattack import adopt, is_torchattack
 from lightning_robust.callbacks.batches import Key, select_rows
 from lightning_robust.threat import Threat
+from lightning_robust.threat.region import Normalization, plain_normalization
 
 Forward = Callable[[Any, Tensor, Any], Tensor]
 

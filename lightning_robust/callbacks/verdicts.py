@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_robust.attacks.ball import Ball, Normalization
 from lightning_robust.attacks.base import Attack
-from lightning_robust.attacks.checks import check_labels, is_correct
 from lightning_robust.attacks.network import Net, Target
 from lightning_robust.callbacks.attacking import Forward
+from lightning_robust.networks.checks import check_labels, is_correct
 from lightning_robust.results.radii import Radii
-from lightning_robust.stochastic.intervals import IntervalNetwork
 from lightning_robust.threat import Threat
+from lightning_robust.threat.region import Normalization, Region
+from lightning_robust.verification.intervals import IntervalNetwork
 
 # A randomised network is judged by its mean logits over this many calls.
 JUDGING_DRAWS = 16
@@ -42,7 +42,7 @@ def check_batch(x: Tensor, y: Tensor, attacks: Mapping[str, Attack]) -> None:
     """Name bad inputs and labels before a network trips over them."""
     check_labels(y)
     for attack in attacks.values():
-        Ball(x, attack.threat, attack.normalized)
+        Region(x, attack.threat, attack.normalized)
 
 
 def by_attack(
@@ -60,8 +60,8 @@ def by_attack(
         logits = target.mean_logits(found, draws)
         verdict = verdicts[name] = Verdict(right & is_correct(logits, target.y))
         if len(rows := _shown_rows(x, right & ~verdict.upper)):
-            ball = Ball(x[rows], attack.threat, attack.normalized)
-            clean, attacked = (ball.to_raw(p[rows].flatten(1)) for p in (x, found))
+            region = Region(x[rows], attack.threat, attack.normalized)
+            clean, attacked = (region.to_raw(p[rows].flatten(1)) for p in (x, found))
             verdict.witnesses = _witnesses(x, clean, attacked, y[rows], logits[rows].argmax(1))
     return right, verdicts
 

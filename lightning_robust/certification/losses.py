@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call, vmap
 
+from lightning_robust.networks.margins import margins_of
 from lightning_robust.stochastic.gaussian import Weights
-from lightning_robust.stochastic.intervals import IntervalNetwork
-from lightning_robust.stochastic.votes import margins_of
 from lightning_robust.threat import Threat
+from lightning_robust.verification.intervals import IntervalNetwork
 
 
 class Margins:

@@ -13,11 +13,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lightning_robust.attacks.base import check_count
 from lightning_robust.certification.losses import Margins
+from lightning_robust.checks import check_count
+from lightning_robust.networks.margins import Voters, voter_loss
+from lightning_robust.seeds import derive_seed
 from lightning_robust.stochastic.gaussian import GaussianNetwork, Weights
-from lightning_robust.stochastic.seeds import derive_seed
-from lightning_robust.stochastic.votes import Voters, voter_loss
 
 MAX_DRAWS = 10**8
 # Networks are drawn in stacks of about this many weights, and run on this many input values.

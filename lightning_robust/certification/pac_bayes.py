@@ -12,10 +12,10 @@ from lightning_robust.certification.holdout import holdout_certificate
 from lightning_robust.certification.losses import Margins
 from lightning_robust.certification.monte_carlo import BlockSampler, default_draws, plan_blocks
 from lightning_robust.certification.perturbations import Perturbations, chunk_size
+from lightning_robust.networks.margins import Voters, voter_loss
 from lightning_robust.results.certificate import Certificate
+from lightning_robust.seeds import stream
 from lightning_robust.stochastic.gaussian import GaussianNetwork
-from lightning_robust.stochastic.seeds import stream
-from lightning_robust.stochastic.votes import Voters, voter_loss
 from lightning_robust.threat import Threat
 
 FORMS = {

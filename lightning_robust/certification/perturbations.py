@@ -5,12 +5,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lightning_robust.attacks.base import Attack, check_count
+from lightning_robust.attacks.base import Attack
 from lightning_robust.attacks.gradient import IFGSM, PGD
 from lightning_robust.attacks.margin import MarginAttack
 from lightning_robust.attacks.uniform import Uniform
+from lightning_robust.checks import check_count
+from lightning_robust.seeds import derive_seed, stream
 from lightning_robust.stochastic.gaussian import GaussianNetwork
-from lightning_robust.stochastic.seeds import derive_seed, stream
 from lightning_robust.threat import Threat
 
 MAX_PERTURBATIONS = 10_000

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from lightning_robust.attacks.checks import check_logits
-from lightning_robust.stochastic.copies import copy_network
-from lightning_robust.stochastic.seeds import seeded
+from lightning_robust.networks.checks import check_logits
+from lightning_robust.networks.copies import copy_network
+from lightning_robust.seeds import seeded
 
 _PROBE_EXAMPLES = 8
 

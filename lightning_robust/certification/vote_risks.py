@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lightning_robust.attacks.base import Attack
 from lightning_robust.certification.perturbations import Perturbations
-from lightning_robust.stochastic.votes import margins_of, voter_loss
+from lightning_robust.networks.margins import margins_of, voter_loss
 
 _BATCH = 1000
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from lightning_robust.attacks.randomness import content_ids
 from lightning_robust.data.tensors import origins, read
+from lightning_robust.threat.randomness import content_ids
 
 _REREAD_ROWS = 10_000
 _ENOUGH_ROWS = 30

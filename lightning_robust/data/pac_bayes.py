@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, Subset, TensorDataset
 
-from lightning_robust.attacks.base import check_count
+from lightning_robust.checks import check_count
 from lightning_robust.data import independence, tensors
 from lightning_robust.data.fingerprint import fingerprint
-from lightning_robust.stochastic.seeds import seeded, stream
+from lightning_robust.seeds import seeded, stream
 
 
 class PacBayesDataModule(pl.LightningDataModule):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lightning_robust.attacks.checks import check_labels
+from lightning_robust.networks.checks import check_labels
 
 __all__ = [
     "adversarial_accuracy",

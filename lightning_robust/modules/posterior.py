@@ -8,13 +8,14 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, nn
 
-from lightning_robust.attacks.base import Attack, check_count
+from lightning_robust.attacks.base import Attack
 from lightning_robust.attacks.spec import attack_from_dict
 from lightning_robust.bounds.objectives import theorem6_objective, theorem7_objective
 from lightning_robust.bounds.theorems import check_delta
 from lightning_robust.certification.losses import Margins
 from lightning_robust.certification.pac_bayes import check_risk
 from lightning_robust.certification.perturbations import check_attack, paper_attack
+from lightning_robust.checks import check_count
 from lightning_robust.data.pac_bayes import PacBayesDataModule
 from lightning_robust.modules.ledger import Ledger, digest
 from lightning_robust.modules.prior import PriorModule
@@ -24,12 +25,13 @@ from lightning_robust.modules.stage import (
     defense_to_dict,
     gaussian_over,
 )
-from lightning_robust.stochastic.copies import copy_network
+from lightning_robust.networks.copies import copy_network
+from lightning_robust.networks.margins import voter_loss
+from lightning_robust.seeds import stream
 from lightning_robust.stochastic.gaussian import GaussianNetwork
-from lightning_robust.stochastic.interval_training import IntervalTraining, scheduled
-from lightning_robust.stochastic.seeds import stream
-from lightning_robust.stochastic.votes import vote, vote_scores, voter_loss
+from lightning_robust.stochastic.votes import vote, vote_scores
 from lightning_robust.threat import Threat, threat_to_dict
+from lightning_robust.training.interval_training import IntervalTraining, scheduled
 
 PICKED_AMONG = "_lightning_robust_picked_among"
 MAX_VOTE_SIZE = 100_000

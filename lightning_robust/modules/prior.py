@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_robust.attacks.base import Attack, check_count
+from lightning_robust.attacks.base import Attack
 from lightning_robust.certification.losses import Margins
 from lightning_robust.certification.perturbations import chunk_size
+from lightning_robust.checks import check_count
 from lightning_robust.modules.ledger import digest
 from lightning_robust.modules.stage import (
     OptimizerFactory,
@@ -20,11 +21,11 @@ from lightning_robust.modules.stage import (
     defense_to_dict,
     gaussian_over,
 )
+from lightning_robust.networks.margins import cross_entropy, voter_loss
+from lightning_robust.seeds import stream
 from lightning_robust.stochastic.gaussian import GaussianNetwork
-from lightning_robust.stochastic.interval_training import IntervalTraining, scheduled
-from lightning_robust.stochastic.seeds import stream
-from lightning_robust.stochastic.votes import cross_entropy, voter_loss
 from lightning_robust.threat import Threat
+from lightning_robust.training.interval_training import IntervalTraining, scheduled
 
 # Among epochs with equally many errors on S, the lower soft loss wins.
 _TIE_BREAK = 1e-4

@@ -18,11 +18,11 @@ from lightning_robust.data.pac_bayes import Batches, PacBayesDataModule
 from lightning_robust.modules.accuracy import CleanAccuracy
 from lightning_robust.modules.checkpoints import CheckpointedModule
 from lightning_robust.modules.ledger import Ledger
+from lightning_robust.networks.margins import margins_of, voter_loss
+from lightning_robust.seeds import derive_seed, seeded
 from lightning_robust.stochastic.gaussian import GaussianNetwork
-from lightning_robust.stochastic.interval_training import IntervalTraining
-from lightning_robust.stochastic.seeds import derive_seed, seeded
-from lightning_robust.stochastic.votes import margins_of, voter_loss
 from lightning_robust.threat import Threat, check_inputs, threat_to_dict
+from lightning_robust.training.interval_training import IntervalTraining
 
 OptimizerFactory = Callable[[Iterable], Optimizer]
 Defense = Attack | IntervalTraining

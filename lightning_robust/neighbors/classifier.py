@@ -8,7 +8,7 @@ import numpy as np
 from lightning_robust.neighbors.arrays import MAX_VALUES, as_points
 from lightning_robust.neighbors.index import CHUNK_VALUES
 from lightning_robust.neighbors.weights import WeightFunction
-from lightning_robust.neighbors.work import progress_bar
+from lightning_robust.work import progress_bar
 
 TIE = 1e-12  # class weights this close, relatively, differ by the order of summation alone
 STEP_WORK = 2**38  # multiplications between two updates of the progress bar

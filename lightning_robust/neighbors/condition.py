@@ -7,7 +7,7 @@ import numpy as np
 
 from lightning_robust.neighbors.classifier import WeightedVote
 from lightning_robust.neighbors.index import NeighborIndex, check_norm, chunks, lengths
-from lightning_robust.neighbors.work import progress_bar
+from lightning_robust.work import progress_bar
 
 MAX_CENTRES = 500
 TRIALS = 64

@@ -1,16 +1,12 @@
 """A certificate in plain words."""
 
 import textwrap
-from decimal import ROUND_CEILING, Decimal
 from typing import TYPE_CHECKING
+
+from lightning_robust.results.rounding import rounded_up
 
 if TYPE_CHECKING:
     from lightning_robust.results.certificate import Certificate
-
-
-def rounded_up(bound: float) -> str:
-    """An upper bound to four decimals, and still an upper bound."""
-    return str(Decimal(repr(float(bound))).quantize(Decimal("0.0001"), ROUND_CEILING))
 
 
 def assumptions(c: "Certificate") -> tuple[str, ...]:

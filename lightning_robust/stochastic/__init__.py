@@ -1,1 +1,1 @@
-"""Gaussian weights, votes and intervals."""
+"""Gaussian weights and votes."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from lightning_robust.stochastic.copies import copy_network
+from lightning_robust.networks.copies import copy_network
 
 Weights = dict[str, Tensor]
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch import nn
 
+from lightning_robust.seeds import stream
 from lightning_robust.stochastic.gaussian import GaussianNetwork
-from lightning_robust.stochastic.seeds import stream
 from lightning_robust.stochastic.votes import (
     cross_entropy,
     margins_of,

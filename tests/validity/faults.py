@@ -10,15 +10,15 @@ ROOT = Path(__file__).parents[2]
 FAULTS = {
     "no factor 2": ("bounds/theorems.py", "2 * surrogate", "surrogate"),
     "no KL": ("certification/pac_bayes.py", "posterior.kl(prior).item()", "0.0"),
-    "T = 1": ("workflows/certify.py", "posterior._ledger.priors * tried", "1"),
+    "T = 1": ("workflows/pac_bayes/certify.py", "posterior._ledger.priors * tried", "1"),
     "a prior trained on S": ("data/pac_bayes.py", "data._rows[part]", "data._rows['bound']"),
     "no Monte Carlo term": ("bounds/theorems.py", "math.log(1 / delta) / terms", "0.0"),
     "a flipped interval": (
-        "stochastic/interval_rules.py",
+        "verification/interval_rules.py",
         "middle - spread, middle + spread",
         "middle + spread, middle - spread",
     ),
-    "an open ball": ("stochastic/votes.py", "(margins > 0)", "(margins >= 0)"),
+    "an open ball": ("networks/margins.py", "(margins > 0)", "(margins >= 0)"),
 }
 SUITES = [
     "tests/bounds/test_theorems.py",

@@ -24,7 +24,7 @@ from lightning_robust import (
     certify,
 )
 from lightning_robust.certification.pac_bayes import FORMS
-from lightning_robust.stochastic.seeds import stream
+from lightning_robust.seeds import stream
 from tests import toys
 
 DELTA, RADIUS, NOISE, N = 0.5, 0.1, 0.05, 3

@@ -15,9 +15,9 @@ from torch import nn
 from lightning_robust import PacBayesDataModule, audit, mlflow_logger
 from lightning_robust.data.fingerprint import fingerprint
 from lightning_robust.data.table import read_table
-from lightning_robust.workflows import audit_models
-from lightning_robust.workflows.audit_models import network_radii
-from lightning_robust.workflows.audit_split import split_table
+from lightning_robust.workflows.audit import models as audit_models
+from lightning_robust.workflows.audit.models import network_radii
+from lightning_robust.workflows.audit.split import split_table
 from lightning_robust.workflows.runs import load_results, load_run
 from tests.tracking.stores import new_store
 

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from lightning_robust.workflows.audit_embeddings import audit_embeddings
+from lightning_robust.workflows.audit.embeddings import audit_embeddings
 
 Y = torch.arange(40) % 2
 X = torch.randn(40, 2, generator=torch.Generator().manual_seed(0)) + 6 * Y[:, None]

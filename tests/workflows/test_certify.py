@@ -25,7 +25,7 @@ from lightning_robust import (
     mlflow_logger,
 )
 from lightning_robust.certification.perturbations import Perturbations
-from lightning_robust.stochastic.seeds import stream
+from lightning_robust.seeds import stream
 from tests import toys
 
 quick = partial(certify, n=3, draws=500, progress=False)

@@ -18,9 +18,9 @@ from lightning_robust.neighbors.radii.closed_form import closed_form_bounds
 from lightning_robust.neighbors.radii.histogram_cells import histogram_radii
 from lightning_robust.neighbors.radii.one_nn import one_nn_radii
 from lightning_robust.neighbors.weights import KernelWeights, KNNWeights
-from lightning_robust.neighbors.work import Effort, progress_bar
 from lightning_robust.results.radii import Radii
 from lightning_robust.threat import Threat, check_inputs
+from lightning_robust.work import Effort, progress_bar
 
 FEW_DIMENSIONS = 3  # boxes close the bracket
 SOME_DIMENSIONS = 10  # boxes narrow it, given time

@@ -12,9 +12,9 @@ from tqdm.auto import tqdm
 
 from lightning_robust.data.table import read_table
 from lightning_robust.data.table_files import check_size, frame_of_arrays
-from lightning_robust.stochastic.modes import eval_mode
-from lightning_robust.workflows.audit import audit
-from lightning_robust.workflows.audit_report import AuditReport
+from lightning_robust.networks.modes import eval_mode
+from lightning_robust.workflows.audit.job import audit
+from lightning_robust.workflows.audit.report import AuditReport
 
 _CAVEAT = (
     "Radii, witnesses and the ceiling are in feature space. They say nothing of how far an input "

@@ -19,14 +19,14 @@ def content_ids(x: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Draws:
+class Randomness:
     """Philox streams keyed by (seed, example id). Streams of different numbers are independent."""
 
     seed: int
     ids: Tensor
 
-    def __getitem__(self, rows: Tensor | slice) -> "Draws":
-        return Draws(self.seed, self.ids[rows])
+    def __getitem__(self, rows: Tensor | slice) -> "Randomness":
+        return Randomness(self.seed, self.ids[rows])
 
     def uniform(self, stream: int, *shape: int) -> Tensor:
         """(N, *shape), uniform in [-1, 1)."""

@@ -11,7 +11,7 @@ from pytorch_lightning.loggers import Logger
 from torch import nn
 from torch.utils.data import Dataset
 
-from lightning_robust.attacks.base import Attack, check_count
+from lightning_robust.attacks.base import Attack
 from lightning_robust.attacks.gradient import PGD
 from lightning_robust.bounds.theorems import check_delta
 from lightning_robust.callbacks.bound_logger import BoundLogger
@@ -19,23 +19,24 @@ from lightning_robust.certification.monte_carlo import plan_blocks
 from lightning_robust.certification.pac_bayes import check_risk
 from lightning_robust.certification.perturbations import Perturbations, paper_attack
 from lightning_robust.certification.validation import check_network
+from lightning_robust.checks import check_count
 from lightning_robust.data.fingerprint import fingerprint
 from lightning_robust.data.pac_bayes import PacBayesDataModule
 from lightning_robust.modules.posterior import PosteriorModule
 from lightning_robust.modules.prior import PriorModule
+from lightning_robust.networks.copies import copy_network
 from lightning_robust.results.certificate import Certificate
 from lightning_robust.results.vote_risks import VoteRisks
-from lightning_robust.stochastic.copies import copy_network
-from lightning_robust.stochastic.interval_training import IntervalTraining
-from lightning_robust.stochastic.intervals import IntervalNetwork
-from lightning_robust.stochastic.tracing import UnsupportedOperation
 from lightning_robust.threat import Threat, check_inputs, require_network_norm
 from lightning_robust.tracking.artifacts import log_model
 from lightning_robust.tracking.context import log_context
 from lightning_robust.tracking.logger import mlflow_logger, tracked
 from lightning_robust.tracking.status import best_effort
-from lightning_robust.workflows.certify import certify
-from lightning_robust.workflows.evaluate import evaluate_vote
+from lightning_robust.training.interval_training import IntervalTraining
+from lightning_robust.verification.intervals import IntervalNetwork
+from lightning_robust.verification.tracing import UnsupportedOperation
+from lightning_robust.workflows.pac_bayes.certify import certify
+from lightning_robust.workflows.pac_bayes.evaluate import evaluate_vote
 
 # Intervals widen with each layer, and beyond this depth they cost an averaged bound its accuracy.
 _SHALLOW_LAYERS = 5

@@ -8,18 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from lightning_robust.stochastic import interval_rules as rules
-from lightning_robust.stochastic.interval_rules import Interval
-from lightning_robust.stochastic.modes import eval_mode
-from lightning_robust.stochastic.tracing import (
+from lightning_robust.networks.margins import margins_of
+from lightning_robust.networks.modes import eval_mode
+from lightning_robust.threat import Threat, require_network_norm
+from lightning_robust.verification import interval_rules as rules
+from lightning_robust.verification.interval_rules import Interval
+from lightning_robust.verification.tracing import (
     UnsupportedOperation,
     operation_name,
     reads_shape,
     refuse,
     trace,
 )
-from lightning_robust.stochastic.votes import margins_of
-from lightning_robust.threat import Threat, require_network_norm
 
 Statistics = Tensor | Sequence[float] | float
 _CHECKED_EXAMPLES = 64

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy import optimize, stats
 
 from lightning_robust import Threat, Uniform
-from lightning_robust.attacks.ball import Ball
+from lightning_robust.threat.region import Region
 from tests.attacks.linear import MEAN, STD, distances
 
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
@@ -23,7 +23,7 @@ def test_no_point_or_rounding_leaves_the_threat(dtype, norm, radius, offset, box
     bounds = (x.min().item() - 0.013, x.max().item() + 0.013) if box else None
     wild = x.double() + torch.randn(50, 7) * torch.logspace(-3, 3, 50)[:, None]
     wild[0, :3] = torch.tensor([math.nan, math.inf, -math.inf])
-    found = Ball(x, Threat(norm, radius, bounds)).project(wild)
+    found = Region(x, Threat(norm, radius, bounds)).project(wild)
     assert found.dtype == dtype
     assert (distances(found, x, norm) <= radius).all()
     if box:
@@ -31,14 +31,14 @@ def test_no_point_or_rounding_leaves_the_threat(dtype, norm, radius, offset, box
 
 
 def test_the_ball_is_closed():
-    ball = Ball(torch.tensor([[0.5, 0.5]]), Threat("linf", 0.25))
+    ball = Region(torch.tensor([[0.5, 0.5]]), Threat("linf", 0.25))
     assert ball.project(torch.tensor([[9.0, -9.0]])).tolist() == [[0.75, 0.25]]
 
 
 def test_l2_projection_within_a_box_is_the_nearest_point():
     torch.manual_seed(0)
     x, far = torch.rand(8, 6).double(), torch.randn(8, 6).double()
-    found = Ball(x, Threat("l2", 0.7, (0, 1))).project(far)
+    found = Region(x, Threat("l2", 0.7, (0, 1))).project(far)
     for start, goal, ours in zip(x.numpy(), far.numpy(), found.numpy(), strict=True):
         inside = optimize.NonlinearConstraint(lambda p, s=start: ((p - s) ** 2).sum(), 0, 0.49)
         best = optimize.minimize(
@@ -56,7 +56,7 @@ def test_normalised_inputs_are_bounded_in_raw_units(norm):
     torch.manual_seed(0)
     mean, std = (torch.tensor(v, dtype=torch.float64).view(3, 1, 1) for v in (MEAN, STD))
     x = (torch.rand(20, 3, 2, 2).round() - mean.float()) / std.float()
-    ball = Ball(x, Threat(norm, 0.1, (0, 1)), (MEAN, STD))
+    ball = Region(x, Threat(norm, 0.1, (0, 1)), (MEAN, STD))
     found = ball.project(100 * torch.randn(20, 12)).view_as(x)
     assert 0.0999 < distances(found, x, norm, std).max() <= 0.1
     raw = found * std + mean
@@ -84,4 +84,4 @@ def test_uniform_fills_the_ball_evenly(norm):
 )
 def test_bad_inputs_are_named(x, normalized, message):
     with pytest.raises((ValueError, TypeError), match=message):
-        Ball(x, Threat("linf", 0.1, (0, 1)), normalized)
+        Region(x, Threat("linf", 0.1, (0, 1)), normalized)

@@ -9,9 +9,9 @@ from torch.nn import functional
 from torch.nn.utils import prune
 
 from lightning_robust import PGD, Threat, Uniform
-from lightning_robust.stochastic.intervals import IntervalNetwork
-from lightning_robust.stochastic.tracing import UnsupportedOperation
-from lightning_robust.stochastic.votes import margins_of
+from lightning_robust.networks.margins import margins_of
+from lightning_robust.verification.intervals import IntervalNetwork
+from lightning_robust.verification.tracing import UnsupportedOperation
 
 
 class Function(nn.Module):

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from tqdm.auto import tqdm
 
-from lightning_robust.attacks.base import check_count
+from lightning_robust.checks import check_count
 from lightning_robust.data.fingerprint import fingerprint
 from lightning_robust.data.table import Table, read_table
 from lightning_robust.neighbors.pruning import prune
@@ -23,15 +23,15 @@ from lightning_robust.tracking.artifacts import log_file, log_text, writes_to_ml
 from lightning_robust.tracking.context import log_context
 from lightning_robust.tracking.logger import child_logger, mlflow_logger, tracked
 from lightning_robust.tracking.status import best_effort
-from lightning_robust.workflows.audit_models import (
+from lightning_robust.workflows.audit.models import (
     Audited,
     audit_neighbors,
     audit_network,
     neighbor_models,
     network_obstacle,
 )
-from lightning_robust.workflows.audit_report import AuditReport, rows_table, safe_csv
-from lightning_robust.workflows.audit_split import Split, split_table, typical_margin
+from lightning_robust.workflows.audit.report import AuditReport, rows_table, safe_csv
+from lightning_robust.workflows.audit.split import Split, split_table, typical_margin
 
 _GRID = np.arange(21) / 5  # In radii. It holds 1 exactly.
 

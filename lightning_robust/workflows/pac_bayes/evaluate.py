@@ -4,19 +4,20 @@ import torch
 from pytorch_lightning.loggers import Logger
 from torch import Tensor
 
-from lightning_robust.attacks.base import Attack, check_count
-from lightning_robust.attacks.checks import check_logits
+from lightning_robust.attacks.base import Attack
 from lightning_robust.attacks.margin import MarginAttack
 from lightning_robust.certification.chunks import sum_over_chunks
 from lightning_robust.certification.perturbations import Perturbations, chunk_size
 from lightning_robust.certification.vote_risks import count_errors
+from lightning_robust.checks import check_count
 from lightning_robust.data.pac_bayes import PacBayesDataModule
 from lightning_robust.modules.posterior import PosteriorModule, resolve_attack
+from lightning_robust.networks.checks import check_logits
 from lightning_robust.results.vote_risks import VoteRisks
-from lightning_robust.stochastic.seeds import stream
+from lightning_robust.seeds import stream
 from lightning_robust.threat import Threat, check_inputs
 from lightning_robust.tracking.status import best_effort
-from lightning_robust.workflows.certify import checked_setting
+from lightning_robust.workflows.pac_bayes.certify import checked_setting
 
 
 def evaluate_vote(

@@ -19,12 +19,12 @@ from lightning_robust.modules.nonparametric import KernelModule, KNNModule, NonP
 from lightning_robust.neighbors.index import NeighborIndex, lengths
 from lightning_robust.results.certificate import Certificate
 from lightning_robust.results.radii import Radii
-from lightning_robust.stochastic.intervals import IntervalNetwork
-from lightning_robust.stochastic.seeds import seeded
+from lightning_robust.seeds import seeded
 from lightning_robust.threat import NORM_ORDERS, Threat
 from lightning_robust.tracking.status import best_effort
-from lightning_robust.workflows.audit_split import Split
-from lightning_robust.workflows.fit_and_certify import fit_and_certify
+from lightning_robust.verification.intervals import IntervalNetwork
+from lightning_robust.workflows.audit.split import Split
+from lightning_robust.workflows.pac_bayes.fit_and_certify import fit_and_certify
 
 _HIDDEN_UNITS = 64
 _PRIOR_STEPS = 1000

@@ -1,7 +1,7 @@
 """The threat model: what an attacker may do to an input."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -39,6 +39,10 @@ class Threat:
             if len(self.bounds) != 2 or not self.bounds[0] < self.bounds[1]:
                 raise ValueError(f"bounds must be (low, high) with low < high, not {self.bounds}.")
             object.__setattr__(self, "bounds", (float(self.bounds[0]), float(self.bounds[1])))
+
+    def with_radius(self, radius: float) -> "Threat":
+        """The same threat at another radius."""
+        return replace(self, radius=radius)
 
     def __str__(self) -> str:
         box = "" if self.bounds is None else " within [{:g}, {:g}]".format(*self.bounds)

@@ -16,8 +16,8 @@ from lightning_robust.data.table import Table
 from lightning_robust.results.certificate import Certificate
 from lightning_robust.results.radii import Radii
 from lightning_robust.threat import Threat
-from lightning_robust.workflows.audit_models import Audited
-from lightning_robust.workflows.audit_split import Split
+from lightning_robust.workflows.audit.models import Audited
+from lightning_robust.workflows.audit.split import Split
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"[-+]?\d+\.?\d*")

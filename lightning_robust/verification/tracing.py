@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import fx, nn
 
-from lightning_robust.stochastic import interval_rules as rules
+from lightning_robust.verification import interval_rules as rules
 
 # Their forward branches on the input's shape, so they cannot be traced through.
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)

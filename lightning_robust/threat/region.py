@@ -1,4 +1,4 @@
-"""The one place that enforces the threat: the ball, the box, and rounding towards the input."""
+"""What a threat allows around each input. No other code knows a threat's geometry."""
 
 import copy
 import math
@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_robust.attacks.randomness import Draws
-from lightning_robust.threat import Threat, check_inputs
+from lightning_robust.threat.enclosure import Enclosure, round_outward
+from lightning_robust.threat.model import NORM_ORDERS, Threat, check_inputs
+from lightning_robust.threat.randomness import Randomness
 
 Normalization = tuple[float | Sequence[float], float | Sequence[float]]
+_EPS = torch.finfo(torch.float64).eps
 
 
 def plain_normalization(normalized: Any) -> Normalization | None:
@@ -27,7 +29,7 @@ def plain_normalization(normalized: Any) -> Normalization | None:
     return mean.tolist(), std.tolist()
 
 
-class Ball:
+class Region:
     """What a threat allows around each of N inputs. Points are flat: (N, d) or (n, N, d).
 
     Points are in the network's units, and lengths in the threat's raw units. Points may be kept
@@ -38,7 +40,7 @@ class Ball:
         if not isinstance(x, Tensor) or not x.is_floating_point():
             found = x.dtype if isinstance(x, Tensor) else type(x).__name__
             raise TypeError(f"inputs must be a floating-point tensor, not {found}. Convert them.")
-        self.threat, self.dtype = threat, x.dtype
+        self.threat, self.dtype, self.shape = threat, x.dtype, x.shape[1:]
         exact = x.detach().reshape(len(x), math.prod(x.shape[1:])).double()
         self.center = exact.to(torch.promote_types(x.dtype, torch.float32), copy=True)
         mean, self._std = (_per_feature(part, x) for part in normalized or (0.0, 1.0))
@@ -67,10 +69,37 @@ class Ball:
     def __len__(self) -> int:
         return len(self.center)
 
-    def __getitem__(self, rows: Tensor | slice) -> "Ball":
+    def __getitem__(self, rows: Tensor | slice) -> "Region":
         part = copy.copy(self)
         part.center, part.low, part.high = self.center[rows], self.low[rows], self.high[rows]
         return part
+
+    def enclosure(self, precision: torch.dtype | None = None) -> Enclosure:
+        """The set that proofs cover, in float64: the region, rounded outward to `precision`.
+
+        It holds every real point of the region and its nearest value in that precision, which is
+        the inputs' own by default.
+        """
+        precision, center = precision or self.dtype, self.center.double()
+        reach = self.threat.radius / self._std
+        error = 2 * _EPS * (center.abs() + reach) * (reach > 0)
+        low, high = center - reach - error, center + reach + error
+        if self.threat.bounds is not None:
+            floor, ceiling = (self.from_raw(center.new_tensor(end)) for end in self.threat.bounds)
+            error = 2 * _EPS * ((self._mean != 0) | (self._std != 1)).double()
+            low = low.maximum(floor - (error * floor.abs()).nan_to_num(0)).minimum(center)
+            high = high.minimum(ceiling + (error * ceiling.abs()).nan_to_num(0)).maximum(center)
+        low, high = round_outward(low, high, precision)
+        if self.threat.norm != "l2" or self.threat.radius == 0:
+            return Enclosure(low, high)
+        rounding = torch.finfo(precision).eps / 2 * low.abs().maximum(high.abs()) * self._std
+        radius = self.threat.radius + rounding.norm(dim=1, keepdim=True)
+        return Enclosure(low, high, center, (radius / self._std * (1 + 1e-12)).expand_as(center))
+
+    def distances(self, points: Tensor) -> Tensor:
+        """(N,), float64: the radius at which the threat first allows each point."""
+        change = (points.double() - self.center.double()) * self._std
+        return change.norm(NORM_ORDERS[self.threat.norm], dim=-1)
 
     def project(self, points: Tensor) -> Tensor:
         """The nearest allowed points, in the inputs' dtype. Rounding never leaves the threat."""
@@ -93,14 +122,14 @@ class Ball:
         change = points - self.center + direction * (length / self._scale)
         return self.center + self._shorten(change, self.threat.radius)
 
-    def sample(self, draws: Draws, stream: int, n: int = 1) -> Tensor:
+    def sample(self, randomness: Randomness, stream: int, n: int = 1) -> Tensor:
         """(n, N, d): uniform points of the ball, clipped to the box."""
         d = self.center.shape[1]
         if self.threat.norm == "linf":
-            change = draws.uniform(stream, n, d)
+            change = randomness.uniform(stream, n, d)
         else:
             # A uniform point of the sphere in d + 2 dimensions is one of the ball in d.
-            change = _unit(draws.normal(stream, n, d + 2))[..., :d]
+            change = _unit(randomness.normal(stream, n, d + 2))[..., :d]
         points = self.shift(self.center, change.transpose(0, 1), self.threat.radius)
         return points.clamp_(self.low, self.high)
 

@@ -1,0 +1,1 @@
+"""A user's object in, a `RobustModel` out."""

@@ -1,0 +1,135 @@
+"""Which examples a model is proved to get right over a whole region, and which it is not."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_robust.bounds.binomial import clopper_pearson_upper
+from lightning_robust.results.rounding import rounded_down, rounded_up
+from lightning_robust.threat import Threat
+
+_SHOWN_CLASSES = 20
+
+
+class ContradictionError(RuntimeError):
+    """A witness lies inside a region that was proved to hold none."""
+
+    def __init__(self, detail: str) -> None:
+        super().__init__(
+            f"{detail}. This is a bug in lightning_robust, and no figure of this call can be "
+            "trusted. Please report it, with the model, the inputs and the threat."
+        )
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Verdicts:
+    """The answer for each example at one radius: proved, refuted, or neither.
+
+    Print it for the bracket on the astuteness, with confidence intervals, also by class.
+
+    Attributes:
+        proved: (N,), bool. The model is right on the whole region around the example.
+        refuted: (N,), bool. The witness shows that it is not. A misclassified example is refuted.
+        witness: Like the inputs. Where refuted, a point of the region that the model itself gets
+            wrong. Elsewhere it is the input.
+        correct: (N,), bool. The model is right on the example itself.
+        labels: (N,). The true labels.
+        threat: The threat that all of this holds under.
+        subject: The kind of model, such as "network".
+        method: How the proofs were made, or "none" if none was tried.
+        alpha: The probability, for each example, that its verdict is wrong. It is 0 except for
+            smoothing.
+        refuted_by: For each named attack, the examples that it refuted.
+    """
+
+    proved: Tensor
+    refuted: Tensor
+    witness: Any
+    correct: Tensor
+    labels: np.ndarray
+    threat: Threat
+    subject: str
+    method: str
+    alpha: float = 0.0
+    refuted_by: Mapping[str, Tensor] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if len(both := (self.proved & self.refuted).nonzero()):
+            raise ContradictionError(
+                f"example {int(both[0])} is both proved ({self.method}) and refuted"
+            )
+
+    @property
+    def undecided(self) -> Tensor:
+        """(N,), bool: neither proved nor refuted."""
+        return ~(self.proved | self.refuted)
+
+    @property
+    def lower(self) -> float:
+        """The share that is proved: a lower bound on the astuteness on these examples."""
+        return self.proved.double().mean().item()
+
+    @property
+    def upper(self) -> float:
+        """The share that is not refuted: an upper bound on the astuteness on these examples."""
+        return (~self.refuted).double().mean().item()
+
+    def interval(self, delta: float = 0.05, label: Any = None) -> tuple[float, float]:
+        """Clopper-Pearson bounds on the astuteness on new data, which fail with probability delta.
+
+        Args:
+            delta: Half of it goes to each end.
+            label: Count the examples of this class only.
+        """
+        rows = self._rows(label)
+        count = int(rows.sum())
+        # A verdict that errs with probability alpha hides at most that share of the truth.
+        unproved, refuted = int((~self.proved)[rows].sum()), int(self.refuted[rows].sum())
+        risk = clopper_pearson_upper(unproved, count, delta / 2) / (1 - self.alpha)
+        astute = clopper_pearson_upper(count - refuted, count, delta / 2) / (1 - self.alpha)
+        return max(0.0, 1 - risk), min(1.0, astute)
+
+    def __len__(self) -> int:
+        return len(self.proved)
+
+    def __repr__(self) -> str:
+        return (
+            f"Verdicts({self.threat}, {int(self.proved.sum())} proved, "
+            f"{int(self.refuted.sum())} refuted, {int(self.undecided.sum())} undecided)"
+        )
+
+    def __str__(self) -> str:
+        if len(self) == 0:
+            return repr(self)
+        lines = [
+            f"Astuteness of the {self.subject} under {self.threat} (proofs: {self.method}).",
+            f"{'':<12}{'examples':>9}{'accuracy':>10}{'proved ≥':>10}{'attacked ≤':>12}"
+            "   on new data (95% Clopper-Pearson)",
+            self._line("all", None),
+        ]
+        classes = np.unique(self.labels).tolist()
+        lines += [self._line(f"class {label}", label) for label in classes[:_SHOWN_CLASSES]]
+        if len(classes) > _SHOWN_CLASSES:
+            lines.append(f"For the other {len(classes) - _SHOWN_CLASSES} classes, call interval().")
+        if self.alpha:
+            lines.append(f"Each verdict holds with probability {1 - self.alpha:.10g}.")
+        return "\n".join(lines)
+
+    def _rows(self, label: Any) -> Tensor:
+        rows = np.ones(len(self), bool) if label is None else self.labels == label
+        return torch.as_tensor(rows, device=self.proved.device)
+
+    def _line(self, title: str, label: Any) -> str:
+        rows, (low, high) = self._rows(label), self.interval(label=label)
+        count = int(rows.sum())
+        accuracy, lower, upper = (
+            int(mask[rows].sum()) / count for mask in (self.correct, self.proved, ~self.refuted)
+        )
+        return (
+            f"{title:<12}{count:>9}{accuracy:>10.4f}{rounded_down(lower):>10}"
+            f"{rounded_up(upper):>12}   {rounded_down(low)} to {rounded_up(high)}"
+        )

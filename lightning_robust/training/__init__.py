@@ -1,0 +1,1 @@
+"""Robust losses and their schedules, as pure functions."""

@@ -1,0 +1,1 @@
+"""Proofs of a network's margins over a region."""

@@ -1,0 +1,1 @@
+"""Training, certifying and testing a vote."""
