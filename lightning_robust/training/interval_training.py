@@ -1,6 +1,6 @@
 """The schedule of certified training."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from lightning_robust.threat import Threat, require_network_norm
 
@@ -35,5 +35,5 @@ class IntervalTraining:
 def scheduled(training: IntervalTraining, progress: float) -> tuple[Threat, float]:
     """The threat to train on, and the clean loss's weight, at a share of training in [0, 1]."""
     grown = min(1.0, progress / training.ramp)
-    threat = replace(training.threat, radius=grown * training.overshoot * training.threat.radius)
+    threat = training.threat.with_radius(grown * training.overshoot * training.threat.radius)
     return threat, training.clean_weight + (1 - grown) * (1 - training.clean_weight)
