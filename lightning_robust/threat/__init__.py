@@ -5,6 +5,7 @@ from lightning_robust.threat.model import (
     NORM_ORDERS,
     Threat,
     check_inputs,
+    require_ball,
     require_network_norm,
     threat_to_dict,
 )
@@ -14,6 +15,7 @@ __all__ = [
     "NORM_ORDERS",
     "Threat",
     "check_inputs",
+    "require_ball",
     "require_network_norm",
     "threat_to_dict",
 ]

@@ -1,58 +1,172 @@
 """The threat model: what an attacker may do to an input."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from lightning_robust.threat.budgets import locate, number_text, read_budgets
+from lightning_robust.threat.shapes import per_feature
 
 NORM_ORDERS = {"linf": math.inf, "l2": 2.0, "l1": 1.0}
 NORM_NAMES = {"linf": "L∞", "l2": "L2", "l1": "L1"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Threat:
-    """A closed ball around each input, cut by an optional box.
+    """A closed ball around each input, or a budget for each column, cut by an optional box.
 
     Args:
-        norm: "linf", "l2" or "l1". L1 is for the non-parametric classifiers only.
+        norm: "linf", "l2" or "l1". L1 is not for networks.
         radius: The ball's radius, in the units of the raw inputs.
-        bounds: The (lowest, highest) value of any feature, or None for no box.
+        bounds: (lowest, highest), or None for no box. Each is one number for all features, or an
+            array with a value for each.
+        budgets: What each column may do. `from_budgets` sets it.
 
-    >>> print(Threat("linf", 0.1, bounds=(0, 1)))
-    L∞ radius 0.1 within [0, 1]
+    >>> print(Threat("l2", 0.1, bounds=(0, 1)))
+    L2 radius 0.1 within [0, 1]
     """
 
     norm: str
     radius: float
-    bounds: tuple[float, float] | None = None
+    bounds: tuple[float, float] | tuple[Any, Any] | None = None
+    budgets: Any = None
 
     def __post_init__(self) -> None:
-        if self.norm not in NORM_ORDERS:
+        if not isinstance(self.norm, str) or self.norm not in NORM_ORDERS:
             raise ValueError(f"norm must be 'linf', 'l2' or 'l1', not {self.norm!r}.")
-        if not 0 <= self.radius < math.inf:
-            raise ValueError(f"radius must be finite and not negative, but is {self.radius}.")
-        # Plain floats, since a NumPy scalar would not load with weights_only=True.
-        object.__setattr__(self, "radius", float(self.radius))
+        # Plain values, which hash, and which load with weights_only=True.
+        object.__setattr__(self, "radius", _read_radius(self.radius))
         if self.bounds is not None:
-            if len(self.bounds) != 2 or not self.bounds[0] < self.bounds[1]:
-                raise ValueError(f"bounds must be (low, high) with low < high, not {self.bounds}.")
-            object.__setattr__(self, "bounds", (float(self.bounds[0]), float(self.bounds[1])))
+            object.__setattr__(self, "bounds", _read_bounds(self.bounds))
+        if self.budgets is not None:
+            if self.norm != "linf":
+                raise ValueError("budgets limit each column alone, so their norm is 'linf'.")
+            object.__setattr__(self, "budgets", read_budgets(self.budgets))
+
+    @classmethod
+    def from_budgets(
+        cls, budgets: Mapping[Any, Any], radius: float = 1.0, bounds: Any = None
+    ) -> "Threat":
+        """A threat that says what each column may do. A column that is not named cannot move.
+
+        Args:
+            budgets: For each column's name or index, a number, a percentage of the row's own
+                value such as "10%", or a mapping. Its words are `change` (both ways), `up`,
+                `down`, `integer`, `min` and `max`, or else `one_of`: a row in one of those
+                categories may switch among them.
+            radius: A multiple of every budget. A category can switch from radius 1.
+            bounds: As for any threat.
+
+        >>> print(Threat.from_budgets({"amount": "10%", "debt": {"up": 500}}))
+        budgets (amount ±10%; debt up 500)
+        """
+        return cls("linf", radius, bounds, {} if budgets is None else budgets)
+
+    @property
+    def is_ball(self) -> bool:
+        """Whether the radius is a plain distance, the same for every feature: no budgets."""
+        return self.budgets is None
+
+    @property
+    def unit(self) -> str:
+        """What the radius measures, as an axis would be labelled."""
+        return f"{NORM_NAMES[self.norm]} radius" if self.is_ball else "multiple of the budgets"
 
     def with_radius(self, radius: float) -> "Threat":
         """The same threat at another radius."""
         return replace(self, radius=radius)
 
+    def for_columns(self, names: Sequence[Any]) -> "Threat":
+        """The same threat for arrays and tensors whose columns have these names, in this order."""
+        if self.is_ball:
+            return self
+        found = locate(self.budgets, list(names), len(names))
+        return replace(self, budgets=[replace(each, column=at) for at, each in found.items()])
+
     def __str__(self) -> str:
-        box = "" if self.bounds is None else " within [{:g}, {:g}]".format(*self.bounds)
-        return f"{NORM_NAMES[self.norm]} radius {self.radius:g}{box}"
+        box = "" if self.bounds is None else " within [{}, {}]".format(*map(_end_text, self.bounds))
+        if self.is_ball:
+            return f"{self.unit} {self.radius:g}{box}"
+        times = "" if self.radius == 1 else f"{self.radius:g} times the "
+        return f"{times}budgets ({'; '.join(map(str, self.budgets))}){box}"
+
+    def __repr__(self) -> str:
+        budgets = "" if self.is_ball else f", budgets={threat_to_dict(self)['budgets']}"
+        return f"Threat(norm={self.norm!r}, radius={self.radius}, bounds={self.bounds}{budgets})"
+
+
+def _numbers(given: Any) -> np.ndarray:
+    return np.asarray(given.tolist() if isinstance(given, Tensor) else given, dtype=np.float64)
+
+
+def _read_radius(given: Any) -> float:
+    try:
+        radius = _numbers(given)
+    except (TypeError, ValueError):
+        raise ValueError(f"radius must be a number, not {given!r}.") from None
+    if radius.size != 1:
+        raise ValueError(
+            f"radius must be one number, but holds {radius.size}. For a radius for each feature, "
+            "use Threat.from_budgets({0: 0.1, 1: 0.5}); for several radii, one Threat each."
+        )
+    if not 0 <= radius.item() < math.inf:
+        raise ValueError(f"radius must be finite and not negative, but is {given}.")
+    return radius.item()
+
+
+def _read_bounds(given: Any) -> tuple[Any, Any]:
+    try:
+        low, high = map(_numbers, given)
+        # One feature may be constant, but a box that is a single point is a mistake.
+        ordered = (low <= high).all() and (low < high).any()
+    except (TypeError, ValueError):
+        ordered = False
+    if not ordered:
+        raise ValueError(
+            "bounds must be (low, high) with low < high, where each is a number or an array with "
+            f"a value for each feature, not {given}."
+        )
+    return _frozen(low.tolist()), _frozen(high.tolist())
+
+
+def _frozen(values: Any) -> Any:
+    return tuple(map(_frozen, values)) if isinstance(values, list) else values
+
+
+def _end_text(end: Any) -> str:
+    values = np.ravel(end).tolist()
+    if len(values) == 1:
+        return f"{values[0]:g}"
+    if len(values) <= 6:
+        return f"({', '.join(map(number_text, values))})"
+    return f"({len(values)} values from {min(values):g} to {max(values):g})"
 
 
 def threat_to_dict(threat: Threat) -> dict[str, Any]:
     """Plain values for checkpoints and JSON. `Threat(**values)` is the way back."""
-    bounds = None if threat.bounds is None else list(threat.bounds)
-    return {"norm": threat.norm, "radius": threat.radius, "bounds": bounds}
+    bounds = None if threat.bounds is None else [np.array(end).tolist() for end in threat.bounds]
+    values = {"norm": threat.norm, "radius": threat.radius, "bounds": bounds}
+    # A list, since JSON would turn a column's index into text if it were a key.
+    return values if threat.is_ball else values | {"budgets": [b.plain() for b in threat.budgets]}
+
+
+def require_ball(threat: Threat, who: str) -> None:
+    """Refuse budgets on behalf of a method that only knows balls."""
+    if not threat.is_ball:
+        raise ValueError(
+            f"{who} does not support Threat.from_budgets. Use a ball, such as Threat('linf', 0.1)."
+        )
+
+
+def feature_bounds(threat: Threat, shape: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+    """The lowest and highest value of each feature of an example of this shape. Both are flat."""
+    low, high = threat.bounds or (-math.inf, math.inf)
+    return per_feature(low, shape, "bounds"), per_feature(high, shape, "bounds")
 
 
 def require_network_norm(threat: Threat) -> None:
@@ -72,10 +186,20 @@ def check_inputs(x: Tensor, threat: Threat | None = None, slack: float = 0.0) ->
         raise ValueError("the inputs hold NaN or infinity. Remove or impute those values.")
     if threat is None or threat.bounds is None:
         return
+    rows = x.detach().reshape(len(x), -1)
+    floor, ceiling = feature_bounds(threat, x.shape[1:])
     # Compared in the inputs' own precision: float32's 0.1 is above the float64 bound 0.1.
-    if low < threat.bounds[0] - slack or high > threat.bounds[1] + slack:
-        raise ValueError(
-            f"inputs range from {low.item():.4g} to {high.item():.4g}, but the threat's bounds are "
-            f"({threat.bounds[0]:g}, {threat.bounds[1]:g}).\n"
-            "Correct bounds=, or, if the inputs are normalised, pass normalized=(mean, std)."
-        )
+    precision = x.dtype if x.is_floating_point() else torch.float64
+    lowest, highest = (end.cpu().to(precision) for end in (rows.amin(0), rows.amax(0)))
+    outside = lowest < torch.tensor(floor - slack).to(precision)
+    outside |= highest > torch.tensor(ceiling + slack).to(precision)
+    if not outside.any():
+        return
+    at, which = int(outside.nonzero()[0]), "inputs"
+    if np.ndim(threat.bounds[0]) or np.ndim(threat.bounds[1]):
+        which, low, high = f"the inputs' values of feature {at}", lowest[at], highest[at]
+    raise ValueError(
+        f"{which} range from {low.item():.4g} to {high.item():.4g}, but the threat's bounds are "
+        f"({floor[at]:g}, {ceiling[at]:g}).\n"
+        "Correct bounds=, or, if the inputs are normalised, pass normalized=(mean, std)."
+    )

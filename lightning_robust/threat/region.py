@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_robust.threat.enclosure import Enclosure, round_outward
-from lightning_robust.threat.model import NORM_ORDERS, Threat, check_inputs
+from lightning_robust.threat.model import NORM_ORDERS, Threat, check_inputs, require_ball
 from lightning_robust.threat.randomness import Randomness
 
 Normalization = tuple[float | Sequence[float], float | Sequence[float]]
@@ -40,6 +40,7 @@ class Region:
         if not isinstance(x, Tensor) or not x.is_floating_point():
             found = x.dtype if isinstance(x, Tensor) else type(x).__name__
             raise TypeError(f"inputs must be a floating-point tensor, not {found}. Convert them.")
+        require_ball(threat, "a network")
         self.threat, self.dtype, self.shape = threat, x.dtype, x.shape[1:]
         exact = x.detach().reshape(len(x), math.prod(x.shape[1:])).double()
         self.center = exact.to(torch.promote_types(x.dtype, torch.float32), copy=True)

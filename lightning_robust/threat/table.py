@@ -1,0 +1,185 @@
+"""What a threat allows around each row of a table, in NumPy."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from lightning_robust.threat.columns import Columns, as_table, is_frame
+from lightning_robust.threat.model import NORM_ORDERS, Threat, feature_bounds
+
+Radius = float | np.ndarray | None
+
+
+class TableRegion:
+    """The valid rows that a threat allows around each of N rows. Points are (N, d) or (n, N, d).
+
+    Points are float64, with codes for categories and NaN for missing values. A missing value never
+    moves, and neither does a category under a ball. A radius is the threat's by default, or a
+    number, or one for each row.
+
+    Args:
+        x: An array or a DataFrame.
+        threat: A ball or budgets.
+        names: The names of an array's columns.
+        known: For a column's position, the categories that exist. `one_of` may name no other.
+
+    Attributes:
+        values: (N, d). The rows themselves.
+        down, up: (N, d). How far each value may move for each unit of radius, perhaps 0.
+        floor, ceiling: (N, d). What no radius passes.
+        integer: (d,), bool. The columns that hold whole numbers only.
+        choices: For each column with a `one_of`, by position, its sorted values or codes.
+    """
+
+    def __init__(
+        self,
+        x: Any,
+        threat: Threat,
+        names: Sequence[Any] | None = None,
+        known: Mapping[int, Sequence[Any]] | None = None,
+    ) -> None:
+        self.threat, self.source = threat, as_table(x)
+        self.columns = columns = Columns(self.source, threat, names, known)
+        self.values = values = columns.encode(self.source)
+        self.down, self.up = (np.full(values.shape, float(threat.is_ball)) for _ in range(2))
+        self.integer = np.zeros(columns.count, bool)
+        self.choices: dict[int, np.ndarray] = {}
+        floor, ceiling = feature_bounds(threat, (columns.count,))
+        coded = list(columns.categories)
+        floor[coded], ceiling[coded] = -np.inf, np.inf
+        for at, budget in columns.budgets.items():
+            if budget.one_of:
+                options = np.sort(columns.codes(at, budget.one_of))
+                self.choices[at] = options[(floor[at] <= options) & (options <= ceiling[at])]
+                continue
+            if at in coded:
+                raise ValueError(
+                    f"{columns.title(at)} holds categories, so its budget is a one_of."
+                )
+            self.down[:, at] = budget.down.of(values[:, at])
+            self.up[:, at] = budget.up.of(values[:, at])
+            floor[at], ceiling[at] = max(floor[at], budget.min), min(ceiling[at], budget.max)
+            self.integer[at] = budget.integer
+        for rate in (self.down, self.up):
+            rate[:, coded], rate[np.isnan(values)] = 0, 0
+        self._check(floor, ceiling)
+        self.floor = np.fmin(np.where(self.integer, np.ceil(floor), floor), values)
+        self.ceiling = np.fmax(np.where(self.integer, np.floor(ceiling), ceiling), values)
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, rows: np.ndarray | slice) -> "TableRegion":
+        """Some rows, by a mask, a slice or indices, which may repeat."""
+        part = copy.copy(self)
+        part.source = self.source.iloc[rows] if is_frame(self.source) else self.source[rows]
+        for name in ("values", "down", "up", "floor", "ceiling"):
+            setattr(part, name, getattr(self, name)[rows])
+        return part
+
+    def box(self, radius: Radius = None) -> tuple[np.ndarray, np.ndarray]:
+        """(N, d) twice: the least and greatest float64 whose `reach` is within the radius.
+
+        A column with a `one_of` stays at its value here: see `switches`.
+        """
+        down, up = (_longest(rate, self._radii(radius)[:, None]) for rate in (self.down, self.up))
+        low, high = -_sum_down(-self.values, down), _sum_down(self.values, up)
+        low = np.where(self.integer, np.ceil(low), low)
+        high = np.where(self.integer, np.floor(high), high)
+        return np.maximum(low, self.floor), np.minimum(high, self.ceiling)
+
+    def switches(self, at: int, radius: Radius = None) -> np.ndarray:
+        """(N,), bool: the rows that may take any of `choices[at]`."""
+        return np.isin(self.values[:, at], self.choices[at]) & (self._radii(radius) >= 1)
+
+    def reach(self, points: np.ndarray) -> np.ndarray:
+        """Like `points`: the radius from which each value alone is allowed, or infinity."""
+        points = np.asarray(points, dtype=np.float64)
+        rising = points > self.values
+        with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
+            gap = -_sum_down(np.minimum(points, self.values), -np.maximum(points, self.values))
+            radii = gap / np.where(rising, self.up, self.down)
+        valid = (self.floor <= points) & (points <= self.ceiling) & ~np.isnan(radii)
+        radii = np.where(valid & (~self.integer | (points == np.round(points))), radii, np.inf)
+        for at, options in self.choices.items():
+            allowed = self.switches(at, 1.0) & np.isin(points[..., at], options)
+            radii[..., at] = np.where(allowed, 1.0, np.inf)
+        same = (points == self.values) | (np.isnan(points) & np.isnan(self.values))
+        return np.where(same, 0.0, radii)
+
+    def distances(self, points: np.ndarray) -> np.ndarray:
+        """(N,) or (n, N): the radius from which each point is allowed, or infinity."""
+        return np.linalg.norm(self.reach(points), NORM_ORDERS[self.threat.norm], axis=-1)
+
+    def project(self, points: np.ndarray, radius: Radius = None) -> np.ndarray:
+        """Valid rows near `points`, within the radius. Valid points stay as they are."""
+        wanted = np.where(np.isnan(points), self.values, points)
+        low, high = self.box(radius)
+        found = np.clip(np.where(self.integer, np.round(wanted), wanted), low, high)
+        for at, options in self.choices.items():
+            if len(options):
+                nearest = options[
+                    np.searchsorted((options[1:] + options[:-1]) / 2, wanted[..., at])
+                ]
+                found[..., at] = np.where(self.switches(at, radius), nearest, found[..., at])
+        if self.threat.norm == "linf":
+            return found
+        lengths, limit = self.distances(found), self._radii(radius)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            change = (found - self.values) * (limit / lengths * (1 - 1e-12))[..., None]
+            inward = np.where(
+                change > 0, _sum_down(self.values, change), -_sum_down(-self.values, -change)
+            )
+        return np.where((lengths > limit)[..., None], inward, found)
+
+    def rows(self, points: np.ndarray) -> Any:
+        """(N, d) points as the kind of table that came in, with its categories and index."""
+        return self.columns.decode(points, self.source)
+
+    def _radii(self, radius: Radius) -> np.ndarray:
+        given = self.threat.radius if radius is None else radius
+        return np.broadcast_to(np.asarray(given, dtype=np.float64), len(self))
+
+    def _check(self, floor: np.ndarray, ceiling: np.ndarray) -> None:
+        values = self.values
+        # float32's 0.1 is above the float64 bound 0.1.
+        with np.errstate(over="ignore"):
+            low, high = np.fmin(floor, np.float32(floor)), np.fmax(ceiling, np.float32(ceiling))
+        faults = {
+            "but values must be finite": np.isinf(values),
+            "but its budget says integer": self.integer & (np.floor(values) < values),
+            "outside its bounds ({:g}, {:g}). Correct min, max or bounds=": (values < low)
+            | (values > high),
+        }
+        for cause, wrong in faults.items():
+            if wrong.any():
+                row, at = np.argwhere(wrong)[0].tolist()
+                raise ValueError(
+                    f"{self.columns.title(at)} holds {values[row, at]:.10g} in row {row}, "
+                    f"{cause.format(floor[at], ceiling[at])}."
+                )
+
+
+def _sum_down(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """The greatest float64 that is not above the exact sum, by Knuth's two-sum."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        total = first + second
+        part = total - first
+        error = (first - (total - part)) + (second - part)
+    return np.where(error < 0, np.nextafter(total, -np.inf), total)
+
+
+def _longest(rate: np.ndarray, radius: np.ndarray) -> np.ndarray:
+    """The longest move whose quotient by the rate is within the radius.
+
+    The product will not do: 0.29 * 100 is below 29, although 29 / 100 is 0.29.
+    """
+    with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
+        length = rate * radius
+        for _ in range(2):
+            longer = np.nextafter(length, np.inf)
+            length = np.where(longer / rate <= radius, longer, length)
+        length = np.where(length / rate > radius, np.nextafter(length, 0), length)
+    return np.where((rate > 0) & (radius > 0), length, 0.0)
