@@ -45,7 +45,7 @@ def log_file(logger: Any, path: str | Path) -> None:
         logger.experiment.log_artifact(logger.run_id, str(path))
 
 
-def log_model(logger: Any, module: Any) -> None:
+def log_model(logger: Any, module: Any, example: Any = None) -> None:
     """Attach the checkpoint of one of our modules, for `load_run` to reload."""
     if writes_to_mlflow(logger):
         with tempfile.TemporaryDirectory() as scratch:

@@ -6,30 +6,26 @@ from pathlib import Path
 from typing import Any
 
 from lightning_robust.results.certificate import Certificate
-from lightning_robust.tracking.artifacts import log_text
+from lightning_robust.tracking.artifacts import log_text, writes_to_mlflow
 from lightning_robust.tracking.context import log_context
-
-
-def certificate_name(certificate: Certificate) -> str:
-    """The prefix of its metrics, and its files' name. The default form has the plain one."""
-    form = "" if certificate.form in ("kl", "clopper_pearson") else f"/{certificate.form}"
-    return f"certificate/{certificate.risk}{form}"
+from lightning_robust.tracking.keys import numbered
+from lightning_robust.tracking.threats import threat_prefix
 
 
 def log_certificate(logger: Any, certificate: Certificate) -> None:
     """Log its figures, JSON and text. If the store fails, save it to a file and say where."""
     if not logger:
         return
-    name = certificate_name(certificate)
     figures = {
         key: getattr(certificate, key) for key in ("bound", "empirical", "kl", "voter_bound")
     }
     figures["baseline_bound"] = certificate.baseline and certificate.baseline.bound
     try:
+        name = _unused_name(logger, certificate)
         logger.log_metrics({f"{name}/{k}": v for k, v in figures.items() if v is not None})
         log_text(logger, certificate.to_json(), f"{name}.json")
         log_text(logger, f"{certificate}\n", f"{name}.txt")
-        log_context(logger, threat=certificate.threat)
+        log_context(logger)
     except Exception as error:
         rescue = Path(tempfile.mkdtemp(prefix="certificate-", dir="."), "certificate.json")
         certificate.save(rescue)
@@ -38,3 +34,14 @@ def log_certificate(logger: Any, certificate: Certificate) -> None:
             RuntimeWarning,
             stacklevel=3,
         )
+
+
+def _unused_name(logger: Any, certificate: Certificate) -> str:
+    """The prefix of its metrics, and its files' name. A repeat is `certificate2/…`, and so on."""
+    form = "" if certificate.form in ("kl", "clopper_pearson") else f"/{certificate.form}"
+    kind = certificate.risk + form
+    stem = threat_prefix(logger, certificate.threat) + "certificate"
+    logged = {}
+    if writes_to_mlflow(logger):
+        logged = logger.experiment.get_run(logger.run_id).data.metrics
+    return numbered(stem, lambda name: f"{name}/{kind}/bound" not in logged) + f"/{kind}"

@@ -4,8 +4,8 @@ from importlib.metadata import version
 from typing import Any
 
 from lightning_robust import __version__
-from lightning_robust.threat import Threat
 from lightning_robust.tracking.artifacts import writes_to_mlflow
+from lightning_robust.tracking.threats import Threats, threat_prefix
 
 
 def version_tags() -> dict[str, str]:
@@ -19,7 +19,7 @@ def version_tags() -> dict[str, str]:
 def log_context(
     logger: Any,
     *,
-    threat: Threat | None = None,
+    threat: Threats | None = None,
     model_kind: str | None = None,
     fingerprint: str | None = None,
     seed: int | None = None,
@@ -30,7 +30,7 @@ def log_context(
     Args:
         logger: An MLflow logger. Nothing happens for None, another logger, or a rank other than 0.
         threat: Gives the tags `norm` and `threat`. Its radius is a metric, since MLflow filters
-            tags and parameters only as text.
+            tags and parameters only as text. A run's first threat stays, and others are numbered.
         model_kind: The tag `model_kind`.
         fingerprint: The tag `data_fingerprint`.
         seed: The tag `seed`.
@@ -41,8 +41,6 @@ def log_context(
     from mlflow.entities import RunTag
 
     values = version_tags() | {
-        "norm": None if threat is None else threat.norm,
-        "threat": threat,
         "model_kind": model_kind,
         "data_fingerprint": fingerprint,
         "seed": seed,
@@ -51,4 +49,4 @@ def log_context(
     tags = [RunTag(key, str(value)) for key, value in values.items() if value is not None]
     logger.experiment.log_batch(logger.run_id, tags=tags)
     if threat is not None:
-        logger.log_metrics({"threat/radius": threat.radius})
+        threat_prefix(logger, threat)

@@ -1,9 +1,7 @@
 """An MLflow logger that several Trainers can share."""
 
 import contextlib
-import itertools
 import math
-import re
 import sys
 import warnings
 from argparse import Namespace
@@ -18,6 +16,7 @@ from pytorch_lightning.utilities import rank_zero_only
 from lightning_robust.tracking import store
 from lightning_robust.tracking.artifacts import is_mlflow, writes_to_mlflow
 from lightning_robust.tracking.context import version_tags
+from lightning_robust.tracking.keys import Keys, write_metrics, write_parameters
 from lightning_robust.tracking.status import best_effort, failure_status, set_status
 
 if TYPE_CHECKING:
@@ -25,7 +24,6 @@ if TYPE_CHECKING:
     from mlflow.entities import Run
 
 PARENT_TAG = "mlflow.parentRunId"
-_PARAMETER_LENGTH = 250  # Where Lightning cuts a parameter's value.
 
 
 def mlflow_logger(
@@ -104,10 +102,13 @@ def child_logger(parent: Any, run_name: str) -> MLFlowLogger | None:
 
 
 class _SharedLogger(MLFlowLogger):
+    keeps_unicode = True
+
     def __init__(self, experiment: str, uri: str) -> None:
         super().__init__(experiment, tracking_uri=uri)
         database = store.database_path(uri)
         self._directory = database.parent if database else Path(store.DEFAULT_DIRECTORY).resolve()
+        self._keys = Keys()
         self._held = False
         self._in_stage = False
         self._last_step = -1
@@ -146,18 +147,13 @@ class _SharedLogger(MLFlowLogger):
                 self._step_offset = max(self._last_step + 1 - step, 0)
             step += self._step_offset
         self._last_step = max(self._last_step, step)
-        super().log_metrics({_key(k): _storable(k, v) for k, v in metrics.items()}, step)
+        numbers = {k: v for k, v in metrics.items() if not isinstance(v, str)}
+        write_metrics(self, {self._keys.of(k): _storable(k, v) for k, v in numbers.items()}, step)
 
     @rank_zero_only
     def log_hyperparams(self, params: dict[str, Any] | Namespace) -> None:
         flat = _flatten_dict(_convert_params(params))
-        values = {_key(key): str(value)[:_PARAMETER_LENGTH] for key, value in flat.items()}
-        logged = self.experiment.get_run(self._run_id).data.params
-        # A parameter cannot change, so a stage that disagrees with an earlier one gets a prefix.
-        for prefix in itertools.chain([""], (f"stage{n}/" for n in itertools.count(2))):
-            if all(logged.get(prefix + key, value) == value for key, value in values.items()):
-                break
-        super().log_hyperparams({prefix + key: value for key, value in values.items()})
+        write_parameters(self, {self._keys.of(key): value for key, value in flat.items()})
 
     @rank_zero_only
     def finalize(self, status: str = "success") -> None:
@@ -193,13 +189,8 @@ def _last_step(run: "Run") -> int:
     return max((metric.step for metric in run.data.to_proto().metrics), default=-1)
 
 
-def _key(name: str) -> str:
-    """Replace what MLflow refuses. Lightning deletes it, which merges "k=1,1" with "k=11"."""
-    return re.sub(r"[^a-zA-Z0-9_/. -]", "_", name)
-
-
 def _storable(name: str, value: float) -> float:
-    if isinstance(value, str) or not math.isinf(value):
+    if not math.isinf(value):
         return value
     warnings.warn(
         f"{name} is infinite, which MLflow would store as 1.8e308. It is logged as NaN.",
