@@ -9,9 +9,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from lightning_robust.attacks.network import Net, Target, undisturbed
+from lightning_robust.attacks.network import Net, Target, read_as, undisturbed
 from lightning_robust.checks import check_count
-from lightning_robust.networks.checks import check_labels
 from lightning_robust.threat import Threat, require_network_norm
 from lightning_robust.threat.randomness import Randomness, content_ids
 from lightning_robust.threat.region import Normalization, Region, plain_normalization
@@ -25,8 +24,11 @@ class Attack(ABC):
     """A search for misclassified points within a threat: `x_adv = attack(net, x, y)`.
 
     The result always lies in the closed ball and the box. The network is attacked in eval mode;
-    its mode, its gradients and the global random state are left as they were. To add an attack,
-    implement `_search`, and keep each constructor argument in an attribute of the same name.
+    its mode, its gradients and the global random state are left as they were.
+
+    To add an attack, implement `_search(target, region, randomness)`, and keep each constructor
+    argument in an attribute of the same name. Points are flat there: start from `region.center`,
+    ask `target.logits(points)` or `target.gradient(points, loss)`, and move with `region.step`.
 
     Args:
         threat: An L∞ or L2 threat.
@@ -53,22 +55,29 @@ class Attack(ABC):
         self.normalized = plain_normalization(normalized)
 
     def __call__(
-        self, net: Net, x: Tensor, y: Tensor, *, seed: int | None = None, ids: Tensor | None = None
+        self,
+        net: Net,
+        x: Tensor,
+        y: Tensor,
+        *,
+        seed: int | None = None,
+        ids: Tensor | None = None,
+        outputs: str | None = None,
     ) -> Tensor:
-        """Perturb x, of shape (N, ...), so that `net` gets the labels y, of shape (N,), wrong.
+        """Perturb x, of shape (N, ...), so that `net` gets the labels y wrong.
 
         `seed` replaces the attack's own. `ids`, int64 of shape (N,), name the examples for their
-        random numbers; the default is a hash of each example's values.
+        random numbers; the default is a hash of each example's values. `outputs` is "logits" or
+        "probabilities", for a network whose output could be either.
         """
-        found = self._before_noise(net, x, y, seed=seed, ids=ids)
-        return self._with_noise(x, found, 1, seed=seed, ids=ids)[:, 0]
+        found = self.before_noise(read_as(net, outputs), x, y, seed=seed, ids=ids)
+        return self.with_noise(x, found, 1, seed=seed, ids=ids)[:, 0]
 
-    def _before_noise(
+    def before_noise(
         self, net: Net, x: Tensor, y: Tensor, *, seed: int | None = None, ids: Tensor | None = None
     ) -> Tensor:
-        """The attack before its noise."""
-        check_labels(y)
-        with undisturbed(net, x.device if isinstance(x, Tensor) else y.device):
+        """The first half of a call: the points that the search finds, like x."""
+        with undisturbed(net, getattr(x, "device", None)):
             region = Region(x, self.threat, self.normalized)
             target = Target.of(net, x, y)
             if x.numel() == 0:
@@ -76,7 +85,7 @@ class Attack(ABC):
             found = self._search(target, region, self._randomness(x, seed, ids))
             return region.project(found.detach().reshape(len(x), -1)).reshape(x.shape)
 
-    def _with_noise(
+    def with_noise(
         self,
         x: Tensor,
         found: Tensor,
@@ -85,7 +94,7 @@ class Attack(ABC):
         seed: int | None = None,
         ids: Tensor | None = None,
     ) -> Tensor:
-        """(N, n, ...): n independent noisy copies of each point that the attack found around x."""
+        """The second half: (N, n, ...), n independent noisy copies of each point found around x."""
         if check_count("n", n) * found.numel() > MAX_SCATTERED_VALUES:
             raise ValueError(
                 f"{n} perturbations of {len(x)} inputs are more than {MAX_SCATTERED_VALUES:,} "
@@ -102,14 +111,24 @@ class Attack(ABC):
                 points = region.shift(points, noise, self.noise)
             return region.project(points).transpose(0, 1).reshape(len(x), n, *x.shape[1:])
 
-    def _with_radius(self, radius: float) -> Self:
+    def with_radius(self, radius: float) -> Self:
         """A copy of the attack for another radius."""
         other = copy.copy(self)
         other.threat = self.threat.with_radius(radius)
         return other
 
+    def settings(self) -> dict[str, Any]:
+        """The constructor's arguments, but for the threat."""
+        names = [*inspect.signature(type(self)).parameters, "noise", "seed", "normalized"]
+        return {n: getattr(self, n) for n in names if n != "threat" and hasattr(self, n)}
+
+    def _before_noise(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self.before_noise(*args, **kwargs)
+
+    _with_noise = with_noise
+
     def __repr__(self) -> str:
-        settings = ", ".join(f"{name}={value!r}" for name, value in self._settings().items())
+        settings = ", ".join(f"{name}={value!r}" for name, value in self.settings().items())
         return f"{type(self).__name__}({self.threat}, {settings})"
 
     @abstractmethod
@@ -119,11 +138,6 @@ class Attack(ABC):
     def _spread(self, found: Tensor, region: Region, randomness: Randomness, n: int) -> Tensor:
         """(n, N, d): the points to which the noise is added."""
         return found.expand(n, -1, -1)
-
-    def _settings(self) -> dict[str, Any]:
-        """The constructor's arguments, but for the threat."""
-        names = [*inspect.signature(type(self)).parameters, "noise", "seed", "normalized"]
-        return {n: getattr(self, n) for n in names if n != "threat" and hasattr(self, n)}
 
     def _randomness(self, x: Tensor, seed: int | None, ids: Tensor | None) -> Randomness:
         if ids is None:

@@ -35,9 +35,9 @@ class _GradientAttack(Attack):
         self.steps = check_count("steps", steps)
         self.step_size = None if step_size is None else float(step_size)
 
-    def _with_radius(self, radius: float) -> Self:
+    def with_radius(self, radius: float) -> Self:
         """A copy of the attack for another radius, with its step size in proportion."""
-        other = super()._with_radius(radius)
+        other = super().with_radius(radius)
         if self.step_size is not None and self.threat.radius > 0 and radius > 0:
             other.step_size = self.step_size * radius / self.threat.radius
         return other
@@ -52,8 +52,8 @@ class _GradientAttack(Attack):
 
         def checked_log_odds(logits: Tensor) -> Tensor:
             # NaN is the user's error on a clean input, but a finding on a perturbed one.
-            has_nan = isinstance(logits, Tensor) and logits.isnan().any()
-            check_logits(target.logits(region.center) if has_nan else logits, target.y)
+            clean = target.logits(region.center) if logits.isnan().any() else logits
+            check_logits(clean, target.y)
             return log_odds(logits)
 
         for step in range(self.steps):

@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -13,7 +13,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from lightning_robust.networks.checks import check_logits
+from lightning_robust.networks.labels import class_indices
 from lightning_robust.networks.modes import eval_mode
+from lightning_robust.networks.outputs import Logits
 
 Net = Callable[[Tensor], Tensor]
 
@@ -23,12 +25,13 @@ class MaskedGradientWarning(UserWarning):
 
 
 @contextmanager
-def undisturbed(net: Any, device: torch.device) -> Iterator[None]:
+def undisturbed(net: Any, device: Any) -> Iterator[None]:
     """Leave inference mode and put a module in eval mode; then restore modes and the RNG."""
     module = getattr(net, "__self__", net)
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
+        device = device if isinstance(device, torch.device) else torch.device("cpu")
         devices = [] if device.type == "cpu" else [device]
         stack.enter_context(torch.random.fork_rng(devices, device_type=device.type))
         # A cast cached here without its graph would cut the weights out of the training step.
@@ -49,6 +52,23 @@ class _CloneInferenceTensors(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """cuDNN has no backward pass for a recurrent layer in eval mode, but torch's own code does."""
+    enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = enabled
+
+
+# Each slows the network down, so it is used only after torch has complained in these words.
+_WORKAROUNDS: dict[str, Callable[[], Any]] = {
+    "inference tensor": _CloneInferenceTensors,
+    "cudnn rnn backward": _without_cudnn,
+}
+
+
 @dataclass(frozen=True)
 class BatchNet:
     """A network that reads more of a batch than x, and so must know which rows x stands for."""
@@ -63,6 +83,13 @@ class BatchNet:
         return BatchNet(lambda x, rows: self(x, chosen if rows is None else chosen[rows]))
 
 
+def read_as(net: Callable[..., Any], outputs: str | None = None) -> Net:
+    """The network as one that returns logits. A BatchNet stays a BatchNet."""
+    if isinstance(net, BatchNet):
+        return BatchNet(read_as(net.forward, outputs))
+    return net if isinstance(net, Logits) and outputs is None else Logits(net, outputs)
+
+
 @dataclass
 class Target:
     """A network and the labels of the examples under attack. It takes a Region's flat points."""
@@ -72,14 +99,13 @@ class Target:
     shape: torch.Size
     dtype: torch.dtype
     rows: Tensor
-    clones: bool = False
+    workarounds: set[str] = field(default_factory=set)  # Shared by the target's parts.
 
     @classmethod
     def of(cls, net: Net, x: Tensor, y: Tensor) -> "Target":
-        if len(x) != len(y):
-            raise ValueError(f"there are {len(x)} inputs but {len(y)} labels.")
-        labels = y.to(x.device, torch.int64, copy=True)
-        return cls(net, labels, x.shape[1:], x.dtype, torch.arange(len(y), device=x.device))
+        labels = class_indices(y, len(x)).to(x.device, copy=True)
+        rows = torch.arange(len(x), device=x.device)
+        return cls(read_as(net), labels, x.shape[1:], x.dtype, rows)
 
     def __getitem__(self, rows: Tensor | slice) -> "Target":
         return replace(self, y=self.y[rows], rows=self.rows[rows])
@@ -87,19 +113,17 @@ class Target:
     def logits(self, points: Tensor) -> Tensor:
         if len(points) == 1:  # Attacks drop examples, and a network's squeeze() breaks on the last.
             logits = self[self.rows.new_zeros(2)].logits(torch.cat([points, points]))
-            return logits[:1] if isinstance(logits, Tensor) else logits
+            return logits[:1]
         # A copy, since a network may work on its input in place.
         x = points.to(self.dtype, copy=True).reshape(-1, *self.shape)
         args = (x, self.rows) if isinstance(self.net, BatchNet) else (x,)
-        if self.clones:
-            with _CloneInferenceTensors():
-                return self.net(*args)
         try:
-            return self.net(*args)
+            with ExitStack() as stack:
+                for complaint in self.workarounds:
+                    stack.enter_context(_WORKAROUNDS[complaint]())
+                return self.net(*args)
         except RuntimeError as error:
-            if "inference tensor" not in str(error).lower():
-                raise
-        self.clones = True
+            self._work_around(error)
         return self.logits(points)
 
     def inspect(self, points: Tensor) -> tuple[Tensor, bool]:
@@ -108,8 +132,8 @@ class Target:
         check_logits(logits, self.y)
         return logits, not torch.allclose(logits, self.logits(points), rtol=1e-4, atol=1e-6)
 
-    def mean_logits(self, points: Tensor, draws: int) -> Tensor:
-        return torch.stack([self.logits(points) for _ in range(draws)]).mean(0)
+    def mean_logits(self, points: Tensor, calls: int) -> Tensor:
+        return torch.stack([self.logits(points) for _ in range(calls)]).mean(0)
 
     def gradient(self, points: Tensor, loss: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
         """The logits, and the gradient of `loss(logits)` for each point. It is 0 where NaN."""
@@ -119,7 +143,11 @@ class Target:
             total = loss(logits).sum()
         gradient = None
         if total.requires_grad:
-            (gradient,) = torch.autograd.grad(total, points, allow_unused=True)
+            try:
+                (gradient,) = torch.autograd.grad(total, points, allow_unused=True)
+            except RuntimeError as error:
+                self._work_around(error)
+                return self.gradient(points, loss)
         if gradient is None:
             warnings.warn(
                 "Masked gradients: the network's output has no gradient for its input. Look for "
@@ -129,6 +157,13 @@ class Target:
             )
             gradient = torch.zeros_like(points)
         return logits.detach(), gradient.nan_to_num(0.0, 1e30, -1e30)
+
+    def _work_around(self, error: RuntimeError) -> None:
+        """Take up the workaround for this error, or raise it if there is no new one."""
+        new = {text for text in _WORKAROUNDS if text in str(error).lower()} - self.workarounds
+        if not new:
+            raise error
+        self.workarounds |= new
 
 
 def rivals(logits: Tensor, y: Tensor) -> Tensor:

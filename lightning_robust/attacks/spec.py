@@ -27,7 +27,7 @@ def attack_to_dict(attack: Attack) -> dict[str, Any]:
     kind = type(attack)
     ours = kind.__module__.startswith(f"{__package__}.")
     name = kind.__name__ if ours else f"{kind.__module__}.{kind.__qualname__}"
-    values = {**attack._settings(), "name": name, "threat": threat_to_dict(attack.threat)}
+    values = {**attack.settings(), "name": name, "threat": threat_to_dict(attack.threat)}
     return json.loads(json.dumps(values, default=repr))
 
 

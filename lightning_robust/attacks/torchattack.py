@@ -76,17 +76,16 @@ class TorchAttack(Attack):
             raise ValueError(f"the attack's eps is {eps:g}, but the radius is {threat.radius:g}.")
         self.options, self._alone = options, False
 
-    def _before_noise(
+    def before_noise(
         self, net: Net, x: Tensor, y: Tensor, *, seed: int | None = None, ids: Tensor | None = None
     ) -> Tensor:
-        """The attack before its noise."""
         attack = copy.copy(self)
         attack._alone = ids is not None
-        return Attack._before_noise(attack, net, x, y, seed=seed, ids=ids)
+        return Attack.before_noise(attack, net, x, y, seed=seed, ids=ids)
 
-    def _with_radius(self, radius: float) -> Self:
+    def with_radius(self, radius: float) -> Self:
         """A copy of the attack for another radius, with its step size in proportion."""
-        other = super()._with_radius(radius)
+        other = super().with_radius(radius)
         if "alpha" in self.options and self.threat.radius > 0:
             other.options = self.options | {
                 "alpha": self.options["alpha"] * (radius / self.threat.radius)
@@ -128,8 +127,8 @@ class TorchAttack(Attack):
     def _parameters(self) -> dict[str, inspect.Parameter]:
         return {k: v for k, v in inspect.signature(self._kind).parameters.items() if k != "model"}
 
-    def _settings(self) -> dict[str, Any]:
-        settings = super()._settings()
+    def settings(self) -> dict[str, Any]:
+        settings = super().settings()
         return settings.pop("options") | settings
 
 

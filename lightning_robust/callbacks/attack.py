@@ -12,12 +12,14 @@ import torch
 from lightning_robust.attacks.base import Attack
 from lightning_robust.attacks.margin import MarginAttack
 from lightning_robust.callbacks import reports
-from lightning_robust.callbacks.attacking import AttackingCallback, Forward, overrides
+from lightning_robust.callbacks.attacking import accept
+from lightning_robust.callbacks.base import BatchCallback, Forward, overrides
 from lightning_robust.callbacks.batches import Key, select_rows, unpack
 from lightning_robust.callbacks.tally import UNNAMED, Tally, sum_over_ranks
 from lightning_robust.callbacks.verdicts import Prover, by_attack, by_geometry, check_batch
 from lightning_robust.checks import check_count
-from lightning_robust.modules.shards import evaluation_loaders, real_examples
+from lightning_robust.modules.lightning_state import evaluation_loaders, has_validation_data
+from lightning_robust.modules.shards import real_examples
 from lightning_robust.threat import Threat
 from lightning_robust.threat.region import Normalization
 
@@ -25,7 +27,7 @@ from lightning_robust.threat.region import Normalization
 _NAME = re.compile(r"\w[\w.\- ]*(/\w[\w.\- ]*)*", re.ASCII)
 
 
-class AttackCallback(AttackingCallback):
+class AttackCallback(BatchCallback):
     """Attack each validation and test batch, and log how many examples withstand it.
 
     Under `val/` and `test/` it logs `accuracy` and `astuteness_upper`, the share of examples
@@ -60,9 +62,9 @@ class AttackCallback(AttackingCallback):
         forward: Forward | None = None,
         normalized: Normalization | None = None,
     ) -> None:
-        super().__init__(input_key, target_key, forward, normalized)
+        super().__init__(input_key, target_key, forward, normalized, None)
         named = _check_names(attack) if isinstance(attack, Mapping) else {UNNAMED: attack}
-        self._given = {name: self._accept(value) for name, value in named.items()}
+        self._given = {name: accept(value, self.normalized) for name, value in named.items()}
         self._threats = {
             name: value if isinstance(value, Threat) else value.threat
             for name, value in self._given.items()
@@ -129,7 +131,8 @@ class AttackCallback(AttackingCallback):
         if hasattr(pl_module, "robust_radii"):
             right, verdicts = by_geometry(pl_module, x, y, self._threats)
         else:
-            with self._network(trainer, pl_module, batch, x) as net:
+            with self._undisturbed(pl_module, x):
+                net = self._network(trainer, pl_module, batch, len(x))
                 right, verdicts = by_attack(net, x, y, self._attacks)
                 if self._prover is not None:
                     for name, a in self._attacks.items():
@@ -209,7 +212,6 @@ def _require_validation_step(trainer: Any, module: Any) -> None:
         f"{type(module).__name__} has no validation_step, so Lightning never runs AttackCallback "
         "during fit. Add one; it may be empty: def validation_step(self, batch, batch_idx): pass"
     )
-    has_loader = trainer.fit_loop.epoch_loop.val_loop._data_source.is_defined()
-    if has_loader or not overrides(module, "test_step"):
+    if has_validation_data(trainer) or not overrides(module, "test_step"):
         raise ValueError(problem)
     warnings.warn(problem, stacklevel=2)  # The callback is here for a later test.

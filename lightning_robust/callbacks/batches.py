@@ -2,19 +2,33 @@
 
 import copy
 import dataclasses
-from collections.abc import Mapping, MutableMapping
+import re
+from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 
-Key = int | str
+# An index, a key or an attribute's name, or a path of these into a nested batch.
+Key = int | str | Sequence[int | str]
+
+# With the default keys 0 and 1, the entries of a dict are found by these names.
+_INPUTS = re.compile("x|inputs?|images?|features?|data|pixel_values", re.IGNORECASE)
+_LABELS = re.compile("y|labels?|targets?", re.IGNORECASE)
+_SAY_WHERE = "Say where the inputs and labels are with input_key= and target_key="
 
 
-def unpack(batch: Any, input_key: Key, target_key: Key) -> tuple[Tensor, Tensor]:
-    """The inputs and the labels."""
-    x, y = _entry(batch, input_key, "input_key"), _entry(batch, target_key, "target_key")
+def entry(batch: Any, key: Key) -> Any:
+    """One entry of the batch, of any type."""
+    for step in _path(batch, key):
+        batch = _child(batch, step)
+    return batch
+
+
+def unpack(batch: Any, input_key: Key = 0, target_key: Key = 1) -> tuple[Tensor, Tensor]:
+    """The inputs and the labels, which must be tensors. The labels are as the batch holds them."""
+    x, y = _tensor(batch, input_key, "input_key"), _tensor(batch, target_key, "target_key")
     if x.ndim == 0 or y.ndim == 0 or len(x) != len(y):
         raise ValueError(
             f"the batch's inputs have shape {tuple(x.shape)} and its labels {tuple(y.shape)}, but "
@@ -25,6 +39,11 @@ def unpack(batch: Any, input_key: Key, target_key: Key) -> tuple[Tensor, Tensor]
 
 def with_entry(batch: Any, key: Key, value: Tensor) -> Any:
     """A batch of the same type with one entry replaced. The original may be the user's data."""
+    step, *rest = _path(batch, key)
+    return _with_child(batch, step, with_entry(_child(batch, step), rest, value) if rest else value)
+
+
+def _with_child(batch: Any, key: int | str, value: Any) -> Any:
     if isinstance(batch, tuple):
         fields = getattr(batch, "_fields", None)
         items = list(batch)
@@ -35,7 +54,10 @@ def with_entry(batch: Any, key: Key, value: Tensor) -> Any:
     if isinstance(batch, Mapping) and not isinstance(batch, MutableMapping):
         return type(batch)({**batch, key: value})  # type: ignore[call-arg]
     other = copy.copy(batch)
-    other[key] = value
+    if isinstance(key, str) and not isinstance(batch, Mapping):
+        setattr(other, key, value)
+    else:
+        other[key] = value
     return other
 
 
@@ -56,15 +78,33 @@ def select_rows(batch: Any, rows: Tensor, size: int) -> Any:
     return apply_to_collection(batch, (torch.Tensor, list, tuple), select, allow_frozen=True)
 
 
-def _entry(batch: Any, key: Key, argument: str) -> Tensor:
-    if isinstance(batch, Tensor):
+def _path(batch: Any, key: Key) -> list[int | str]:
+    if not isinstance(key, int | str):
+        return list(key)
+    if isinstance(batch, Mapping) and key in (0, 1) and key not in batch:
+        labels = [name for name in batch if _LABELS.fullmatch(str(name))]
+        inputs = [name for name in batch if name not in labels]
+        if len(inputs) > 1:
+            inputs = [name for name in inputs if _INPUTS.fullmatch(str(name))]
+        if len(found := labels if key == 1 else inputs) != 1:
+            raise ValueError(
+                f"the batch has the keys {list(batch)}, and exactly one must match "
+                f"{(_LABELS if key == 1 else _INPUTS).pattern}. {_SAY_WHERE}, or let the dataset "
+                "return (x, y)."
+            )
+        return found
+    return [key]
+
+
+def _child(batch: Any, key: int | str) -> Any:
+    if hasattr(batch, "ndim"):
         raise ValueError(
             "the batch is a single tensor, so input_key= and target_key= cannot pick inputs and "
-            "labels from it. Let the dataset return (x, y), or a dict."
+            "labels from it. Each batch must be (inputs, labels) or a dict."
         )
     try:
         by_name = isinstance(key, str) and not isinstance(batch, Mapping)
-        value = getattr(batch, str(key)) if by_name else batch[key]
+        return getattr(batch, str(key)) if by_name else batch[key]
     except (LookupError, TypeError, AttributeError) as error:
         kind = type(batch).__name__
         if isinstance(batch, Mapping):
@@ -72,11 +112,19 @@ def _entry(batch: Any, key: Key, argument: str) -> Tensor:
         elif isinstance(batch, list | tuple):
             kind += f" of {len(batch)} entries"
         raise ValueError(
-            f"the batch, a {kind}, has no entry {key!r}. "
-            "Say where the inputs and labels are with input_key= and target_key=."
+            f"the batch, a {kind}, has no entry {key!r}, but must hold (inputs, labels). "
+            f"{_SAY_WHERE}."
         ) from error
-    if not isinstance(value, Tensor):
-        raise ValueError(
-            f"{argument}={key!r} picks a {type(value).__name__} from the batch, not a tensor."
-        )
-    return value
+
+
+def _tensor(batch: Any, key: Key, argument: str) -> Tensor:
+    value = entry(batch, key)
+    if isinstance(value, Tensor):
+        return value
+    hint = ""
+    if isinstance(value, Mapping | list | tuple) and value:
+        inner = next(iter(value)) if isinstance(value, Mapping) else 0
+        hint = f" Reach into it with a path, such as {argument}={(*_path(batch, key), inner)}."
+    raise ValueError(
+        f"{argument}={key!r} picks a {type(value).__name__} from the batch, not a tensor.{hint}"
+    )

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from lightning_robust.callbacks.tally import Tally
+from lightning_robust.modules.lightning_state import logging_apart
 from lightning_robust.threat import Threat
 from lightning_robust.tracking.artifacts import log_figure, writes_to_mlflow
 from lightning_robust.tracking.context import log_context
@@ -17,26 +18,13 @@ CURVE_POINTS = 101
 
 def log_shares(trainer: Any, module: Any, stage: str, suffix: str, tally: Tally) -> None:
     """Log each count as a share. An accuracy that the module logs itself stays the module's."""
-    # Lightning files a value under its hook, and fails if the module's hook of the same name then
-    # logs the same key in another way. So ours go under a hook in which nobody logs results.
-    hook = module._current_fx_name
-    own_hook = hook.replace("_end", "_start")
-    theirs = {
-        metric.meta.name
-        + ("" if metric.meta.dataloader_idx is None else suffix_of(metric.meta.dataloader_idx))
-        for metric in trainer._results.values()
-        if metric.meta.fx != own_hook
-    }
-    module._current_fx_name = own_hook
-    try:
+    with logging_apart(module) as theirs:
         for name, count in tally.counts.items():
             key = f"{stage}/{name}{suffix}"
             if name != "accuracy" or key not in theirs:
                 share = count / tally.examples
                 # Every rank holds the same total, so their maximum is that total.
                 module.log(key, share, sync_dist=True, reduce_fx="max", add_dataloader_idx=False)
-    finally:
-        module._current_fx_name = hook
 
 
 def suffix_of(dataloader: int) -> str:

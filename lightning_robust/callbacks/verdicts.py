@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lightning_robust.attacks.base import Attack
 from lightning_robust.attacks.network import Net, Target
-from lightning_robust.callbacks.attacking import Forward
+from lightning_robust.callbacks.base import Forward
 from lightning_robust.networks.checks import check_labels, is_correct
 from lightning_robust.results.radii import Radii
 from lightning_robust.threat import Threat

@@ -4,7 +4,8 @@ import numpy as np
 import pytorch_lightning as pl
 import torch
 
-from lightning_robust.modules.shards import evaluation_loaders, real_examples
+from lightning_robust.modules.lightning_state import evaluation_loaders
+from lightning_robust.modules.shards import real_examples
 
 
 class CleanAccuracy:

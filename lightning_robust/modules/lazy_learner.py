@@ -1,6 +1,5 @@
 """The Trainer's side of a model that learns by remembering its training set."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,13 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_robust.callbacks.batches import entry
 from lightning_robust.modules.accuracy import CleanAccuracy
 from lightning_robust.modules.checkpoints import CheckpointedModule
 from lightning_robust.modules.shards import gather_examples
 from lightning_robust.neighbors.arrays import as_labels, as_points
-
-_INPUTS = re.compile("x|inputs?|images?|features?|data", re.IGNORECASE)
-_LABELS = re.compile("y|labels?|targets?", re.IGNORECASE)
 
 
 class LazyLearner(CheckpointedModule):
@@ -42,7 +39,7 @@ class LazyLearner(CheckpointedModule):
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         if self._batches is not None:
-            x, y = _split(batch)
+            x, y = entry(batch, 0), entry(batch, 1)
             points = as_points(x, copy=True)
             self._batches.append((points, as_labels(y, len(points))))
             if self.trainer.is_last_batch:  # before any callback's end of epoch
@@ -78,7 +75,7 @@ class LazyLearner(CheckpointedModule):
         self._accuracy.log(self, "test")
 
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
-        return self.predict(_inputs(batch))
+        return self.predict(entry(batch, 0) if isinstance(batch, Mapping | Sequence) else batch)
 
     def _fit_collected(self) -> None:
         if self._batches and len(self._batches) > self._fitted_batches:
@@ -87,33 +84,6 @@ class LazyLearner(CheckpointedModule):
             self._fitted_batches = len(self._batches)
 
     def _count(self, loader: int, batch: Any) -> None:
-        x, y = _split(batch)
+        x, y = entry(batch, 0), entry(batch, 1)
         right = self.predict(x).cpu().numpy() == as_labels(y, len(x))
         self._accuracy.add(self.trainer, loader, right)
-
-
-def _inputs(batch: Any) -> Any:
-    if isinstance(batch, Mapping):
-        others = [key for key in batch if not _LABELS.fullmatch(str(key))]
-        return batch[others[0]] if len(others) == 1 else _named(batch, _INPUTS)
-    return batch[0] if isinstance(batch, Sequence) else batch
-
-
-def _split(batch: Any) -> tuple[Any, Any]:
-    if isinstance(batch, Mapping):
-        return _inputs(batch), _named(batch, _LABELS)
-    if not isinstance(batch, Sequence) or len(batch) < 2:
-        raise ValueError(
-            f"each batch must be (inputs, labels) or a dict, but is a {type(batch).__name__}."
-        )
-    return batch[0], batch[1]
-
-
-def _named(batch: Mapping, pattern: re.Pattern) -> Any:
-    keys = [key for key in batch if pattern.fullmatch(str(key))]
-    if len(keys) != 1:
-        raise ValueError(
-            f"the batch has the keys {list(batch)}, and exactly one must match {pattern.pattern}. "
-            "Rename it, or let the dataset return (x, y)."
-        )
-    return batch[keys[0]]

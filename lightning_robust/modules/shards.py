@@ -8,13 +8,6 @@ import torch.distributed as dist
 from torch.utils.data import DistributedSampler
 
 
-def evaluation_loaders(trainer: Any) -> list[Any]:
-    """The running validation's or test's loaders, in the order of `dataloader_idx`."""
-    fitting = trainer.state.fn == "fit"
-    loop = trainer.fit_loop.epoch_loop.val_loop if fitting else trainer._active_loop
-    return loop._combined_loader.flattened
-
-
 def real_examples(loader: Any) -> float:
     """How many examples this rank gets from the loader before the padding starts."""
     sampler = _distributed_sampler(loader)

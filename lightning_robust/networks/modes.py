@@ -1,8 +1,10 @@
-"""Eval mode that leaves a network as it was found."""
+"""Modes to call a network in, which leave it as it was found."""
 
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
+import torch
 from torch import nn
 
 
@@ -20,3 +22,11 @@ def eval_mode(net: nn.Module) -> Iterator[None]:
         net.train(modes[0][1])  # An overridden train() may do more than set flags.
         for part, training in modes:
             part.training = training
+
+
+def eager() -> AbstractContextManager[object]:
+    """Run compiled code as it was written, so that its operations can be seen and repeated."""
+    # Nothing is compiled until the compiler is loaded, and loading it takes seconds.
+    if "torch._dynamo" not in sys.modules or torch.compiler.is_compiling():
+        return nullcontext()
+    return torch.compiler.set_stance("force_eager")

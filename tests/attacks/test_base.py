@@ -64,10 +64,10 @@ def test_an_example_does_not_depend_on_its_batch(kind, norm):
 
 def test_noise_is_uniform_and_independent_between_ids():
     x, attack = torch.full((2, 2), 0.5), PGD(THREAT, noise=0.01)
-    noise = attack._with_noise(x, x, 2000, ids=torch.tensor([0, 1])) - 0.5
+    noise = attack.with_noise(x, x, 2000, ids=torch.tensor([0, 1])) - 0.5
     assert stats.kstest(noise.flatten(), "uniform", (-0.01, 0.02)).pvalue > 0.01
     assert torch.corrcoef(noise.flatten(1))[0, 1].abs() < 0.05
-    assert distances(attack._with_noise(x, x + 0.1, 1)[:, 0], x, "linf").max() <= 0.1
+    assert distances(attack.with_noise(x, x + 0.1, 1)[:, 0], x, "linf").max() <= 0.1
 
 
 def test_a_subclass_cannot_leave_the_threat():
@@ -108,7 +108,7 @@ def test_settings_survive_json(kind):
 def test_radius_zero_and_empty_batches(kind):
     net, x, y = problem()
     attack = kind(THREAT)
-    assert torch.equal(attack._with_radius(0)(net, x, y), x)
+    assert torch.equal(attack.with_radius(0)(net, x, y), x)
     assert attack.threat == THREAT
     assert attack(net, x[:0], y[:0]).shape == (0, 5)
 
@@ -117,8 +117,7 @@ def test_radius_zero_and_empty_batches(kind):
 @pytest.mark.parametrize(
     ("net", "y", "message"),
     [
-        (lambda x: x[:, :1], [0, 1], "single logit"),
-        (lambda x: x[:, 0], [0, 1], "single logit"),
+        (lambda x: x[:, 0].clamp(0, 1), [0, 1], "outputs='probabilities'"),
         (lambda x: (x, x), [0, 1], "class scores"),
         (lambda x: x.argmax(1), [0, 1], "class scores"),
         (lambda x: x[:, None], [0, 1], "class scores"),
@@ -126,7 +125,7 @@ def test_radius_zero_and_empty_batches(kind):
         (lambda x: x, [-1, 1], "±1"),
         (lambda x: x, [0, 2], "highest is 2"),
         (lambda x: x, [0.5, 1], "fractions"),
-        (lambda x: x, [[0, 1], [1, 0]], "one-hot"),
+        (lambda x: x, [[1, 1], [1, 0]], "one-hot"),
         (lambda x: x, [0], "2 inputs but 1 labels"),
     ],
 )
@@ -144,7 +143,7 @@ def test_bad_outputs_and_labels_are_named(kind, net, y, message):
         (lambda: PGD(THREAT, step_size=-1), "step_size"),
         (lambda: PGD(THREAT, noise=math.nan), "noise"),
         (lambda: PGD(THREAT, normalized=(0, 0)), "positive std"),
-        (lambda: PGD(THREAT)._with_noise(torch.ones(9, 9), torch.ones(9, 9), 10**8), "smaller"),
+        (lambda: PGD(THREAT).with_noise(torch.ones(9, 9), torch.ones(9, 9), 10**8), "smaller"),
     ],
 )
 def test_bad_settings_are_named(make, message):

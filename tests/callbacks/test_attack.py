@@ -244,7 +244,7 @@ X, Y = torch.full((2, 2), 0.5), torch.tensor([0, 1])
         ([X, 2 * Y - 1], {}, "±1"),
         ([X + 2, Y], {}, "normalized="),
         ([X * math.nan, Y], {}, "inputs hold NaN"),
-        ([X, Y], {"forward": lambda m, x, b: {"logits": x}}, "class scores.*forward="),
+        ([X, Y], {"forward": lambda m, x, b: {"a": x, "b": x}}, "class scores.*forward="),
         ([X, Y], {"forward": lambda m, x, b: x * math.nan}, "NaN logits"),
         ([X, Y], {"forward": lambda m, x, b: x.sin(), "verify": True}, "sin"),
         ([X, Y], {"forward": lambda m, x, b: x + b[0], "verify": True}, "not the batch"),

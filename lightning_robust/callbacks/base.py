@@ -1,0 +1,82 @@
+"""What the callbacks on a user's module share: their options, and how they call the module."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import Any
+
+import pytorch_lightning as pl
+from pytorch_lightning.utilities.seed import isolate_rng
+from torch import Tensor
+
+from lightning_robust.attacks.network import BatchNet, Net, read_as, undisturbed
+from lightning_robust.callbacks.batches import Key, select_rows
+from lightning_robust.modules.strategies import check_strategy
+from lightning_robust.networks.outputs import check_outputs
+from lightning_robust.threat.region import Normalization, plain_normalization
+
+Forward = Callable[[Any, Tensor, Any], Any]
+
+# Each namespace's Trainer accepts only subclasses of its own Callback.
+_BASES: list[type] = [pl.Callback]
+if find_spec("lightning") and find_spec("lightning.pytorch"):
+    import lightning.pytorch
+
+    _BASES.append(lightning.pytorch.Callback)
+
+
+class BatchCallback(*_BASES):  # type: ignore[misc]
+    """A callback that reads a module's batches, in `pytorch_lightning` or `lightning.pytorch`."""
+
+    def __init__(
+        self,
+        input_key: Key = 0,
+        target_key: Key = 1,
+        forward: Forward | None = None,
+        normalized: Normalization | None = None,
+        outputs: str | None = None,
+    ) -> None:
+        if not (forward is None or callable(forward)):
+            raise TypeError("forward must be a function (module, x, batch) that returns logits.")
+        self.input_key, self.target_key, self.forward = input_key, target_key, forward
+        self.normalized, self.outputs = plain_normalization(normalized), check_outputs(outputs)
+
+    def settings(self) -> dict[str, Any]:
+        """The plain values that are logged as parameters. A subclass adds its own."""
+        names = ("input_key", "target_key", "normalized", "outputs")
+        return {name: getattr(self, name) for name in names}
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage != "predict":
+            check_strategy(trainer, self)
+
+    def _network(self, trainer: Any, module: Any, batch: Any, size: int) -> Net:
+        """The module as a function from inputs to logits, in its own mode and precision."""
+        own = module.scores if getattr(module, "returns_shares", False) else module
+        if self.forward is None and not overrides(module, "forward"):
+            raise ValueError(
+                f"{type(module).__name__} has no forward method. Add one, or give "
+                f"{type(self).__name__} forward=lambda module, x, batch: module.net(x)."
+            )
+
+        def call(points: Tensor, rows: Tensor | None = None) -> Tensor:
+            # Lightning runs callbacks outside autocast.
+            with trainer.precision_plugin.forward_context():
+                if self.forward is None:
+                    return own(points)
+                part = batch if rows is None else select_rows(batch, rows, size)
+                return self.forward(module, points, part)
+
+        return read_as(call if self.forward is None else BatchNet(call), self.outputs)
+
+    @contextmanager
+    def _undisturbed(self, module: Any, x: Any) -> Iterator[None]:
+        """Put the module in eval mode, and leave no trace in it or in any global random state."""
+        with isolate_rng(include_cuda=False), undisturbed(module, getattr(x, "device", None)):
+            yield
+
+
+def overrides(module: Any, name: str) -> bool:
+    """Whether a LightningModule, of either namespace, has its own method of this name."""
+    method = getattr(module, name, None)
+    return method is not None and getattr(method, "__qualname__", "") != f"LightningModule.{name}"
