@@ -1,12 +1,18 @@
 """The theorems, one function each. Numbers refer to Viallard, Vidot, Habrard and Morvant (2021).
 
 Throughout, `empirical` is the mean loss of a drawn voter on the m examples of S, `kl` is KL(Q‖P),
-and `priors` is T, the number of candidates in the union bound. Proofs are in docs/proofs.md.
+and `priors` is T, the number of candidates in the union bound. For a drawn vote, which is one
+hypothesis, `empirical` is the share of S on which it is not known to be right.
 """
 
 import math
 
+from scipy.special import ndtr, ndtri
+
+from lightning_robust.bounds.binomial import clopper_pearson_upper
 from lightning_robust.bounds.kl import kl_deviation, kl_inverse
+
+VOTE_FACTOR = 2
 
 
 def seeger_bound(empirical: float, kl: float, m: int, delta: float, priors: int = 1) -> float:
@@ -34,6 +40,27 @@ def theorem7_bound(empirical: float, kl: float, m: int, delta: float, priors: in
     return empirical + math.sqrt((kl + maurer_confidence(m, delta, priors)) / (2 * m))
 
 
+def budget_bound(empirical: float, budget: float, m: int, delta: float, priors: int = 1) -> float:
+    """Bound the risk of one draw from a Gaussian whose KL is within a budget fixed before S.
+
+    The Clopper-Pearson bound at Φ(Φ⁻¹(δ/T) - √(2 budget)). At 0 it is the hold-out bound.
+    """
+    shift = math.sqrt(2 * budget)
+    level = float(ndtr(ndtri(delta / priors) - shift)) if shift else delta / priors
+    # At a level above one half, the interval can end below the observed rate.
+    return max(empirical, clopper_pearson_upper(round(empirical * m), m, level))
+
+
+def disintegrated_bound(
+    empirical: float, log_ratio: float, m: int, delta: float, priors: int = 1
+) -> float:
+    """Bound the risk of one draw h from any posterior, where `log_ratio` is ln Q(h)/P(h).
+
+    Rivasplata et al. (2020), Theorem 1, with Maurer's moment bound.
+    """
+    return kl_inverse(empirical, max(log_ratio + maurer_confidence(m, delta, priors), 0.0) / m)
+
+
 def maurer_confidence(m: int, delta: float, priors: int) -> float:
     """ln(2T√m / δ)."""
     return math.log(2 * priors * math.sqrt(m) / delta)
@@ -46,7 +73,7 @@ def theorem6_confidence(m: int, delta: float, priors: int) -> float:
 
 def vote_bound(surrogate: float) -> float:
     """Theorem 5: where the vote errs, a drawn voter's expected loss is at least one half."""
-    return min(1.0, 2 * surrogate)
+    return min(1.0, VOTE_FACTOR * surrogate)
 
 
 def monte_carlo_bound(estimate: float, terms: int, delta: float) -> float:

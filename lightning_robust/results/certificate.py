@@ -1,15 +1,16 @@
 """A bound on a classifier's risk, with what it rests on."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from lightning_robust.bounds.forms import BOUNDS
 from lightning_robust.results.files import replacing
 from lightning_robust.results.wording import assumptions, describe
-from lightning_robust.threat import Threat
+from lightning_robust.threat import Threat, threat_to_dict
 
-FORMAT = 1
+FORMAT = 2
 MAX_FILE_BYTES = 10**6
 
 
@@ -20,15 +21,15 @@ class Certificate:
     Print it for the guarantee in plain words.
 
     Attributes:
-        bound: The upper bound, capped at 1. For a vote it includes the factor 2.
+        bound: The upper bound, capped at 1. For the exact vote it includes the factor 2.
         risk: "averaged", "averaged_max" or "worst_case".
         threat: The ball and the box.
         delta: The probability that the bound fails, Monte Carlo error included.
         m: The number of examples that it was computed on.
         priors: T, the number of candidates in the union bound.
         empirical: The mean loss on those examples, before any correction or factor.
-        form: The inequality used. "clopper_pearson" marks a single deterministic network.
-        kl: KL(posterior‖prior).
+        form: The inequality used.
+        kl: KL(posterior‖prior). For a drawn vote it is summed over the voters.
         voter_bound: An upper bound on the expected loss of one drawn voter: no factor 2.
         voters: "hard" or "soft".
         variance: The variance of prior and posterior.
@@ -41,6 +42,16 @@ class Certificate:
         seed: It fixes the attacked network, the perturbations and the draws.
         data: A fingerprint of the examples.
         baseline: The Clopper-Pearson certificate of the prior's mean network, for the same risk.
+        subject: What the bound is about, such as "network", "majority vote" (the exact one) or
+            "drawn vote".
+        method: "hold_out", "pac_bayes" or "drawn_vote".
+        verifier: How the examples were proved. The averaged risks have none.
+        alpha: For smoothing, the chance that an example is falsely proved. The bound pays for it.
+        grouped: Whether the risk is that on a random row of a new group.
+        vote_size: The number of networks in a drawn vote.
+        vote_fingerprint: A fingerprint of their weights.
+        kl_budget: The limit on `kl` that was declared before training, if any.
+        log_ratio: Without a budget, ln posterior/prior at the drawn weights.
     """
 
     bound: float
@@ -64,10 +75,30 @@ class Certificate:
     seed: int | None = None
     data: str | None = None
     baseline: "Certificate | None" = None
+    subject: str = ""
+    method: str = ""
+    verifier: str | None = None
+    alpha: float = 0.0
+    grouped: bool = False
+    vote_size: int | None = None
+    vote_fingerprint: str | None = None
+    kl_budget: float | None = None
+    log_ratio: float | None = None
 
     def __post_init__(self) -> None:
+        if self.form not in BOUNDS:
+            raise ValueError(f"form must be one of {', '.join(BOUNDS)}, not {self.form!r}.")
+        if not self.subject:
+            self._migrate_format_1()
         if not (0 <= self.empirical <= self.bound <= 1 and 0 < self.delta < 1):
             raise ValueError("a certificate needs 0 ≤ empirical ≤ bound ≤ 1 and 0 < delta < 1.")
+
+    def _migrate_format_1(self) -> None:
+        """It had two subjects and one verifier, which followed from the form and the risk."""
+        method = BOUNDS[self.form].method
+        subject = "network" if method == "hold_out" else "majority vote"
+        verifier = "intervals" if self.risk == "worst_case" else None
+        vars(self).update(subject=subject, method=method, verifier=verifier)
 
     @property
     def vacuous(self) -> bool:
@@ -84,8 +115,12 @@ class Certificate:
 
     def to_json(self) -> str:
         """The text that `save` writes."""
-        values = {"format": FORMAT, **asdict(self), "assumptions": self.assumptions}
+        values = {"format": FORMAT, **self._values(), "assumptions": self.assumptions}
         return json.dumps(values, indent=2) + "\n"
+
+    def _values(self) -> dict[str, Any]:
+        baseline = self.baseline and self.baseline._values()
+        return vars(self) | {"threat": threat_to_dict(self.threat), "baseline": baseline}
 
     def save(self, path: str | Path) -> None:
         """Write versioned JSON. The file is replaced whole or not at all."""

@@ -1,33 +1,50 @@
-"""A certificate in plain words."""
+"""A certificate in plain words. Throughout, `c` is a `Certificate`."""
 
 import textwrap
-from typing import TYPE_CHECKING
+from typing import Any
 
+from lightning_robust.bounds.forms import BOUNDS
 from lightning_robust.results.rounding import rounded_up
 
-if TYPE_CHECKING:
-    from lightning_robust.results.certificate import Certificate
 
-
-def assumptions(c: "Certificate") -> tuple[str, ...]:
-    learner = "the network" if c.form == "clopper_pearson" else "the prior"
-    return (
-        f"The {c.m} examples are independent draws from the distribution of interest.",
+def assumptions(c: Any) -> tuple[str, ...]:
+    sample = "come from independent groups of" if c.grouped else "are independent draws from"
+    learner = f"the {c.subject}" if c.method == "hold_out" else "the prior"
+    stated = [
+        f"The {c.m} examples {sample} the distribution of interest.",
         f"Nothing that {learner} was built from (initial weights, preprocessing) saw them.",
         f"The {c.priors} candidate(s) counted in T were fixed before they were seen, and no other "
         "model, setting or seed was compared on them.",
-        "Floating-point rounding in the network is negligible.",
-    )
+    ]
+    if c.method == "drawn_vote":
+        chosen = "seed and size" if c.kl_budget is None else "seed, size and budget"
+        stated.append(
+            f"The vote's {chosen} were chosen without them, and T counts every posterior or "
+            "checkpoint whose drawn vote was looked at."
+        )
+    return (*stated, "Floating-point rounding in the model's own arithmetic is negligible.")
 
 
-def describe(c: "Certificate") -> str:
-    subject = "network" if c.form == "clopper_pearson" else "majority vote"
+def describe(c: Any) -> str:
     headline = (
-        f"With probability at least {1 - c.delta:.10g}, the {subject}'s "
+        f"With probability at least {1 - c.delta:.10g}, the {c.subject}'s "
         f"{c.risk.replace('_', '-')} risk is at most {rounded_up(c.bound)}"
         f"{' (vacuous: this says nothing)' if c.vacuous else ''}, under {c.threat}."
     )
-    lines = [_scope(c), _terms(c)]
+    lines = [_scope(c)]
+    if c.grouped:
+        lines.append("The risk is that on a random row of a new group.")
+    if c.method == "drawn_vote":
+        lines.append(
+            f"It is about posterior(x) itself: the {c.vote_size} {c.voters} voter(s) whose "
+            f"weights have the fingerprint {c.vote_fingerprint}."
+        )
+    lines.append(_terms(c))
+    if c.alpha:
+        lines.append(
+            f"An example is falsely proved with probability at most alpha = {c.alpha:g}, so the "
+            "bound is divided by 1 - alpha."
+        )
     if c.voter_bound is not None:
         loss = "risk" if c.voters == "hard" else "soft loss"
         lines.append(
@@ -43,10 +60,10 @@ def describe(c: "Certificate") -> str:
     return "\n".join([headline, *items])
 
 
-def _scope(c: "Certificate") -> str:
-    if c.attack is None:
+def _scope(c: Any) -> str:
+    if c.risk == "worst_case":
         return (
-            "That is the chance of an error anywhere in the ball, so it holds against any attack."
+            "That is the chance of an error anywhere in the region, so it holds against any attack."
         )
     shown = {k: v for k, v in c.attack.items() if v and k not in ("name", "threat")}
     attack = f"{c.attack['name']}({', '.join(f'{key}={value}' for key, value in shown.items())})"
@@ -65,12 +82,7 @@ def _scope(c: "Certificate") -> str:
     )
 
 
-def _terms(c: "Certificate") -> str:
-    counts = f"m = {c.m}, T = {c.priors}, delta = {c.delta:g}"
-    if c.empirical_upper is None:
-        return f"Terms: empirical risk {c.empirical:.4f}, {counts}; Clopper-Pearson."
-    return (
-        f"Terms: empirical loss {c.empirical:.4f} (at most {rounded_up(c.empirical_upper)} after "
-        f"the Monte Carlo correction, {c.draws} draws), KL = {c.kl:.3g}, {counts}; "
-        f"{c.voters} voters, form '{c.form}', factor 2 included."
-    )
+def _terms(c: Any) -> str:
+    upper = None if c.empirical_upper is None else rounded_up(c.empirical_upper)
+    terms = BOUNDS[c.form].terms.format_map(vars(c) | {"empirical_upper": upper})
+    return f"Terms: {terms}" + (f"; proofs: {c.verifier}." if c.verifier else ".")

@@ -16,7 +16,11 @@ def certificate():
 
 def test_format_1_loads_whole(certificate):
     stored, again = json.loads(FIXTURE.read_text()), json.loads(certificate.to_json())
-    del stored["assumptions"]  # Their wording may improve.
+    del stored["assumptions"], stored["format"]  # The wording may improve.
+    baseline = stored.pop("baseline")
+    assert {key: again["baseline"][key] for key in baseline} == baseline
+    assert (certificate.subject, certificate.method) == ("majority vote", "pac_bayes")
+    assert (certificate.baseline.subject, certificate.baseline.method) == ("network", "hold_out")
     assert {key: again[key] for key in stored} == stored
     assert (certificate.threat.radius, certificate.baseline.form) == (0.1, "clopper_pearson")
 
@@ -52,7 +56,7 @@ def test_a_failed_write_leaves_the_old_file(certificate, monkeypatch):
         (lambda text: "[]", "not a certificate"),
         (lambda text: text.replace('"bound"', '"bond"'), "damaged"),
         (lambda text: json.dumps(json.loads(text) | {"bound": -1}), "damaged"),
-        (lambda text: json.dumps(json.loads(text) | {"format": 2}), "newer format 2"),
+        (lambda text: json.dumps(json.loads(text) | {"format": 3}), "newer format 3"),
         (lambda text: text * 2000, "bytes"),
     ],
 )

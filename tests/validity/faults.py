@@ -8,7 +8,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 FAULTS = {
-    "no factor 2": ("bounds/theorems.py", "2 * surrogate", "surrogate"),
+    "no factor 2": ("bounds/theorems.py", "VOTE_FACTOR = 2", "VOTE_FACTOR = 1"),
     "no KL": ("certification/pac_bayes.py", "posterior.kl(prior).item()", "0.0"),
     "T = 1": ("workflows/pac_bayes/certify.py", "posterior._ledger.priors * tried", "1"),
     "a prior trained on S": ("data/pac_bayes.py", "data._rows[part]", "data._rows['bound']"),
