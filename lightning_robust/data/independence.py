@@ -1,64 +1,125 @@
-"""Refuse training sets whose examples are visibly not independent draws."""
+"""Refuse data sets whose examples are visibly not independent draws."""
 
 import math
 import warnings
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from lightning_robust.data.near_copies import share_of_near_copies, sketch
 from lightning_robust.data.tensors import origins, read
 from lightning_robust.threat.randomness import content_ids
 
-_REREAD_ROWS = 10_000
+_CHUNK_VALUES = 2**23
 _ENOUGH_ROWS = 30
 _SAMPLED_ROWS, _SAMPLED_FEATURES = 5000, 1000
+_SKETCHED_ROWS = 200_000
 _NEARLY_EQUAL = 4  # features: two one-hot columns
 _TOLERATED_SHARE = 0.01
 
 
-def read_sample(dataset: Dataset, name: str, *, allow_duplicates: bool) -> tuple[Tensor, Tensor]:
-    """Read a data set that a bound is to count as one fixed sample of independent examples."""
-    x, y = read(dataset, name)
+class Survey:
+    """What the checks of independence need from a sample, gathered chunk by chunk."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._count = name, 0
+        self._ids: list[Tensor] = []
+        self._sketches: list[Tensor] = []
+        self._first_rows: list[Tensor] = []
+
+    def add(self, x: Tensor) -> "Survey":
+        """Take in the next rows."""
+        for chunk in x.detach().cpu().split(_chunk_rows(x)):
+            self._ids.append(content_ids(chunk))
+            if self._count < _SKETCHED_ROWS:
+                self._sketches.append(sketch(chunk))
+            if self._count < _SAMPLED_ROWS:
+                rows = chunk.reshape(len(chunk), -1)[: _SAMPLED_ROWS - self._count]
+                stride = math.ceil(rows.shape[1] / _SAMPLED_FEATURES)
+                self._first_rows.append(rows[:, ::stride].clone())
+            self._count += len(chunk)
+        return self
+
+    @property
+    def ids(self) -> Tensor:
+        """(N,), int64: a hash of each row."""
+        return torch.cat(self._ids)
+
+    @property
+    def discrete(self) -> bool:
+        """Whether independent rows of such data could be equal by chance."""
+        _, first, counts = np.unique(self.ids.numpy(), return_index=True, return_counts=True)
+        rows = torch.cat(self._first_rows)
+        kept = first < len(rows)
+        distinct, repeated = rows[first[kept]], rows[first[kept & (counts > 1)]]
+        return _could_be_chance((repeated if len(repeated) else distinct)[:100], distinct)
+
+    def check(self, *, allow_duplicates: bool) -> None:
+        """Refuse equal rows that are no chance, and warn of others and of near copies."""
+        if allow_duplicates:
+            return
+        first = np.unique(self.ids.numpy(), return_index=True)[1]
+        if copies := self._count - len(first):
+            self._report_copies(copies)
+        sketches = torch.cat(self._sketches)
+        if share := share_of_near_copies(sketches[first[first < len(sketches)]]):
+            warnings.warn(
+                f"about {share:.0%} of the rows of {self._name} have near copies. If those are "
+                "related, as augmented copies or one patient's rows are, the bound is void: pass "
+                "groups=, one id a row. If they are independent, pass allow_duplicates=True.",
+                stacklevel=3,
+            )
+
+    def _report_copies(self, copies: int) -> None:
+        chance, many = self.discrete, copies > _TOLERATED_SHARE * self._count
+        verdict = "" if chance else ", which is no chance in such data"
+        message = (
+            f"{copies} rows of {self._name} equal others{verdict}. If they are copies, as from "
+            "oversampling, the bound is void: drop them, or pass groups=. "
+            "If they are independent draws, pass allow_duplicates=True."
+        )
+        if many and not chance:
+            raise ValueError(message)
+        if many or not chance:
+            warnings.warn(message, stacklevel=4)
+
+
+def check_no_repeats(dataset: Dataset, name: str) -> None:
+    """Refuse a `Subset` or `ConcatDataset` that serves a row twice."""
     sources = origins(dataset)
     if repeats := len(sources) - len(set(sources)):
         raise ValueError(
             f"{name} serves {repeats} of its rows more than once, so S would overlap S′ and m "
             "would be overcounted. Do not oversample it."
         )
-    for rows in torch.arange(len(y)).split(_REREAD_ROWS):
-        again_x, again_y = read(dataset, name, rows.tolist())
-        if not (torch.equal(again_x, x[rows]) and torch.equal(again_y, y[rows])):
+
+
+def read_fixed(dataset: Dataset, name: str, rows: list[int] | None = None) -> tuple[Tensor, Tensor]:
+    """Read some rows, or all, and refuse them if a second read gives others."""
+    x, y = read(dataset, name, rows)
+    places = torch.arange(len(y)) if rows is None else torch.tensor(rows)
+    for part in torch.arange(len(y)).split(_chunk_rows(x)):
+        again_x, again_y = read(dataset, name, places[part].tolist())
+        if not (torch.equal(again_x, x[part]) and torch.equal(again_y, y[part])):
             raise ValueError(
                 f"{name} changes between reads, so it is not one fixed sample. Remove its random "
                 "transforms; PacBayesDataModule's augment= applies them to S′ alone."
             )
-    if not allow_duplicates:
-        _check_no_copies(x, name)
     return x, y
 
 
-def _check_no_copies(x: Tensor, name: str) -> None:
-    ids, order = content_ids(x).sort()
-    _, counts = ids.unique_consecutive(return_counts=True)
-    distinct = order[counts.cumsum(0) - 1]
-    copies = len(x) - len(distinct)
-    if copies == 0:
-        return
-    rows = x.reshape(len(x), -1)
-    rows = rows[:, :: math.ceil(rows.shape[1] / _SAMPLED_FEATURES)]
-    chance = _could_be_chance(rows[distinct[counts > 1][:100]], rows[distinct[:_SAMPLED_ROWS]])
-    many = copies > _TOLERATED_SHARE * len(x)
-    verdict = "" if chance else ", which is no chance in such data"
-    message = (
-        f"{copies} rows of {name} equal others{verdict}. "
-        "If they are copies, as from oversampling, S overlaps S′ and the bound is void: drop them. "
-        "If they are independent draws, pass allow_duplicates=True."
-    )
-    if many and not chance:
-        raise ValueError(message)
-    if many or not chance:
-        warnings.warn(message, stacklevel=4)
+def read_sample(dataset: Dataset, name: str, *, allow_duplicates: bool) -> tuple[Tensor, Tensor]:
+    """Read a data set that a bound is to count as one fixed sample of independent examples."""
+    x, y = read_fixed(dataset, name)
+    check_no_repeats(dataset, name)
+    Survey(name).add(x).check(allow_duplicates=allow_duplicates)
+    return x, y
+
+
+def _chunk_rows(x: Tensor) -> int:
+    return max(1, _CHUNK_VALUES // max(1, math.prod(x.shape[1:])))
 
 
 def _could_be_chance(repeated: Tensor, distinct: Tensor) -> bool:
