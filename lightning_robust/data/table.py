@@ -1,31 +1,39 @@
-"""A user's table as numeric features and class indices, with every treatment stated."""
+"""A user's table as features and class indices, with every treatment stated."""
 
-import re
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 from pandas.api.types import is_any_real_numeric_dtype
 
-from lightning_robust.data.table_files import check_size, plain_name, read_cells
+from lightning_robust.data.table_features import Columns, read_features
+from lightning_robust.data.table_files import read_cells, required_label
+from lightning_robust.data.table_labels import label_names, read_classes
+from lightning_robust.data.table_reading import (
+    Findings,
+    ReadOptions,
+    check_size,
+    find_column,
+    listed,
+    other_rows,
+)
 
-MAX_CLASSES = 1000
-MAX_VALUE = 1e30  # Its square, summed over all columns, must fit a float.
+NO_CATEGORY = ("", "?")  # "none" and "NA" may well be categories.
 
-_MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", ".")
-_ID_NAME = re.compile(r"(.* )?(id|uuid)|index|idx|row|row ?(id|no\.?|number)|unnamed: ?\d+|#|")
-_NUMBER_LIKE = r"[^A-Za-z]*\d[^A-Za-z]*([eE][-+]?\d+)?"
-# "1,234" may be a thousand and more; "0,234", "1,5" and "1234,567" cannot.
-_DECIMAL_COMMA = r"[-+]?(0,\d+|\d+,(\d{1,2}|\d{4,})|\d{4,},\d+)([eE][-+]?\d+)?"
+Source = str | Path | pd.DataFrame
 
 
 @dataclass(frozen=True, eq=False)
 class Table:
     """Features `x` (N, d) in the source's units, and `y` (N,), which indexes `classes`.
 
-    `rows` names each row as the source does, and `notes` says what was left out or interpreted.
+    A missing number is NaN, and a column in `categories` holds indices into its texts. `rows` names
+    each row as the source does, and `notes` says what was left out or interpreted. The last
+    `train_rows` rows came from a training table, and the other table had `rows_read` of data.
     """
 
     x: np.ndarray
@@ -35,69 +43,70 @@ class Table:
     rows: pd.Index
     notes: tuple[str, ...]
     units: str = "the table's own units"
+    categories: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
+    label: str = "label"
+    rows_read: int = 0
+    train_rows: int = 0
+
+    @property
+    def numeric(self) -> np.ndarray:
+        """(d,), bool: the features that are not categories."""
+        return np.array([name not in self.categories for name in self.features])
+
+    def frame(self, x: np.ndarray) -> pd.DataFrame:
+        """Rows like those of `self.x`, with named columns and each category as its text."""
+        frame = pd.DataFrame(x, columns=list(self.features))
+        for name, texts in self.categories.items():
+            values = np.array(texts, dtype=object)[frame[name].to_numpy().astype(int)]
+            frame[name] = pd.Series(values, dtype=object)
+        return frame
+
+    def subset(self, keep: np.ndarray, note: str) -> Self:
+        """The rows where `keep` is true."""
+        train_rows = int(keep[len(keep) - self.train_rows :].sum())
+        parts = {"x": self.x[keep], "y": self.y[keep], "rows": self.rows[keep]}
+        return replace(self, **parts, train_rows=train_rows, notes=(*self.notes, note))
 
 
 def read_table(
-    source: str | Path | pd.DataFrame,
-    label: str | None = None,
-    *,
-    ignore: Sequence[str] = (),
-    drop_missing: bool = False,
-    decimal: str | None = None,
-    encoding: str = "utf-8-sig",
+    source: Source, label: str | int | None = None, *, train: Source | None = None, **options: Any
 ) -> Table:
-    """Read a labelled table. `audit` documents the arguments."""
-    if decimal not in (None, ".", ","):
-        raise ValueError(f"decimal must be '.' or ',', not {decimal!r}.")
-    name = "the table" if isinstance(source, pd.DataFrame) else source
+    """Read a labelled table, and after its rows those of `train`. `options` are `ReadOptions`."""
+    settings, findings = ReadOptions(**options), Findings()
+    label = None if label is None else str(label)
+    with _naming(source):
+        frame, column = _cells(source, label, settings, findings)
+    rows_read = len(frame)
+    if train is not None:
+        with _naming(train):
+            frame = _joined(frame, _cells(train, label, settings, findings)[0])
+    with _naming(source, train):
+        check_size(*frame.shape)
+        return _interpret(frame, column, rows_read, settings, findings)
+
+
+@contextmanager
+def _naming(*sources: Source | None) -> Iterator[None]:
+    names = [
+        "the table" if isinstance(s, pd.DataFrame) else str(s) for s in sources if s is not None
+    ]
     try:
-        if not isinstance(source, pd.DataFrame):
-            source, label = read_cells(Path(source).expanduser(), label, encoding)
-        elif label is None:
-            raise ValueError("name the column that holds the classes, with label=.")
-        check_size(*source.shape)
-        ignore = [ignore] if isinstance(ignore, str) else ignore
-        return _interpret(source, label, ignore, drop_missing, decimal)
+        yield
     except ValueError as error:
-        raise ValueError(f"cannot read {name}: {error}") from error
+        raise ValueError(f"cannot read {' with '.join(names)}: {error}") from error
 
 
-def _interpret(
-    frame: pd.DataFrame, label: str, ignore: Sequence[str], drop_missing: bool, decimal: str | None
-) -> Table:
-    notes: list[str] = []
-    columns = _filled_columns(frame, notes)
-    label = _column(columns, label)
-    labels = columns.pop(label)
-    every = {str(name).strip() for name in frame} - {label} | columns.keys()
-    for name in ignore:
-        columns.pop(_column(sorted(every), name), None)
-    if decimal is None and _has_decimal_commas(columns):
-        decimal = ","
-        notes.append("Commas in numbers were read as decimal marks.")
-    features = _features(columns, decimal or ".", notes)
-    labels = _label_names(labels, notes)
-
-    absent = {name: v.isna() for name, v in (*features.items(), (label, labels)) if v.hasnans}
-    keep = np.ones(len(labels), dtype=bool)
-    for name, rows in absent.items():
-        if not drop_missing:
-            raise ValueError(
-                f"row {rows.idxmax()}, column {name!r} has no value ({rows.sum()} in this column). "
-                "Remove the row if it is a note or a total. Otherwise fill such cells, leave out "
-                "their rows with --drop-missing true, or leave out the column with --ignore."
-            )
-        keep &= ~rows.to_numpy()
-    if absent:
-        notes.append(f"Left out rows with missing values: {_listed(labels.index[~keep])}.")
-    y, classes = _classes(labels[keep], label, notes)
-    x = np.column_stack(list(features.values()))[keep]
-    return Table(x, y, tuple(features), classes, labels.index[keep], tuple(notes))
-
-
-def _filled_columns(frame: pd.DataFrame, notes: list[str]) -> dict[str, pd.Series]:
+def _cells(
+    source: Source, label: str | None, options: ReadOptions, findings: Findings
+) -> tuple[pd.DataFrame, str]:
     """Each column as numbers or as trimmed text, without the rows and columns that are empty."""
-    columns: dict[str, pd.Series] = {}
+    if isinstance(source, pd.DataFrame):
+        frame, label = source, required_label(label)
+    else:
+        frame, label = read_cells(Path(source).expanduser(), label, options, findings)
+    check_size(*frame.shape)
+    columns: Columns = {}
+    empty = []
     filled = np.zeros(len(frame), dtype=bool)
     for position, (header, cells) in enumerate(frame.items(), start=1):
         name = str(header).strip()
@@ -106,136 +115,103 @@ def _filled_columns(frame: pd.DataFrame, notes: list[str]) -> dict[str, pd.Serie
         else:
             cells = cells.astype("string").fillna("").str.strip()
             present = (cells != "").to_numpy(dtype=bool)
-        if present.any():
-            if (name := name or f"Unnamed: {position}") in columns:
-                raise ValueError(f"two columns are named {name!r}. Rename or remove one.")
+        filled |= present
+        if not present.any() and not (name and _is_needed(name, options)):
+            empty += [name] * bool(name)
+        elif (name := name or f"Unnamed: {position}") in columns:
+            findings.problems.append(f"two columns are named {name!r}. Rename or remove one.")
+        else:
             columns[name] = cells
-            filled |= present
-        elif name and len(frame):
-            notes.append(f"Left out column {name!r}: it is empty.")
     if not filled.any():
+        findings.raise_problems()
         raise ValueError("it has no rows of data.")
+    findings.notes += [f"Left out column {name!r}: it is empty." for name in empty]
     if not filled.all():
-        notes.append(f"Skipped empty rows: {_listed(frame.index[~filled])}.")
-        columns = {name: cells[filled] for name, cells in columns.items()}
-    return columns
+        findings.notes.append(f"Skipped empty rows: {listed(frame.index[~filled])}.")
+    label = find_column(columns, label)
+    for name in [options.ignore] if isinstance(options.ignore, str) else options.ignore:
+        try:
+            known = sorted({str(header).strip() for header in frame}.union(columns) - {label})
+            columns.pop(find_column(known, str(name)), None)
+        except ValueError as error:
+            findings.problems.append(str(error))
+    arrays = {name: cells.array for name, cells in columns.items()}
+    return pd.DataFrame(arrays, frame.index, copy=False)[filled], label
 
 
-def _column(columns: Collection[str], wanted: str) -> str:
-    if wanted in columns:
-        return wanted
-    matches = [name for name in columns if plain_name(name) == plain_name(wanted)]
-    if len(matches) != 1:
-        raise ValueError(
-            f"{len(matches) or 'no'} columns with values are named {wanted!r}. "
-            f"Choose among {_listed([repr(name) for name in matches or columns], 30)}."
-        )
-    return matches[0]
+def _is_needed(name: str, options: ReadOptions) -> bool:
+    return not isinstance(options.needed, int | None) and name in options.needed
 
 
-def _has_decimal_commas(columns: dict[str, pd.Series]) -> bool:
-    texts = [cells for cells in columns.values() if not is_any_real_numeric_dtype(cells)]
-    return not any(cells.str.fullmatch(r"[-+]?\d*\.\d+").any() for cells in texts) and any(
-        cells.str.fullmatch(_DECIMAL_COMMA).any() for cells in texts
+def _joined(test: pd.DataFrame, train: pd.DataFrame) -> pd.DataFrame:
+    """Read as one, so that a column is of one kind in both, and a class has one index."""
+    train = train[[find_column(list(train), name) for name in test]].set_axis(test.columns, axis=1)
+    train.index = [f"train {row}" for row in train.index]
+    for name in test:
+        if is_any_real_numeric_dtype(test[name]) != is_any_real_numeric_dtype(train[name]):
+            test, train = (
+                part.assign(**{name: part[name].astype("string").fillna("")})
+                for part in (test, train)
+            )
+    return pd.concat([test, train])
+
+
+def _interpret(
+    frame: pd.DataFrame, label: str, rows_read: int, options: ReadOptions, findings: Findings
+) -> Table:
+    labels = label_names(frame[label], findings)
+    keep = labels.notna().to_numpy().copy()
+    if not keep.all() and not (options.drop_missing or options.fill_missing):
+        findings.problems.append(_lacks_value(label, frame.index[~keep]))
+    if not keep.any():
+        raise ValueError(f"column {label!r} has no labels.")
+    # A total or a footnote has no label, and its words say nothing of a column's kind.
+    columns = {name: cells[keep] for name, cells in frame.items() if name != label}
+    features = read_features(columns, options, findings)
+    complete = _complete_rows(features, int(keep.sum()), options, findings)
+    keep[keep] = complete
+    if not keep.all():
+        findings.notes.append(f"Left out rows with missing values: {listed(frame.index[~keep])}.")
+    train_rows = int(keep[rows_read:].sum())
+    learned = options.needed is None or train_rows > 0
+    y, classes = read_classes(labels[keep], label, findings, learned=learned)
+    findings.raise_problems()
+
+    x, categories = np.empty((len(y), len(features))), {}
+    for position, (name, values) in enumerate(features.items()):
+        if is_any_real_numeric_dtype(values):
+            x[:, position] = values[complete]
+        else:
+            x[:, position], texts = pd.factorize(values[complete], sort=True)
+            categories[name] = tuple(texts)
+    table = Table(x, y, tuple(features), classes, frame.index[keep], tuple(findings.notes))
+    return replace(
+        table, categories=categories, label=label, rows_read=rows_read, train_rows=train_rows
     )
 
 
-def _features(
-    columns: dict[str, pd.Series], decimal: str, notes: list[str]
-) -> dict[str, pd.Series]:
-    features = {}
-    for name, cells in columns.items():
-        if _ID_NAME.fullmatch(plain_name(re.sub("(?<=[a-z])(?=I[dD]$)", " ", name))):
-            notes.append(f"Left out column {name!r}: its name marks an ID.")
-        elif (numbers := _numbers(cells, name, decimal)) is None:
-            notes.append(f"Left out column {name!r}: it holds text, such as {cells.max()[:40]!r}.")
-        elif _counts_rows(numbers):
-            notes.append(f"Left out column {name!r}: it numbers the rows, as an ID does.")
-        else:
-            features[name] = numbers
-            if len(numbers) >= 50 and numbers.is_unique and (numbers % 1 == 0).all():
-                notes.append(f"Column {name!r} never repeats. If it is an ID, --ignore it.")
-    if not features:
-        raise ValueError(" ".join(["it has no numeric column beside the label.", *notes]))
-    return features
-
-
-def _numbers(cells: pd.Series, name: str, decimal: str) -> pd.Series | None:
-    """A column as float64, with NaN where a value is missing. None for a column of text."""
-    if is_any_real_numeric_dtype(cells):
-        numbers, unreadable = cells.astype(float), False
-    else:
-        text = cells.str.lower().str.replace("−", "-").replace({"true": "1", "false": "0"})
-        text = text.mask(text.isin(_MISSING))
-        if decimal == ",":
-            text = text.str.replace(".", "?").str.replace(",", ".")
-        valid = text.str.fullmatch(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?", na=False)
-        if not valid.any() and not text.str.fullmatch(_NUMBER_LIKE, na=False).any():
-            return None
-        numbers = text.where(valid).astype("float64[pyarrow]").astype(float)
-        unreadable = ~valid & text.notna()
-    wrong = np.asarray(unreadable | (numbers.abs() > MAX_VALUE), dtype=bool)
-    if wrong.any():
-        value = str(cells.iloc[wrong.argmax()])
-        hint = " For decimal commas pass --decimal ','." if "," in value and decimal == "." else ""
-        raise ValueError(
-            f"row {cells.index[wrong.argmax()]}, column {name!r} holds {value[:40]!r}, which is "
-            f"not a plain number within ±{MAX_VALUE:g}. Correct it (no units or thousands "
-            f"separators), or leave out the column with --ignore.{hint}"
-        )
-    return numbers
-
-
-def _counts_rows(numbers: pd.Series) -> bool:
-    count = len(numbers)
-    if count < 20 or numbers.min() not in (0, 1) or numbers.max() - numbers.min() != count - 1:
-        return False
-    return numbers.is_unique and bool((numbers % 1 == 0).all())
-
-
-def _label_names(cells: pd.Series, notes: list[str]) -> pd.Series:
-    """Labels as text, with NaN where missing. Among numbers, 1, 1.0 and +1 are one class."""
-    text = cells.astype("string").fillna("").str.normalize("NFC")
-    numbers = pd.to_numeric(text.mask(text.str.lower().isin(_MISSING)), errors="coerce")
-    if numbers.notna().any() and (numbers.notna() | text.str.lower().isin(_MISSING)).all():
-        for spellings in text.groupby(numbers).unique():
-            if len(spellings) > 1:
-                notes.append(f"The labels {_listed(spellings)} are one number, and so one class.")
-        return numbers.astype("string").str.removesuffix(".0")
-    return text.mask(text == "")
-
-
-def _classes(
-    labels: pd.Series, column: str, notes: list[str]
-) -> tuple[np.ndarray, tuple[str, ...]]:
-    counts = labels.value_counts()
-    if not 2 <= len(counts) <= MAX_CLASSES:
-        raise ValueError(
-            f"column {column!r} has {len(counts):,} distinct values, and a label needs 2 to "
-            f"{MAX_CLASSES:,} classes."
-        )
-    spellings: dict[str, str] = {}
-    for name, count in counts.items():
-        where = f"row {(labels == name).idxmax()}, column {column!r}"
-        # Single letters are exempt: "a" and "A" are two classes of handwriting.
-        if (first := spellings.setdefault(name.casefold(), name)) != name and len(name) > 1:
-            raise ValueError(
-                f"{where} holds {name!r}, and other rows hold {first!r}. Spell one class in one "
-                "way, or two classes differently."
+def _complete_rows(
+    features: Columns, count: int, options: ReadOptions, findings: Findings
+) -> np.ndarray:
+    """The rows that stay, given the treatment of missing values."""
+    complete = np.ones(count, dtype=bool)
+    for name, values in features.items():
+        numeric = is_any_real_numeric_dtype(values)
+        absent = (values.isna() if numeric else values.isin(NO_CATEGORY)).to_numpy()
+        if options.drop_missing:
+            complete &= ~absent
+        elif absent.any() and numeric and not options.fill_missing:
+            findings.problems.append(_lacks_value(name, values.index[absent]))
+        elif absent.any() and not numeric and options.needed is None:
+            findings.notes.append(
+                f"Column {name!r} lacks {absent.sum():,} value(s). Missing counts as a category."
             )
-        if count == 1:
-            raise ValueError(
-                f"{where} holds the only {name[:40]!r}. A class with one row cannot be both "
-                "learned and tested: correct the label, or remove the row."
-            )
-        if name.lower() in _MISSING:
-            notes.append(f"The label {name!r} counts as a class. Empty it if it means missing.")
-    names = counts.index.sort_values()
-    numbers = pd.to_numeric(names, errors="coerce")
-    names = names if numbers.hasnans else names[numbers.argsort()]
-    return names.get_indexer(labels).astype(np.int64), tuple(names)
+    return complete
 
 
-def _listed(items: Sequence[object] | pd.Index, most: int = 10) -> str:
-    more = f" and {len(items) - most:,} more" if len(items) > most else ""
-    return ", ".join(map(str, items[:most])) + more
+def _lacks_value(column: str, rows: pd.Index) -> str:
+    return (
+        f"row {rows[0]}, column {column!r} has no value{other_rows(rows)}. Remove the row if it is "
+        "a note or a total. Otherwise pass --fill-missing true or --drop-missing true, or leave "
+        "out the column with --ignore."
+    )

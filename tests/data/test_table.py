@@ -127,7 +127,7 @@ def test_another_encoding_needs_the_option():
         (CLEAN.replace("40", "inf"), "row 4, column 'height' holds 'inf'"),
         (CLEAN.replace("40", "1e200"), "row 4, column 'height' holds '1e200'"),
         (CLEAN.replace("40", "40 cm"), "row 4, column 'height' holds '40 cm'"),
-        (CLEAN.replace("0,", "0%,"), "row 2, column 'height' holds '20%'"),
+        (CLEAN.replace("20,", "20%,"), "row 2, column 'height' holds '20%'"),
         (CLEAN + CLEAN, "row 6, column 'width' holds 'width'"),
         (CLEAN + "1,2,eel\n", "row 6, column 'kind' holds the only 'eel'"),
         (CLEAN + "1,2,Cat\n", "row 6, column 'kind' holds 'Cat', and other rows hold 'cat'"),

@@ -11,7 +11,8 @@ from torch.utils.data import DataLoader, Dataset
 from tqdm.auto import tqdm
 
 from lightning_robust.data.table import read_table
-from lightning_robust.data.table_files import check_size, frame_of_arrays
+from lightning_robust.data.table_arrays import frame_of_arrays
+from lightning_robust.data.table_reading import check_size
 from lightning_robust.networks.modes import eval_mode
 from lightning_robust.workflows.audit.job import audit
 from lightning_robust.workflows.audit.report import AuditReport
