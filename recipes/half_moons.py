@@ -12,16 +12,13 @@ from lightning_robust import (
     HistogramModule,
     KNNModule,
     Threat,
+    TrackedRun,
     mlflow_logger,
     plot_astuteness,
     plot_learning_curves,
     plot_regions,
     prune,
 )
-from lightning_robust.data.fingerprint import fingerprint
-from lightning_robust.tracking.artifacts import log_figure, log_model, log_text
-from lightning_robust.tracking.context import log_context
-from lightning_robust.tracking.logger import child_logger, tracked
 
 SEPARATED = Threat("linf", 0.1)
 # Name: the noise, the threat to prune for, and the threat to attack with.
@@ -52,24 +49,24 @@ def main(
     """
     sizes = tuple(sorted(sizes))
     logger = mlflow_logger("half-moons", directory, run_name="figure 2")
-    with tracked(logger):
+    with TrackedRun(logger) as parent:
         logger.log_hyperparams({"sizes": sizes, "test_size": test_size, "scale_first": scale_first})
         rows = []
         jobs = [(setting, seed) for setting in SETTINGS for seed in range(seeds)]
         for setting, seed in tqdm(jobs, "Data sets", disable=None):
             data = half_moons(sizes[-1], test_size, SETTINGS[setting][0], seed, scale_first)
             for name in MODELS:
-                rows += learning_curve(logger, setting, name, seed, sizes, *data)
+                rows += learning_curve(parent, setting, name, seed, sizes, data)
         results = pd.DataFrame(rows)
         for panel, part in results.groupby("panel"):
             columns = {"accuracy": "accuracy", "astuteness (exact)": "astuteness_lower"}
             columns["ceiling of the test set"] = "ceiling"
             by_seed = part.pivot(index="seed", columns="n")
             curves = {label: by_seed[column] for label, column in columns.items()}
-            log_figure(logger, plot_learning_curves(sizes, curves, title=panel), f"curves/{panel}")
-        draw_pictures(logger, picture_sizes, test_size, scale_first)
+            parent.log_figure(plot_learning_curves(sizes, curves, title=panel), f"curves/{panel}")
+        draw_pictures(parent, picture_sizes, test_size, scale_first)
         table = results.drop(columns="seed").groupby(["panel", "n"]).agg(["mean", "std"])
-        log_text(logger, results.to_csv(index=False), "results.csv")
+        parent.log_text(results.to_csv(index=False), "results.csv")
     print(table.round(3).to_string())
     return results
 
@@ -86,14 +83,13 @@ def unit_square(x):
     return (x - x.min(axis=0)) / np.ptp(x, axis=0)
 
 
-def learning_curve(parent, setting, name, seed, sizes, x, y, x_test, y_test):
+def learning_curve(parent, setting, name, seed, sizes, data):
+    x, y, x_test, y_test = data
     _, pruned, threat = SETTINGS[setting]
     panel, model = f"{setting} {name}", MODELS[name](prune=pruned)
     ceiling = prune(x_test, y_test, threat).ceiling
-    logger, rows = child_logger(parent, f"{panel}, seed {seed}"), []
-    with tracked(logger):
-        kind, data = type(model).__name__, fingerprint(x, y)
-        log_context(logger, threat=threat, model_kind=kind, fingerprint=data, seed=seed)
+    about, rows = {"model_kind": type(model).__name__, "data": (x, y), "seed": seed}, []
+    with parent.child(f"{panel}, seed {seed}", threat=threat, **about) as child:
         for n in sizes:
             model.fit(x[:n], y[:n])
             radii = model.robust_radii(x_test, y_test, threat.norm, max_radius=threat.radius)
@@ -103,22 +99,22 @@ def learning_curve(parent, setting, name, seed, sizes, x, y, x_test, y_test):
                 "astuteness_upper": (~radii.refuted(threat.radius)).double().mean().item(),
                 "ceiling": ceiling,
             }
-            logger.log_metrics({f"test/{key}": share for key, share in shares.items()}, step=n)
+            child.log_metrics({f"test/{key}": share for key, share in shares.items()}, step=n)
             if model.pruning is not None:
-                logger.log_metrics({"pruning/kept": model.pruning.kept}, step=n)
+                child.log_metrics({"pruning/kept": model.pruning.kept}, step=n)
             rows.append({"panel": panel, "seed": seed, "n": n, **shares})
-        logger.log_hyperparams(dict(model.hparams))
-        log_model(logger, model)
+        child.logger.log_hyperparams(dict(model.hparams))
+        child.log_model(model, x[:2])
     return rows
 
 
-def draw_pictures(logger, sizes, test_size, scale_first):
+def draw_pictures(parent, sizes, test_size, scale_first):
     """The paper's two pictures of regions; then, on noisy data, what pruning changes."""
     for n in sizes:
         x, y, _, _ = half_moons(n, test_size, 0.0, 0, scale_first)
         model = HistogramModule().fit(x, y)
         figure = plot_regions(model, x, y, title=f"noiseless histogram, {n:,} points")
-        log_figure(logger, figure, f"regions/histogram {n}")
+        parent.log_figure(figure, f"regions/histogram {n}")
 
     noise, pruned, threat = SETTINGS["noisy"]
     x, y, x_test, y_test = half_moons(max(sizes), test_size, noise, 0, scale_first)
@@ -126,15 +122,15 @@ def draw_pictures(logger, sizes, test_size, scale_first):
     models |= {f"pruned {name}": make(prune=pruned).fit(x, y) for name, make in MODELS.items()}
     brackets = {name: model.robust_radii(x_test, y_test) for name, model in models.items()}
     radii = np.linspace(0, 0.25, 51)
-    ceiling = [prune(x_test, y_test, Threat(threat.norm, radius)).ceiling for radius in radii]
+    ceiling = [prune(x_test, y_test, threat.with_radius(radius)).ceiling for radius in radii]
     title = f"noisy half-moons, {len(x):,} points"
-    log_figure(logger, plot_astuteness(brackets, radii, ceiling, title=title), "astuteness")
+    parent.log_figure(plot_astuteness(brackets, radii, ceiling, title=title), "astuteness")
 
     model, bracket = models["pruned 1-NN"], brackets["pruned 1-NN"]
     broken = np.flatnonzero(bracket.refuted(threat.radius))[:25]
     attacks = {"witnesses": bracket.witness[broken], "origins": x_test[broken]}
     figure = plot_regions(model, x, y, model.pruning.keep, **attacks, title="noisy pruned 1-NN")
-    log_figure(logger, figure, "regions/pruned 1-NN")
+    parent.log_figure(figure, "regions/pruned 1-NN")
 
 
 if __name__ == "__main__":

@@ -15,11 +15,9 @@ from lightning_robust import (
     KernelModule,
     KNNModule,
     Threat,
+    TrackedRun,
     mlflow_logger,
 )
-from lightning_robust.tracking.artifacts import log_text
-from lightning_robust.tracking.context import log_context
-from lightning_robust.tracking.logger import child_logger, tracked
 
 UNIT_INTERVAL = Threat("linf", 0.1, bounds=(0, 1))
 
@@ -35,28 +33,28 @@ def main(
         seed: Seeds the data.
         directory: The folder of the MLflow store.
     """
-    parent, rows = mlflow_logger("non-parametric-examples", directory, run_name="examples"), {}
-    with tracked(parent):
+    logger, rows = mlflow_logger("non-parametric-examples", directory, run_name="examples"), {}
+    with TrackedRun(logger) as parent:
         for number, example in enumerate([fast_sine, empty_cell, heavy_tails], start=1):
             threat, (x, y), models = example(np.random.default_rng(seed), train_size + test_size)
             for name, (model, own_set) in models.items():
-                logger = child_logger(parent, f"example {number}: {name}")
+                child = parent.child(f"example {number}: {name}", threat=threat, seed=seed)
                 trainer = Trainer(
-                    logger=logger,
+                    logger=child.logger,
                     callbacks=[AttackCallback(threat)],
                     max_epochs=1,
+                    accelerator="cpu",
                     devices=1,
                     enable_checkpointing=False,
                     enable_progress_bar=False,
                     enable_model_summary=False,
                 )
-                with tracked(logger):
-                    log_context(logger, threat=threat, seed=seed)
+                with child:
                     trainer.fit(model, loader(*(own_set or (x[test_size:], y[test_size:]))))
                     test_set = loader(x[:test_size], y[:test_size])
                     [rows[number, name]] = trainer.test(model, test_set, verbose=False)
         table = pd.DataFrame(rows).T.rename_axis(["example", "classifier"])
-        log_text(parent, table.to_csv(), "results.csv")
+        parent.log_text(table.to_csv(), "results.csv")
     print(table.round(3).to_string())
     return table
 

@@ -1,6 +1,7 @@
 """k-NN, kernel and histogram classifiers, with exact or bracketed robust radii."""
 
 import copy
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_robust.adapters.base import RobustModel
 from lightning_robust.data.fingerprint import fingerprint
 from lightning_robust.modules.lazy_learner import LazyLearner
 from lightning_robust.neighbors import pruning as adversarial
@@ -15,7 +17,13 @@ from lightning_robust.neighbors.arrays import as_labels, as_points
 from lightning_robust.neighbors.classifier import WeightedVote
 from lightning_robust.neighbors.condition import weight_condition
 from lightning_robust.neighbors.histogram import HistogramWeights
-from lightning_robust.neighbors.weights import KernelWeights, KNNWeights, WeightFunction
+from lightning_robust.neighbors.radii.brackets import Goal
+from lightning_robust.neighbors.weights import (
+    BuiltinWeights,
+    KernelWeights,
+    KNNWeights,
+    WeightFunction,
+)
 from lightning_robust.results.pruning import Pruning
 from lightning_robust.results.radii import Radii
 from lightning_robust.threat import Threat, threat_to_dict
@@ -84,7 +92,7 @@ class NonParametricModule(LazyLearner):
         x: Any,
         y: Any,
         norm: str = "linf",
-        bounds: tuple[float, float] | None = None,
+        bounds: tuple[Any, Any] | None = None,
         max_radius: float | None = None,
         *,
         time_budget: float | None = None,
@@ -100,7 +108,8 @@ class NonParametricModule(LazyLearner):
             x: (N, ...) inputs.
             y: (N,) class indices.
             norm: The threat's norm: "linf", "l2" or "l1". It may differ from the metric.
-            bounds: The (lowest, highest) value that the attacker may give a feature.
+            bounds: The (lowest, highest) value that the attacker may give a feature: numbers, or
+                arrays with a value for each feature.
             max_radius: Stop once the closed ball of this radius is proved safe, which leaves
                 `lower > max_radius`. Inexact methods also stop at a witness inside it.
             time_budget: Further seconds, for the whole call, to narrow the open brackets.
@@ -111,9 +120,23 @@ class NonParametricModule(LazyLearner):
         """
         from lightning_robust.neighbors.radii.dispatch import robust_radii
 
-        return robust_radii(
-            self._fitted(), x, y, norm, bounds, max_radius, time_budget, tolerance, progress
+        limit = math.inf if max_radius is None else float(max_radius)
+        goal = Goal(
+            max_radius=limit,
+            decide=limit < math.inf,
+            tolerance=tolerance,
+            time_budget=time_budget,
+            progress=progress,
         )
+        return robust_radii(self._fitted(), x, y, Threat(norm, 0, bounds), goal)
+
+    def as_robust_model(self) -> RobustModel:
+        """The model, as `verify`, `robust_radii` and `AttackCallback` measure it."""
+        from lightning_robust.adapters.neighbors import NeighborsModel
+
+        weighting = self._weight_function
+        subject = weighting.title if isinstance(weighting, BuiltinWeights) else "weighted vote"
+        return NeighborsModel(self._fitted, subject)
 
     def weight_condition(
         self, a: float, b: float, x: Any = None, *, norm: str | None = None, seed: int = 0
@@ -161,7 +184,27 @@ class NonParametricModule(LazyLearner):
         if self._vote is not None:
             for logger in self.loggers:
                 with best_effort("the fitted model's summary"):
-                    self._log_fit(logger)
+                    self.log_fit(logger)
+
+    def log_fit(self, logger: Any) -> None:
+        """Log the settings, the pruning and the model, as a Trainer does after its fit."""
+        x, y = self._training_set
+        logger.log_hyperparams(dict(self.hparams))
+        if (pruning := self.pruning) is not None:
+            names = ("kept", "dropped", "exact", "ceiling")
+            counts = {f"pruning/{name}": float(getattr(pruning, name)) for name in names}
+            logger.log_metrics(counts, step=self.global_step)
+        if not writes_to_mlflow(logger):
+            return
+        log_context(logger, model_kind=type(self).__name__, fingerprint=fingerprint(x, y))
+        log_model(logger, self, example=x[:2])
+        if x.shape[1] == 2:
+            from lightning_robust.plots.regions import plot_regions
+
+            keep = None if pruning is None else pruning.keep
+            log_figure(logger, plot_regions(self, x, y, keep=keep), "decision_regions")
+
+    _log_fit = log_fit
 
     def _fitted(self) -> WeightedVote:
         if self._vote is None:
@@ -176,24 +219,7 @@ class NonParametricModule(LazyLearner):
         weighting = copy.deepcopy(self._weight_function)  # a failed fit leaves the last one whole
         self._vote = WeightedVote(weighting, x[keep], y[keep], int(y.max()) + 1)
         self._training_set, self.pruning = (x, y), pruning
-        self.hparams.update(weighting._settings())
-
-    def _log_fit(self, logger: Any) -> None:
-        x, y = self._training_set
-        logger.log_hyperparams(dict(self.hparams))
-        if (pruning := self.pruning) is not None:
-            names = ("kept", "dropped", "exact", "ceiling")
-            counts = {f"pruning/{name}": float(getattr(pruning, name)) for name in names}
-            logger.log_metrics(counts, step=self.global_step)
-        if not writes_to_mlflow(logger):
-            return
-        log_context(logger, model_kind=type(self).__name__, fingerprint=fingerprint(x, y))
-        log_model(logger, self)
-        if x.shape[1] == 2:
-            from lightning_robust.plots.regions import plot_regions
-
-            keep = None if pruning is None else pruning.keep
-            log_figure(logger, plot_regions(self, x, y, keep=keep), "decision_regions")
+        self.hparams.update(self._vote.settings)
 
 
 class KNNModule(NonParametricModule):
@@ -274,4 +300,7 @@ class HistogramModule(NonParametricModule):
 
 
 def _like(result: np.ndarray, x: Any) -> Tensor:
-    return torch.from_numpy(result).to(x.device if isinstance(x, Tensor) else "cpu")
+    """On the inputs' device, unless that is Apple's MPS and the result is float64."""
+    device = x.device if isinstance(x, Tensor) else torch.device("cpu")
+    unfit = device.type == "mps" and result.dtype == np.float64
+    return torch.from_numpy(result).to("cpu" if unfit else device)

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_robust.networks.labels import class_indices
+
 MAX_VALUES = 2**30  # 8 GiB of float64
 MAX_CLASSES = 100_000
 MAX_MAGNITUDE = 1e100  # squared distances must not overflow
@@ -27,7 +29,7 @@ def as_points(x: Any, copy: bool = False) -> np.ndarray:
             f"{rows:,} points of {features:,} features exceed the limit of {MAX_VALUES:,} values. "
             "Use fewer points or features."
         )
-    points = _as_float64(x, "inputs").reshape(rows, features)
+    points = _as_float64(x).reshape(rows, features)
     largest = max(points.max(initial=0), -points.min(initial=0))
     if not math.isfinite(largest):
         row = np.flatnonzero(~np.isfinite(points).all(axis=1))[0]
@@ -41,37 +43,22 @@ def as_points(x: Any, copy: bool = False) -> np.ndarray:
 
 def as_labels(y: Any, n: int) -> np.ndarray:
     """The class indices of `n` examples, as int64 of shape (n,)."""
-    labels = _as_float64(y, "labels")
-    if labels.shape not in ((n,), (n, 1)):
-        raise ValueError(
-            f"expected one class index for each of the {n} examples, but the labels have shape "
-            f"{tuple(np.shape(y))}."
-        )
-    if not np.isfinite(labels).all():
-        raise ValueError("the labels hold NaN or infinity. Remove those examples.")
-    if (labels != labels.round()).any():
-        raise ValueError("labels must be class indices 0…C−1, but some are not whole numbers.")
-    if (labels < 0).any():
-        raise ValueError(
-            f"labels must be class indices 0…C−1, but one is {labels.min():g}. "
-            "For ±1 labels, pass y > 0."
-        )
+    labels = class_indices(y, n).cpu().numpy()
     if (labels >= MAX_CLASSES).any():
         raise ValueError(
             f"labels must be class indices 0…C−1 with C at most {MAX_CLASSES:,}, but one is "
-            f"{labels.max():.0f}. Renumber them with np.unique(y, return_inverse=True)[1]."
+            f"{labels.max()}. Renumber them with np.unique(y, return_inverse=True)[1]."
         )
-    return labels.reshape(n).astype(np.int64)
+    return labels.copy()
 
 
-def _as_float64(values: Any, name: str) -> np.ndarray:
+def _as_float64(values: Any) -> np.ndarray:
     if isinstance(values, torch.Tensor):
         values = values.detach().cpu()
         values = (values.float() if values.dtype == torch.bfloat16 else values).numpy()
     if np.iscomplexobj(values):
-        raise ValueError(f"the {name} must be real numbers, but are complex.")
+        raise ValueError("the inputs must be real numbers, but are complex.")
     try:
         return np.ascontiguousarray(values, dtype=np.float64)
     except (TypeError, ValueError) as error:
-        hint = "class indices 0…C−1" if name == "labels" else "numbers"
-        raise ValueError(f"the {name} must be {hint}: {error}.") from None
+        raise ValueError(f"the inputs must be numbers: {error}.") from None

@@ -7,7 +7,7 @@ import numpy as np
 
 from lightning_robust.neighbors.arrays import MAX_VALUES, as_points
 from lightning_robust.neighbors.index import CHUNK_VALUES
-from lightning_robust.neighbors.weights import WeightFunction
+from lightning_robust.neighbors.weights import BuiltinWeights, WeightFunction, summed_weights
 from lightning_robust.work import progress_bar
 
 TIE = 1e-12  # class weights this close, relatively, differ by the order of summation alone
@@ -22,6 +22,11 @@ class WeightedVote:
     ) -> None:
         weighting.fit(points)
         self.weighting, self.points, self.labels, self.classes = weighting, points, labels, classes
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Plain values of the arguments that were functions of n."""
+        return self.weighting.settings() if isinstance(self.weighting, BuiltinWeights) else {}
 
     @cached_property
     def extent(self) -> float:
@@ -48,7 +53,7 @@ class WeightedVote:
             )
         if len(x) == 0:
             return np.empty((0, self.classes))
-        votes = self.weighting._votes(x, self.labels, self.classes)
+        votes = self._votes(x)
         top = votes.max(axis=1, keepdims=True)
         votes = np.where(votes >= top * (1 - TIE), top, votes)
         votes[top[:, 0] == 0, 0] = 1
@@ -60,8 +65,13 @@ class WeightedVote:
         step = max(1, min(CHUNK_VALUES // self.classes, STEP_WORK // self.points.size))
         with progress_bar("Predicting", len(x), progress and len(x) > step) as advance:
             for start in range(0, len(x), step):
-                votes = self.weighting._votes(x[start : start + step], self.labels, self.classes)
+                votes = self._votes(x[start : start + step])
                 top = np.take_along_axis(votes, votes.argmax(axis=1)[:, None], axis=1)
                 predicted[start : start + step] = (votes >= top * (1 - TIE)).argmax(axis=1)
                 advance(len(votes))
         return predicted
+
+    def _votes(self, x: np.ndarray) -> np.ndarray:
+        if isinstance(self.weighting, BuiltinWeights):
+            return self.weighting.votes(x, self.labels, self.classes)
+        return summed_weights(self.weighting, x, self.labels, self.classes)

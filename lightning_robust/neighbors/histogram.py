@@ -8,7 +8,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from lightning_robust.neighbors.index import chunks
-from lightning_robust.neighbors.weights import WeightFunction, resolve_count
+from lightning_robust.neighbors.weights import BuiltinWeights, resolve_count
 
 MAX_DEPTH = 64  # beyond float64's resolution of the root cell
 
@@ -23,11 +23,13 @@ class Level:
     leaf: np.ndarray  # the leaf's number, or -1 if the cell is split
 
 
-class HistogramWeights(WeightFunction):
+class HistogramWeights(BuiltinWeights):
     """Equal weights within the input's cell. A cell includes its lower faces only.
 
     The root cell includes all of its faces.
     """
+
+    title = "histogram classifier"
 
     def __init__(self, k: int | Callable[[int], float], root: Sequence[float] | None) -> None:
         if root is not None and not (len(root) == 2 and -np.inf < root[0] < root[1] < np.inf):
@@ -103,10 +105,10 @@ class HistogramWeights(WeightFunction):
             )
         return np.minimum(low, start), np.maximum(high, end)
 
-    def _votes(self, x: np.ndarray, labels: np.ndarray, classes: int) -> np.ndarray:
+    def votes(self, x: np.ndarray, labels: np.ndarray, classes: int) -> np.ndarray:
         return self.leaf_votes(labels, classes)[self.locate(x)].toarray()
 
-    def _settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, Any]:
         return {"k": self.k}
 
 

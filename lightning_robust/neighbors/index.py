@@ -1,6 +1,7 @@
 """Exact neighbour search: a fast index proposes, and float64 decides the close calls."""
 
 import math
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -11,21 +12,25 @@ from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist
 
 from lightning_robust.threat import NORM_ORDERS
+from lightning_robust.threat.balls import lengths
 
 CHUNK_VALUES = 2**23  # entries of the largest temporary array
 TREE_DIMENSIONS = 8  # faiss is faster above this, except under L∞
 SCIPY_METRICS = {"l1": "cityblock", "l2": "euclidean", "linf": "chebyshev"}
+# On macOS the wheels of faiss and torch each bring an OpenMP runtime, and the second one aborts.
+USE_FAISS = sys.platform != "darwin"
 
 
 def check_norm(norm: str, name: str) -> str:
+    if norm == "cosine":
+        raise ValueError(
+            f"{name} must be 'linf', 'l2' or 'l1'. For 'cosine', normalise the rows first, as "
+            "sklearn.preprocessing.normalize(x) does, and use 'l2': it finds the same neighbours. "
+            "The threat is then about the scaled rows."
+        )
     if norm not in NORM_ORDERS:
         raise ValueError(f"{name} must be 'linf', 'l2' or 'l1', not {norm!r}.")
     return norm
-
-
-def lengths(vectors: np.ndarray, norm: str) -> np.ndarray:
-    """The norms along the last axis."""
-    return np.linalg.norm(vectors, NORM_ORDERS[norm], axis=-1)
 
 
 def chunks(rows: int, width: int) -> Iterator[slice]:
@@ -104,8 +109,10 @@ class NeighborIndex:
         if count == len(self.points):
             everything = np.broadcast_to(np.arange(count), (len(x), count))
             return self._decide(x, everything, k), np.ones(len(x), dtype=bool)
-        use_tree = x.shape[1] <= TREE_DIMENSIONS or self.metric == "linf"
-        rough, candidates, error = (self._ask_tree if use_tree else self._ask_faiss)(x, k, count)
+        ask = self._ask_faiss if USE_FAISS else self._ask_all_pairs
+        if x.shape[1] <= TREE_DIMENSIONS or self.metric == "linf":
+            ask = self._ask_tree
+        rough, candidates, error = ask(x, k, count)
         reach = rough[:, k - 1] + 2 * error
         settled = rough[:, -1] > reach
         close = settled & (rough[:, k] <= reach)
@@ -126,6 +133,16 @@ class NeighborIndex:
         workers = torch.get_num_threads() if len(x) > 1000 else 1
         rough, candidates = self._tree.query(x, count, p=NORM_ORDERS[self.metric], workers=workers)
         return rough, candidates, 1e-12 * rough[:, k - 1]
+
+    def _ask_all_pairs(self, x: np.ndarray, k: int, count: int) -> tuple[np.ndarray, ...]:
+        rough, candidates = np.empty((len(x), count)), np.empty((len(x), count), dtype=np.int64)
+        for rows in chunks(len(x), len(self.points)):
+            distances = self.distances(x[rows])
+            nearest = distances.argpartition(count - 1)[:, :count]
+            distances = np.take_along_axis(distances, nearest, axis=1)
+            rough[rows] = np.sort(distances)
+            candidates[rows] = np.take_along_axis(nearest, distances.argsort(), axis=1)
+        return rough, candidates, 1e-9 * rough[:, k - 1]
 
     def _ask_faiss(self, x: np.ndarray, k: int, count: int) -> tuple[np.ndarray, ...]:
         import faiss

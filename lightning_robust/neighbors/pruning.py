@@ -8,7 +8,7 @@ from tqdm.auto import tqdm
 
 from lightning_robust.neighbors.arrays import as_labels, as_points
 from lightning_robust.results.pruning import Pruning
-from lightning_robust.threat import NORM_ORDERS, Threat
+from lightning_robust.threat import NORM_ORDERS, Threat, require_ball
 
 MIN_L2_RADIUS = 1e-100  # below it, squares underflow and distant points would seem to conflict
 
@@ -38,6 +38,7 @@ def prune(x: Any, y: Any, threat: Threat, *, progress: bool = True) -> Pruning:
 
     if not isinstance(threat, Threat):
         raise TypeError(f"pruning needs a Threat, such as Threat('linf', 0.1), not {threat!r}.")
+    require_ball(threat, "pruning")
     if threat.norm == "l2" and 0 < threat.radius < MIN_L2_RADIUS:
         raise ValueError(f"an L2 radius must be 0 or at least {MIN_L2_RADIUS:g}. Rescale the data.")
     points = as_points(x)

@@ -34,33 +34,45 @@ class WeightFunction(ABC):
         They must not be negative. Rows are rescaled to sum to 1; a row of zeros means class 0.
         """
 
-    def _votes(self, x: np.ndarray, labels: np.ndarray, classes: int) -> np.ndarray:
+
+class BuiltinWeights(WeightFunction):
+    """One of our own weight functions. A user's subclass owes none of this, and keeps the names."""
+
+    title: str
+
+    def votes(self, x: np.ndarray, labels: np.ndarray, classes: int) -> np.ndarray:
         """Each class's weight (N, C), up to a factor per row."""
-        n = len(labels)
-        members = csr_array((np.ones(n), labels, np.arange(n + 1)), shape=(n, classes))
-        votes = np.empty((len(x), classes))
-        for rows in chunks(len(x), n):
-            weights = self.weights(x[rows])
-            if (
-                weights.shape != (len(x[rows]), n)
-                or not 0 <= weights.min() <= weights.max() < 1e300
-            ):
-                raise ValueError(
-                    f"{type(self).__name__}.weights must return finite weights that are not "
-                    f"negative, of shape {(len(x[rows]), n)}. It returned shape {weights.shape} "
-                    f"and values from {weights.min():g} to {weights.max():g}."
-                )
-            total = weights @ members
-            votes[rows] = total if isinstance(total, np.ndarray) else total.toarray()
-        return votes
+        return summed_weights(self, x, labels, classes)
 
-    def _settings(self) -> dict[str, Any]:
+    @abstractmethod
+    def settings(self) -> dict[str, Any]:
         """Plain values of the arguments that were functions of n."""
-        return {}
 
 
-class KNNWeights(WeightFunction):
+def summed_weights(
+    weighting: WeightFunction, x: np.ndarray, labels: np.ndarray, classes: int
+) -> np.ndarray:
+    """Each class's weight (N, C), from the checked weights of the points."""
+    n = len(labels)
+    members = csr_array((np.ones(n), labels, np.arange(n + 1)), shape=(n, classes))
+    votes = np.empty((len(x), classes))
+    for rows in chunks(len(x), n):
+        weights = weighting.weights(x[rows])
+        if weights.shape != (len(x[rows]), n) or not 0 <= weights.min() <= weights.max() < 1e300:
+            raise ValueError(
+                f"{type(weighting).__name__}.weights must return finite weights that are not "
+                f"negative, of shape {(len(x[rows]), n)}. It returned shape {weights.shape} "
+                f"and values from {weights.min():g} to {weights.max():g}."
+            )
+        total = weights @ members
+        votes[rows] = total if isinstance(total, np.ndarray) else total.toarray()
+    return votes
+
+
+class KNNWeights(BuiltinWeights):
     """1/k on each of the k nearest points."""
+
+    title = "k-NN classifier"
 
     def __init__(self, k: int | Callable[[int], float], metric: str) -> None:
         self._rule = k if callable(k) else resolve_count(k, 0)
@@ -81,7 +93,7 @@ class KNNWeights(WeightFunction):
         shape = (len(x), len(self.index.points))
         return csr_array((np.full(len(nearest), 1 / self.k), nearest, starts), shape=shape)
 
-    def _votes(self, x: np.ndarray, labels: np.ndarray, classes: int) -> np.ndarray:
+    def votes(self, x: np.ndarray, labels: np.ndarray, classes: int) -> np.ndarray:
         votes = np.empty((len(x), classes))
         for rows in chunks(len(x), self.k):
             slots = labels[self.index.search(x[rows], self.k)]
@@ -90,12 +102,14 @@ class KNNWeights(WeightFunction):
             votes[rows] = counts.reshape(-1, classes)
         return votes
 
-    def _settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, Any]:
         return {"k": self.k}
 
 
-class KernelWeights(WeightFunction):
+class KernelWeights(BuiltinWeights):
     """K(distance / bandwidth), normalised."""
+
+    title = "kernel classifier"
 
     def __init__(
         self,
@@ -145,7 +159,7 @@ class KernelWeights(WeightFunction):
         with np.errstate(divide="ignore"):
             return np.log(values)
 
-    def _settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, Any]:
         return {"bandwidth": self.bandwidth}
 
 

@@ -4,12 +4,14 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from lightning_robust.printing import printable
+from lightning_robust.results.rounding import rounded_up
 from lightning_robust.threat import Threat
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Pruning:
-    """A subset in which differently labelled points are more than twice the radius apart.
+    """A subset in which the regions of differently labelled points do not meet.
 
     Args:
         keep: (N,), bool. The subset. No dropped point can be added to it.
@@ -37,8 +39,7 @@ class Pruning:
 
     def __repr__(self) -> str:
         kind = "exact" if self.exact else "approximate"
-        relation = "=" if self.exact else "≤"
-        return (
+        return printable(
             f"Pruning({self.threat}, {kind}, keeps {self.kept:,} of {len(self.keep):,} points, "
-            f"best astuteness on them all {relation} {self.ceiling:.4g})"
+            f"best astuteness on them all ≤ {rounded_up(self.ceiling)})"
         )

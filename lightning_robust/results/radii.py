@@ -1,10 +1,13 @@
 """How far each point is from being misclassified."""
 
 from dataclasses import dataclass
+from decimal import ROUND_CEILING, ROUND_FLOOR, Context
+from typing import Any, Self
 
 from torch import Tensor
 
-from lightning_robust.threat import NORM_NAMES
+from lightning_robust.printing import printable
+from lightning_robust.threat import Threat
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -18,20 +21,47 @@ class Radii:
             witness was found. An exact radius is rounded down by a relative 1e-11, so a point whose
             radius equals the threat's counts as broken. Use `refuted`, or `witness_distance` in
             the metrics, to count only the points with a witness inside the ball.
-        witness: (N, d), float64. A point that the model's own `predict` gets wrong, or NaN. It
-            lies just past the boundary: within 2e-6 × max(1, upper) of distance `upper`.
+        witness: (N, d), or a DataFrame for an estimator that was given one. Where `upper` is
+            finite, a point that the model's own `predict` gets wrong. It lies just past the
+            boundary: within 2e-6 × max(1, upper) of distance `upper`. Elsewhere it is NaN.
         norm: The norm of the distances: "linf", "l2" or "l1".
         bounds: The box that the attacker stays in, or None.
         witness_distance: (N,), float64. The witness's own distance, with no tolerance. None
             stands for `upper`.
+        threat: The threat whose radius is meant. Under budgets a radius is a multiple of them.
+            None stands for the ball of `norm` within `bounds`.
+        alpha: The probability, for each point, that an end of its bracket is wrong. It is 0 except
+            for smoothing.
     """
 
     lower: Tensor
     upper: Tensor
-    witness: Tensor
+    witness: Any
     norm: str
-    bounds: tuple[float, float] | None = None
+    bounds: tuple[Any, Any] | None = None
     witness_distance: Tensor | None = None
+    threat: Threat | None = None
+    alpha: float = 0.0
+
+    @classmethod
+    def under(
+        cls,
+        threat: Threat,
+        lower: Tensor,
+        upper: Tensor,
+        witness: Any,
+        witness_distance: Tensor | None = None,
+        alpha: float = 0.0,
+    ) -> Self:
+        """Radii that name the threat that they were searched under."""
+        return cls(
+            lower, upper, witness, threat.norm, threat.bounds, witness_distance, threat, alpha
+        )
+
+    @property
+    def unit(self) -> str:
+        """What the radii measure, as an axis would be labelled."""
+        return self._threat.unit
 
     @property
     def exact(self) -> Tensor:
@@ -50,8 +80,19 @@ class Radii:
         return len(self.lower)
 
     def __repr__(self) -> str:
-        box = "" if self.bounds is None else " within [{:g}, {:g}]".format(*self.bounds)
-        return (
-            f"Radii({NORM_NAMES[self.norm]}{box}, {len(self)} points, {int(self.exact.sum())} "
-            f"exact, mean between {self.lower.mean():.4g} and {self.upper.mean():.4g})"
+        low, high = _four_digits(self.lower, ROUND_FLOOR), _four_digits(self.upper, ROUND_CEILING)
+        chance = f", each end with probability {1 - self.alpha:.10g}" if self.alpha else ""
+        return printable(
+            f"Radii({self._threat.family}, {len(self)} points, {int(self.exact.sum())} exact, "
+            f"mean between {low} and {high}{chance})"
         )
+
+    @property
+    def _threat(self) -> Threat:
+        return self.threat or Threat(self.norm, 0, self.bounds)
+
+
+def _four_digits(radii: Tensor, rounding: str) -> str:
+    """The mean, rounded to one side. Radii come in any unit, so decimal places will not do."""
+    mean = Context(prec=4, rounding=rounding).create_decimal(repr(radii.double().mean().item()))
+    return f"{float(mean):.4g}"

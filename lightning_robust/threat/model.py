@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_robust.printing import printable
 from lightning_robust.threat.budgets import locate, number_text, read_budgets
 from lightning_robust.threat.shapes import per_feature
 
@@ -88,12 +89,28 @@ class Threat:
         found = locate(self.budgets, list(names), len(names))
         return replace(self, budgets=[replace(each, column=at) for at, each in found.items()])
 
-    def __str__(self) -> str:
-        box = "" if self.bounds is None else " within [{}, {}]".format(*map(_end_text, self.bounds))
+    @property
+    def title(self) -> str:
+        """The threat in words, the same on every machine. `str` may spell a symbol out."""
         if self.is_ball:
-            return f"{self.unit} {self.radius:g}{box}"
-        times = "" if self.radius == 1 else f"{self.radius:g} times the "
-        return f"{times}budgets ({'; '.join(map(str, self.budgets))}){box}"
+            return f"{self.unit} {self.radius:g}{self._box}"
+        return self.family if self.radius == 1 else f"{self.radius:g} times the {self.family}"
+
+    @property
+    def family(self) -> str:
+        """The threat in words, without its radius."""
+        if self.is_ball:
+            return NORM_NAMES[self.norm] + self._box
+        return f"budgets ({'; '.join(map(str, self.budgets))}){self._box}"
+
+    @property
+    def _box(self) -> str:
+        return (
+            "" if self.bounds is None else " within [{}, {}]".format(*map(_end_text, self.bounds))
+        )
+
+    def __str__(self) -> str:
+        return printable(self.title)
 
     def __repr__(self) -> str:
         budgets = "" if self.is_ball else f", budgets={threat_to_dict(self)['budgets']}"
@@ -163,6 +180,12 @@ def require_ball(threat: Threat, who: str) -> None:
         )
 
 
+def l2_per_radius(threat: Threat, features: int) -> float:
+    """The L2 radius of a ball that holds the threat's ball of radius 1."""
+    require_ball(threat, "a proof by L2 balls")
+    return math.sqrt(features) if threat.norm == "linf" else 1.0
+
+
 def feature_bounds(threat: Threat, shape: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
     """The lowest and highest value of each feature of an example of this shape. Both are flat."""
     low, high = threat.bounds or (-math.inf, math.inf)
@@ -173,11 +196,12 @@ def require_network_norm(threat: Threat) -> None:
     """Refuse a threat that the attacks and intervals on networks do not cover."""
     if threat.norm == "l1":
         raise ValueError(
-            "L1 threats are for the non-parametric classifiers. On a network use 'linf' or 'l2'."
+            "L1 threats are for the non-parametric classifiers and estimators. "
+            "On a network use 'linf' or 'l2'."
         )
 
 
-def check_inputs(x: Tensor, threat: Threat | None = None, slack: float = 0.0) -> None:
+def check_inputs(x: Tensor, threat: Threat | None = None, slack: float | np.ndarray = 0.0) -> None:
     """Refuse inputs that are not finite, or lie more than `slack` outside the threat's box."""
     if x.numel() == 0:
         return
@@ -199,7 +223,7 @@ def check_inputs(x: Tensor, threat: Threat | None = None, slack: float = 0.0) ->
     if np.ndim(threat.bounds[0]) or np.ndim(threat.bounds[1]):
         which, low, high = f"the inputs' values of feature {at}", lowest[at], highest[at]
     raise ValueError(
-        f"{which} range from {low.item():.4g} to {high.item():.4g}, but the threat's bounds are "
+        f"{which} range from {low.item():.7g} to {high.item():.7g}, but the threat's bounds are "
         f"({floor[at]:g}, {ceiling[at]:g}).\n"
         "Correct bounds=, or, if the inputs are normalised, pass normalized=(mean, std)."
     )

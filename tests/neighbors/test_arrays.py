@@ -34,7 +34,9 @@ def test_bad_points_are_refused(x, message):
         as_points(x)
 
 
-@pytest.mark.parametrize("y", [[False, True], [0.0, 1.0], [[0], [1]], torch.tensor([0, 1])])
+@pytest.mark.parametrize(
+    "y", [[False, True], [0.0, 1.0], [[0], [1]], np.eye(2), torch.tensor([0, 1])]
+)
 def test_labels_may_come_in_any_numeric_form(y):
     assert as_labels(y, 2).tolist() == [0, 1]
 
@@ -46,7 +48,7 @@ def test_labels_may_come_in_any_numeric_form(y):
         ([0.5, 1], "whole numbers"),
         ([0, np.nan], "NaN"),
         ([0, 1, 1], "each of the 2 examples"),
-        (np.eye(2), r"shape \(2, 2\)"),
+        (np.ones((2, 2)), r"shape \(2, 2\)"),
         (["cat", "dog"], "class indices"),
         ([0, 10**9], "Renumber"),
     ],

@@ -66,7 +66,7 @@ def test_normalised_inputs_are_bounded_in_raw_units(norm):
 @pytest.mark.parametrize("norm", ["linf", "l2"])
 def test_uniform_fills_the_ball_evenly(norm):
     x = torch.zeros(1, 3)
-    points = Uniform(Threat(norm, 2.0))._with_noise(x, x, 4000)[0]
+    points = Uniform(Threat(norm, 2.0)).with_noise(x, x, 4000)[0]
     volumes = (distances(points, x, norm) / 2) ** 3
     assert stats.kstest(volumes, "uniform").pvalue > 0.01
     assert points.mean(0).abs().max() < 0.06

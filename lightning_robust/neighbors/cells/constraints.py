@@ -7,12 +7,11 @@ multipliers. `certify` turns any multipliers into a lower bound, however inaccur
 import math
 from typing import NamedTuple
 
-import numba
 import numpy as np
 
-compiled = numba.njit(
-    cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract", "nsz"}
-)
+from lightning_robust.jit import jit
+
+compiled = jit(error_model="numpy", fastmath={"reassoc", "contract", "nsz"})
 
 ROUNDING = 1e-13  # every constraint is relaxed by this share of the squared distances in it
 FEASIBLE = 1e-11  # a smaller violation, as a share of the same, counts as none
@@ -83,7 +82,7 @@ def halfspace_distance(q: Query, normal: np.ndarray, need: float, cutoff: float)
 
 
 # Regrouping its sums would undo their centring on x, and overstate a radius far from the origin.
-@numba.njit(cache=True, nogil=True, error_model="numpy", fastmath=False)
+@jit(error_model="numpy", fastmath=False)
 def bisector(q: Query, target: int, blocker: int, normal: np.ndarray) -> float:
     """Fill `normal` and return `need`: the target is nearer where normal · step >= need."""
     z, own, x = q.points[target], q.points[blocker], q.x

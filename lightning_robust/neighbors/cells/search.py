@@ -15,7 +15,7 @@ from lightning_robust.neighbors.cells.constraints import (
 from lightning_robust.neighbors.cells.newton import solve_quadratic
 from lightning_robust.neighbors.cells.simplex import solve_linear
 from lightning_robust.neighbors.index import NeighborIndex
-from lightning_robust.threat import NORM_ORDERS
+from lightning_robust.threat.balls import Balls
 
 MAX_ACTIVE = 2000  # constraints that one solution may rest on
 FIRST_POOL, POOL = 32, 1024
@@ -28,12 +28,7 @@ class Solution(NamedTuple):
 
 
 def make_query(
-    index: NeighborIndex,
-    x: np.ndarray,
-    box: tuple[np.ndarray, np.ndarray],
-    norm: str,
-    distances: np.ndarray,
-    blockers: np.ndarray,
+    index: NeighborIndex, balls: Balls, row: int, distances: np.ndarray, blockers: np.ndarray
 ) -> Query:
     """A query whose pool starts with the nearest blockers, in order."""
     pool, count = np.full(POOL, -1), min(FIRST_POOL, len(blockers))
@@ -41,7 +36,8 @@ def make_query(
         nearest = blockers[distances[blockers].argpartition(count - 1)[:count]]
         pool[:count] = nearest[distances[nearest].argsort()]
     excused = np.zeros(len(distances), dtype=bool)
-    limits, order = (box[0] - x, box[1] - x), NORM_ORDERS[norm]
+    x, order = balls.centers[row], balls.order
+    limits = (end - x for end in balls.limits(row))
     return Query(index.points, *index.sketch, x, *limits, order, distances, blockers, excused, pool)
 
 

@@ -16,7 +16,7 @@ UNDERFLOW = 1e-30
 
 def count_pairs(labels: np.ndarray) -> int:
     """The number of pairs with different labels."""
-    return (len(labels) ** 2 - int(np.square(np.bincount(labels)).sum())) // 2
+    return (len(labels) ** 2 - int(np.square(np.bincount(labels), dtype=np.int64).sum())) // 2
 
 
 def screening_work(points: np.ndarray, labels: np.ndarray) -> int:

@@ -13,11 +13,12 @@ from typing import NamedTuple
 import numpy as np
 from numba import njit
 
+from lightning_robust.jit import jit
 from lightning_robust.neighbors.conflicts.tree import Tree
 
 NOBODY = -1
 
-compiled = njit(cache=True, nogil=True)
+compiled = jit()
 # Inlined, since a call would count references to every array of the tree.
 inlined = njit(inline="always")
 

@@ -32,9 +32,9 @@ def build_tree(
     n, features = points.shape
     depth = ((n - 1) // LEAF_SIZE).bit_length()
     low, high = np.zeros((2, 2 << depth, features))
-    order = np.arange(n)
+    order = np.arange(n, dtype=np.int64)
     for level in range(depth + 1):
-        starts = (np.arange((1 << level) + 1) * n) >> level
+        starts = (np.arange((1 << level) + 1, dtype=np.int64) * n) >> level
         nodes = slice(1 << level, 2 << level)
         ordered = points[order]
         low[nodes] = np.minimum.reduceat(ordered, starts[:-1])

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from lightning_robust.neighbors.index import NeighborIndex, chunks, lengths
-from lightning_robust.neighbors.radii.brackets import Brackets, project
+from lightning_robust.neighbors.index import NeighborIndex, chunks
+from lightning_robust.neighbors.radii.brackets import Brackets
 from lightning_robust.neighbors.radii.closed_form import smallest
 from lightning_robust.neighbors.weights import KernelWeights, KNNWeights
 
@@ -31,12 +31,13 @@ def walk_to_rivals(brackets: Brackets, rows: np.ndarray) -> None:
         rng = np.random.default_rng(0)
         afar = points[0] + rng.normal(size=(32, points.shape[1])) * 4 * brackets.extent
         landmarks = np.vstack([points[rng.permutation(len(points))[:LANDMARKS]], afar])
-        landmarks = landmarks.clip(*brackets.bounds or (-np.inf, np.inf))
+        low, high = brackets.balls.floor[lost], brackets.balls.ceiling[lost]
+        landmarks = landmarks.clip(low.min(axis=0), high.max(axis=0))
         predicted = brackets.vote.predict(landmarks)
         for row in lost:
             steps = landmarks[predicted != brackets.y[row]] - brackets.x[row]
             if len(steps):
-                nearest = steps[smallest(lengths(steps, brackets.norm), 8)]
+                nearest = steps[smallest(brackets.balls.lengths(steps), 8)]
                 _bisect(brackets, np.array([row]), nearest[None], 16)
 
 
@@ -52,8 +53,8 @@ def follow_boundary(brackets: Brackets, rows: np.ndarray, turns: Iterable[int]) 
             pairs = zip(batch, distances, strict=True)
             normals = np.array([_normal(brackets, index, *pair, turn) for pair in pairs])
             # Two random directions get past corners, and serve where the normal is a poor guess.
-            pushes = [_unit(normals, brackets.norm) * stride for stride in STRIDES]
-            jitter = _unit(noise, brackets.norm) * BLURS[turn % len(BLURS)] * 2
+            pushes = [_unit(brackets, normals) * stride for stride in STRIDES]
+            jitter = _unit(brackets, noise) * BLURS[turn % len(BLURS)] * 2
             pushes += [pushes[-1] + jitter, pushes[-1] - jitter]
             steps = np.expand_dims(brackets.witness[batch] - brackets.x[batch], 1)
             _bisect(
@@ -64,13 +65,13 @@ def follow_boundary(brackets: Brackets, rows: np.ndarray, turns: Iterable[int]) 
 def _bisect(brackets: Brackets, rows: np.ndarray, steps: np.ndarray, halvings: int) -> None:
     """Find the smallest ball in which the projection of one of each row's steps is an error."""
     x = brackets.x[rows]
-    steps = steps.clip(*(end[:, None] - x[:, None] for end in brackets.box(rows)))
+    steps = steps.clip(*(end[:, None] - x[:, None] for end in brackets.balls.limits(rows)))
     low = brackets.lower[rows]
-    high = np.minimum(brackets.upper[rows], lengths(steps, brackets.norm).max(axis=1))
+    high = np.minimum(brackets.upper[rows], brackets.balls.lengths(steps).max(axis=1))
     alive, radii = np.ones(steps.shape[:2], dtype=bool), high
     for halving in range(halvings + 1):
         which, step = np.nonzero(alive)
-        tried = x[which] + project(steps[which, step], radii[which], brackets.norm)
+        tried = x[which] + brackets.balls.shorten(steps[which, step], radii[which])
         wrong = np.zeros_like(alive)
         wrong[which, step] = brackets.offer(rows[which], tried)
         found = wrong.sum(axis=1) > 0
@@ -112,8 +113,8 @@ def _softmax(scores: np.ndarray) -> np.ndarray:
     return shares / shares.sum()
 
 
-def _unit(directions: np.ndarray, norm: str) -> np.ndarray:
-    return directions / lengths(directions, norm)[:, None].clip(min=1e-300)
+def _unit(brackets: Brackets, directions: np.ndarray) -> np.ndarray:
+    return directions / brackets.balls.lengths(directions)[:, None].clip(min=1e-300)
 
 
 def _index(brackets: Brackets) -> NeighborIndex:

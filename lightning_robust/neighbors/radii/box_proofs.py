@@ -6,10 +6,10 @@ distance is bounded relative to one reference point, which is far tighter than b
 
 import math
 
-import numba
 import numpy as np
 from scipy.spatial.distance import cdist
 
+from lightning_robust.jit import jit
 from lightning_robust.neighbors.index import SCIPY_METRICS
 from lightning_robust.neighbors.radii.closed_form import INFLATE, kernel_wins
 from lightning_robust.neighbors.weights import KernelWeights, KNNWeights
@@ -148,7 +148,7 @@ def _knn_wins(
     return safe
 
 
-@numba.njit(cache=True, nogil=True)
+@jit()
 def _ranges(
     points: np.ndarray, low: np.ndarray, high: np.ndarray, reference: np.ndarray, order: float
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:

@@ -5,7 +5,6 @@ import math
 
 import numpy as np
 
-from lightning_robust.neighbors.index import lengths
 from lightning_robust.neighbors.radii.box_proofs import proved_safe, relevant_points
 from lightning_robust.neighbors.radii.brackets import Brackets
 from lightning_robust.neighbors.weights import KernelWeights, KNNWeights
@@ -19,37 +18,33 @@ def branch_and_bound(
     brackets: Brackets, weighting: KNNWeights | KernelWeights, row: int, effort: Effort
 ) -> None:
     """Split the nearest undecided boxes, until all that are left lie as far as the witness."""
-    x, norm, stretch = brackets.x[row], brackets.norm, brackets.stretch(weighting.metric)
+    x, balls = brackets.x[row], brackets.balls
     distances = weighting.index.distances(x[None])[0]
-    low, high = (end[None] for end in brackets.box(row))
-    corner = lengths(np.maximum(high - x, x - low), norm)[0]
+    low, high = (end[None] for end in balls.limits(row))
+    corner = balls.lengths(np.maximum(high - x, x - low))[0]
     horizon = corner if math.isfinite(corner) else 4 * len(x) * distances.max() + brackets.extent
     gaps, stuck = np.zeros(1), math.inf  # each box's distance; the nearest too small to split
-
-    nearby = np.arange(len(distances))
+    nearby, goal = np.arange(len(distances)), math.inf
 
     while True:
-        goal = min(brackets.cutoff, horizon * (1 + 1e-9))
-        if brackets.max_radius == math.inf:
-            goal = min(goal, brackets.upper[row] - 0.99 * brackets.tolerance)
+        if brackets.decide and brackets.upper[row] <= brackets.max_radius:
+            break
+        goal = min(float(brackets.worth_proving(row)), horizon * (1 + 1e-9), goal)
         low, high, gaps = low[gaps < goal], high[gaps < goal], gaps[gaps < goal]
-        refuted = brackets.upper[row] <= brackets.max_radius < math.inf
-        if refuted or not 0 < len(gaps) < MAX_OPEN:
+        if not 0 < len(gaps) < MAX_OPEN:
             break
         chosen = np.zeros(len(gaps), dtype=bool)
         chosen[gaps.argpartition(min(BATCH, len(gaps) - 1))[:BATCH]] = True
-        # Rounded outward, so that the boxes cover the whole ball.
-        start = np.maximum(low[chosen], np.nextafter(x - goal, -math.inf))
-        end = np.minimum(high[chosen], np.nextafter(x + goal, math.inf))
-        start, end = _split(start, end)
+        least, most = balls.hull(row, goal)
+        start, end = _split(np.maximum(low[chosen], least), np.minimum(high[chosen], most))
         if not effort.spend(len(start)):
             break
 
-        reach = stretch * goal
+        reach = balls.stretch(weighting.metric) * goal
         nearby = nearby[
             relevant_points(weighting, distances[nearby] - reach, distances[nearby] + reach)
         ]
-        new_gaps = lengths(x.clip(start, end) - x, norm)
+        new_gaps = balls.lengths(x.clip(start, end) - x)
         undecided = new_gaps < goal
         undecided[undecided] = ~proved_safe(
             weighting,
@@ -60,7 +55,7 @@ def branch_and_bound(
             end[undecided],
         )
         probes = _probes(start[undecided], end[undecided])
-        probes = probes[lengths(probes - x, norm) < brackets.upper[row]]
+        probes = probes[balls.lengths(probes - x) < brackets.upper[row]]
         brackets.offer(np.full(len(probes), row), probes)
         small = undecided & ((end - start).max(axis=1) < 1e-4 * brackets.tolerance)
         stuck, undecided = new_gaps[small].min(initial=stuck), undecided & ~small

@@ -15,7 +15,7 @@ CLEAR_LEAD = 1 + 1e-9  # covers the rounding of a sum of weights, and what count
 def closed_form_bounds(
     brackets: Brackets, weighting: KNNWeights | KernelWeights, rows: np.ndarray
 ) -> None:
-    labels, stretch = brackets.vote.labels, brackets.stretch(weighting.metric)
+    labels, stretch = brackets.vote.labels, brackets.balls.stretch(weighting.metric)
     for part in chunks(len(rows), len(labels)):
         all_distances = weighting.index.distances(brackets.x[rows[part]])
         for row, distances in zip(rows[part], all_distances, strict=True):

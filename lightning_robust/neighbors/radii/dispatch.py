@@ -1,25 +1,25 @@
 """Which method bounds which classifier's radii."""
 
-import math
 import time
 import warnings
 from typing import Any
 
 import numpy as np
-import torch
 
+from lightning_robust.jit import interruptible
 from lightning_robust.neighbors.arrays import as_labels
 from lightning_robust.neighbors.classifier import WeightedVote
 from lightning_robust.neighbors.histogram import HistogramWeights
 from lightning_robust.neighbors.index import CHUNK_VALUES
 from lightning_robust.neighbors.radii import attack, boxes, euclidean_knn
-from lightning_robust.neighbors.radii.brackets import Brackets, project
+from lightning_robust.neighbors.radii.brackets import Brackets, Goal
 from lightning_robust.neighbors.radii.closed_form import closed_form_bounds
 from lightning_robust.neighbors.radii.histogram_cells import histogram_radii
 from lightning_robust.neighbors.radii.one_nn import one_nn_radii
 from lightning_robust.neighbors.weights import KernelWeights, KNNWeights
 from lightning_robust.results.radii import Radii
-from lightning_robust.threat import Threat, check_inputs
+from lightning_robust.threat import Threat
+from lightning_robust.threat.balls import Balls
 from lightning_robust.work import Effort, progress_bar
 
 FEW_DIMENSIONS = 3  # boxes close the bracket
@@ -29,41 +29,25 @@ CELLS = 4_000
 ATTACK_ROUNDS = 24
 
 
-def robust_radii(
-    vote: WeightedVote,
-    x: Any,
-    y: Any,
-    norm: str,
-    bounds: tuple[float, float] | None,
-    max_radius: float | None,
-    time_budget: float | None,
-    tolerance: float | None,
-    progress: bool,
-) -> Radii:
-    """See `NonParametricModule.robust_radii`."""
-    threat, points = Threat(norm, 0, bounds), vote.inputs(x)
+def robust_radii(vote: WeightedVote, x: Any, y: Any, threat: Threat, goal: Goal) -> Radii:
+    """Bracket each input's radius. The goal, and not the threat's radius, says how far."""
+    points = vote.inputs(x)
     labels = as_labels(y, len(points))
-    if threat.bounds is not None and len(points):
-        ends = torch.tensor([points.min(), points.max()], dtype=torch.float64)
-        finite = [abs(end) for end in threat.bounds if math.isfinite(end)]
-        check_inputs(x if torch.is_tensor(x) else ends, threat, 1e-7 * max(finite, default=0))
-    if max_radius is not None and not max_radius >= 0:
-        raise ValueError(f"max_radius must not be negative, but is {max_radius}.")
-    if time_budget is not None and not 0 <= time_budget < math.inf:
-        raise ValueError(f"time_budget must be a finite number of seconds, not {time_budget}.")
-    if tolerance is not None and not 0 < tolerance < math.inf:
-        raise ValueError(f"tolerance must be a finite number above 0, not {tolerance}.")
     if isinstance(vote.weighting, KernelWeights) and not vote.weighting.non_increasing:
         warnings.warn(
             "Lower bounds for your own kernel are 0. If it never rises with distance, pass "
             "non_increasing=True to KernelModule.",
             stacklevel=3,
         )
+    with interruptible():
+        return search(vote, Balls.around(points, threat, x), labels, goal).result(threat)
 
-    limit = math.inf if max_radius is None else float(max_radius)
-    brackets = Brackets(vote, points, labels, norm, threat.bounds, limit, tolerance)
+
+def search(vote: WeightedVote, balls: Balls, y: np.ndarray, goal: Goal) -> Brackets:
+    """Spend the fixed effort on every ball, and then the goal's time on those still open."""
+    brackets, points = Brackets(vote, balls, y, goal), balls.centers
     done, size = 0, 16
-    with progress_bar("Robust radii", len(points), progress) as advance:
+    with progress_bar("Robust radii", len(points), goal.progress) as advance:
         while done < len(points):
             rows, start = np.arange(done, min(done + size, len(points))), time.monotonic()
             _bracket(brackets, rows[~brackets.offer(rows, points[rows])])
@@ -72,9 +56,9 @@ def robust_radii(
             # Inputs are independent, so the batch may grow for as long as progress stays visible.
             if time.monotonic() - start < 1:
                 size = min(4 * size, max(16, CHUNK_VALUES // (16 * points.shape[1])))
-    if time_budget:
-        _narrow(brackets, time_budget, progress)
-    return brackets.result()
+    if goal.time_budget:
+        _narrow(brackets, goal.time_budget, goal.progress)
+    return brackets
 
 
 def _bracket(brackets: Brackets, rows: np.ndarray) -> None:
@@ -105,7 +89,7 @@ def _bracket(brackets: Brackets, rows: np.ndarray) -> None:
         brackets.witness[edge] - brackets.x[edge],
         np.full(len(edge), brackets.max_radius),
     )
-    brackets.offer(edge, brackets.x[edge] + project(steps, radii, brackets.norm))
+    brackets.offer(edge, brackets.x[edge] + brackets.balls.shorten(steps, radii))
 
 
 def _narrow(brackets: Brackets, seconds: float, progress: bool) -> None:

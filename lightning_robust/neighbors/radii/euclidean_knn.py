@@ -6,6 +6,7 @@ Each choice of those rivals and excused points is a convex cell.
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from scipy.spatial.distance import cdist
@@ -24,13 +25,21 @@ PULLS = (0.02, 0.1, 0.25, 0.5, -0.1)  # shares of the way from a cell back to th
 MAX_EXHAUSTIVE_K = 200  # it recurses k deep, and is hopeless long before
 
 
+class _Rival(NamedTuple):
+    """A class that wins where `need` of its members are nearer than all but `spare` others."""
+
+    members: np.ndarray
+    origins: np.ndarray  # the members that the attack starts from
+    spare: int
+    need: int
+
+
 def search_cells(brackets: Brackets, weighting: KNNWeights, row: int, effort: Effort) -> None:
     labels, y = brackets.vote.labels, brackets.y[row]
     distances = weighting.index.distances(brackets.x[row, None])[0]
 
     def query(blocking: np.ndarray) -> Query:
-        x, box, blockers = brackets.x[row], brackets.box(row), np.flatnonzero(blocking)
-        return make_query(weighting.index, x, box, brackets.norm, distances, blockers)
+        return make_query(weighting.index, brackets.balls, row, distances, np.flatnonzero(blocking))
 
     rivals = np.flatnonzero(labels != y)
     starts = rivals[smallest(distances[rivals], STARTS)]
@@ -38,8 +47,8 @@ def search_cells(brackets: Brackets, weighting: KNNWeights, row: int, effort: Ef
         spare, need = losing_counts(weighting.k, wins_ties=y < rival_class)
         members = np.flatnonzero(labels == rival_class)
         if len(members) >= need:
-            q, origins = query(labels != rival_class), starts[labels[starts] == rival_class]
-            _attack(brackets, row, q, members, origins, spare, need)
+            rival = _Rival(members, starts[labels[starts] == rival_class], spare, need)
+            _attack(brackets, row, query(labels != rival_class), rival)
 
     spare, need = losing_counts(weighting.k, wins_ties=y == labels.min())
     q = query(labels == y)
@@ -65,16 +74,9 @@ def search_cells(brackets: Brackets, weighting: KNNWeights, row: int, effort: Ef
             return
 
 
-def _attack(
-    brackets: Brackets,
-    row: int,
-    q: Query,
-    members: np.ndarray,
-    origins: np.ndarray,
-    spare: int,
-    need: int,
-) -> None:
+def _attack(brackets: Brackets, row: int, q: Query, rival: _Rival) -> None:
     """Solve the cell that is likeliest at each of a few points, then the cells around the best."""
+    members, origins, spare, need = rival
     local = 200 + 8 * need
     members, blockers = (side[smallest(q.distances[side], local)] for side in (members, q.blockers))
     member_points, blocker_points = q.points[members] - q.x, q.points[blockers] - q.x

@@ -10,7 +10,7 @@ import math
 import numpy as np
 
 from lightning_robust.neighbors.histogram import HistogramWeights
-from lightning_robust.neighbors.index import chunks, lengths
+from lightning_robust.neighbors.index import chunks
 from lightning_robust.neighbors.radii.brackets import Brackets
 
 DEPTH = 4e-7  # how far into the cell the witness lies, so that it survives float32
@@ -26,7 +26,7 @@ def histogram_radii(brackets: Brackets, histogram: HistogramWeights, rows: np.nd
         brackets.lower[row] = search.best
         if search.cell is not None:
             low, high = search.cell
-            spread = lengths(np.ones_like(low), brackets.norm)
+            spread = brackets.balls.lengths(np.ones_like(low))
             inset = np.minimum(DEPTH * brackets.unit(row) / spread, (high - low) / 4)
             found.append(row)
             witnesses.append(brackets.x[row].clip(low + inset, high - inset))
@@ -42,8 +42,8 @@ class _Search:
         self, brackets: Brackets, histogram: HistogramWeights, predicted: np.ndarray, row: int
     ) -> None:
         self.histogram, self.predicted, self.points = histogram, predicted, brackets.vote.points
-        self.x, self.y, self.norm = brackets.x[row], brackets.y[row], brackets.norm
-        self.box = brackets.box(row)
+        self.x, self.y, self.lengths = brackets.x[row], brackets.y[row], brackets.balls.lengths
+        self.box = brackets.balls.limits(row)
         self.best = brackets.cutoff
         self.cell: tuple[np.ndarray, np.ndarray] | None = None
 
@@ -70,7 +70,7 @@ class _Search:
             for part in chunks(len(children), len(middle)):
                 upper = self.points[level.example[children[part]]] >= middle
                 occupied.update(map(bytes, np.packbits(upper, axis=1)))
-                distances = lengths(np.where(upper, gaps[1], gaps[0]), self.norm)
+                distances = self.lengths(np.where(upper, gaps[1], gaps[0]))
                 for j in distances.argsort():
                     if distances[j] >= self.best:
                         break
@@ -92,7 +92,7 @@ class _Search:
         stack = [(nearest, 0)]
         while stack:
             half, first = stack.pop()
-            if lengths(gaps[half, axes], self.norm) >= self.best:
+            if self.lengths(gaps[half, axes]) >= self.best:
                 continue
             if bytes(np.packbits(half)) not in occupied:
                 self._consider(starts[half, axes], lasts[half, axes])
@@ -110,7 +110,7 @@ class _Search:
             self._consider(np.where(axis, start, -math.inf), np.where(axis, last, math.inf))
 
     def _consider(self, start: np.ndarray, last: np.ndarray) -> None:
-        distance = float(lengths(self._gaps(start, last), self.norm))
+        distance = float(self.lengths(self._gaps(start, last)))
         if distance < self.best:
             self.best = distance
             self.cell = np.maximum(start, self.box[0]), np.minimum(last, self.box[1])

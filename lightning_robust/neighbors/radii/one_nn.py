@@ -20,7 +20,6 @@ from lightning_robust.neighbors.weights import KNNWeights
 # How far past the boundary to aim. The first survives float32; the next suit thin cells, coarse
 # coordinates, and cells that only touch the box.
 DEPTHS = (4e-7, 4e-9, 4e-11, 0.0, 4e-5, 4e-3)
-DUAL_ORDERS = {1.0: math.inf, 2.0: 2.0, math.inf: 1.0}
 THREADED_VALUES = 200_000  # on smaller training sets threads only contend for the interpreter
 
 
@@ -43,8 +42,7 @@ def one_nn_radii(brackets: Brackets, weighting: KNNWeights, rows: np.ndarray) ->
         if len(rivals) == 0:
             brackets.lower[row] = math.inf
             return None
-        x, box = brackets.x[row], brackets.box(row)
-        q = make_query(weighting.index, x, box, brackets.norm, distances, own)
+        q = make_query(weighting.index, brackets.balls, row, distances, own)
         brackets.lower[row], target = nearest_cell(q, rivals, brackets.cutoff)
         return None if target < 0 else Cell(row, q, [target], brackets.lower[row])
 
@@ -64,7 +62,7 @@ def enter_cells(brackets: Brackets, cells: list[Cell], each: Callable[..., Any] 
     def inside(cell: Cell, depth: float) -> np.ndarray:
         q = cell.query
         normal = q.points[cell.targets[-1]] - q.points[q.pool[0]]
-        steepness = np.linalg.norm(normal, DUAL_ORDERS[q.order]) or brackets.extent
+        steepness = brackets.balls.gain(normal) or brackets.extent
         margin = 2 * steepness * depth * max(cell.distance, min(1.0, brackets.extent))
         return q.x + solve(q, cell.targets, 2 * cell.distance + brackets.extent, margin).step
 
