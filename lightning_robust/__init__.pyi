@@ -35,10 +35,12 @@ from .plots.regions import plot_regions as plot_regions
 from .results.certificate import Certificate as Certificate
 from .results.pruning import Pruning as Pruning
 from .results.radii import Radii as Radii
+from .results.rounding import rounded_up as rounded_up
 from .results.verdicts import Verdicts as Verdicts
 from .results.vote_risks import VoteRisks as VoteRisks
 from .threat.model import Threat as Threat
 from .tracking.logger import mlflow_logger as mlflow_logger
+from .tracking.tracked_run import TrackedRun as TrackedRun
 from .training.interval_training import IntervalTraining as IntervalTraining
 from .training.margin_bounds import margin_bounds as margin_bounds
 from .workflows.audit.embeddings import audit_embeddings as audit_embeddings

@@ -43,11 +43,13 @@ class RobustModel(ABC):
         subject: The kind of model, as results word it.
         alpha: The probability, for each example, that a verdict is wrong.
         takes_attacks: Whether it uses `Search.attacks`.
+        gives_radii: Whether its radii cost no more than its verdicts.
     """
 
     subject: str
     alpha: float = 0.0
     takes_attacks: bool = False
+    gives_radii: bool = False
 
     @abstractmethod
     def predict(self, x: Any) -> Any:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_robust.bounds.binomial import clopper_pearson_upper
+from lightning_robust.printing import printable
 from lightning_robust.results.rounding import rounded_down, rounded_up
 from lightning_robust.threat import Threat
 
@@ -97,7 +98,7 @@ class Verdicts:
         return len(self.proved)
 
     def __repr__(self) -> str:
-        return (
+        return printable(
             f"Verdicts({self.threat}, {int(self.proved.sum())} proved, "
             f"{int(self.refuted.sum())} refuted, {int(self.undecided.sum())} undecided)"
         )
@@ -117,7 +118,7 @@ class Verdicts:
             lines.append(f"For the other {len(classes) - _SHOWN_CLASSES} classes, call interval().")
         if self.alpha:
             lines.append(f"Each verdict holds with probability {1 - self.alpha:.10g}.")
-        return "\n".join(lines)
+        return printable("\n".join(lines))
 
     def _rows(self, label: Any) -> Tensor:
         rows = np.ones(len(self), bool) if label is None else self.labels == label

@@ -1,142 +1,261 @@
-"""Trace a user's `forward`, and refuse any graph that the interval rules do not cover."""
+"""Record what a network's real forward does to real tensors.
 
-import operator
-from collections.abc import Callable
+Nothing is simulated, so hooks, parametrizations, shared layers and branches on shapes are recorded
+as they ran. A forward that looks at the input's values in any other way is refused.
+"""
+
+import inspect
+from collections.abc import Callable, Container, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from typing import Any
 
-from torch import fx, nn
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from lightning_robust.verification import interval_rules as rules
+from lightning_robust.networks.modes import eager
 
-# Their forward branches on the input's shape, so they cannot be traced through.
-BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
-_AUGMENTED = (operator.iadd, operator.isub, operator.imul, operator.itruediv)
+_READS_LAYOUT = {
+    *("shape", "size", "numel", "nelement", "len", "stride", "is_contiguous", "dim", "ndim"),
+    *("ndimension", "dtype", "device", "layout", "is_cuda", "is_cpu", "is_floating_point"),
+    *("is_complex", "is_nested", "is_sparse", "requires_grad", "is_inference", "grad_fn"),
+    *("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"),
+}
+# These read the layout of all their arguments but the first.
+_COPIES_LAYOUT = {"to", "type_as", "view_as", "reshape_as", "expand_as", "new_tensor"}
 
 
 class UnsupportedOperation(ValueError):
-    """Intervals cannot be propagated through this network."""
+    """No bound can be proved through this network."""
 
 
-def _recorder(op: Callable[..., Any]) -> Callable[..., fx.Proxy]:
-    return lambda self, other: self.tracer.create_proxy("call_function", op, (self, other), {})
-
-
-class _Proxy(fx.Proxy):
-    """fx records `x += y` as `x + y`, which hides that x was overwritten."""
-
-    __iadd__, __isub__, __imul__, __itruediv__ = map(_recorder, _AUGMENTED)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "data":  # fx would drop the assignment without a word.
-            raise TypeError("it assigns to a tensor's .data")
-        super().__setattr__(name, value)
-
-
-class _Tracer(fx.Tracer):
-    proxy_buffer_attributes = True
-
-    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
-        hooked = m._forward_hooks or m._forward_pre_hooks or "forward" in vars(m)
-        return type(m) in BATCH_NORMS and m.running_mean is not None and not hooked
-
-    def proxy(self, node: fx.Node) -> fx.Proxy:
-        return _Proxy(node, self)
-
-
-def operation_name(node: fx.Node) -> str:
-    """The key of the node's rule. Functions from outside torch get a name that has none."""
-    if isinstance(node.target, str):
-        return "batch_norm_layer" if node.op == "call_module" else node.target.removesuffix("_")
-    module = getattr(node.target, "__module__", None) or ""
-    name = node.target.__name__.removesuffix("_")
-    trusted = module.partition(".")[0] in ("torch", "_operator", "builtins")
-    return name if trusted else f"{module}.{name}"
-
-
-def reads_shape(node: fx.Node) -> bool:
-    """Whether the node looks at a tensor's layout and not at its values."""
-    if operation_name(node) == "getattr":
-        return node.args[1] in ("shape", "ndim", "dtype", "device")
-    return operation_name(node) in ("size", "dim")
-
-
-def refuse(node: fx.Node, reason: str) -> UnsupportedOperation:
-    return _refusal(f"'{operation_name(node)}'", node.meta.get("nn_module_stack", {}), reason)
-
-
-def _refusal(what: str, stack: dict[str, Any], reason: str) -> UnsupportedOperation:
-    path, kind = [("", nn.Module), *stack.values()][-1]
-    where = f"{kind.__name__} '{path.removeprefix('net.')}'" if "." in path else kind.__name__
+def refusal(name: str, place: str, reason: str) -> UnsupportedOperation:
     return UnsupportedOperation(
-        f"intervals cannot be propagated through {what} in {where}: {reason}. "
-        "docs/certificates.md lists the supported operations."
+        f"no bound can be proved through '{name}' in {place}: {reason}. "
+        "SmoothedModule gives an L2 guarantee for any network."
     )
 
 
-def trace(root: nn.Module) -> fx.Graph:
-    """The graph of `root.forward(x)`, in which every operation on the input has a rule."""
-    tracer, attributes = _Tracer(), [(part, dict(vars(part))) for part in root.modules()][1:]
-    try:
-        graph = tracer.trace(root)
-    except Exception as error:  # Users' code can raise anything when it meets a proxy.
-        hint = "write x.size(0) for len(x)" if "'len'" in str(error) else error
-        reason = f"torch.fx cannot trace it ({hint})"
-        raise _refusal("forward", tracer.module_stack, reason) from error
-    finally:
-        for part, before in attributes:  # A forward that keeps a tensor has kept a proxy.
-            vars(part).clear()
-            vars(part).update(before)
-    # Margins do not change under a last log_softmax.
-    output = graph.output_node()
-    last = output.args[0]
-    if not isinstance(last, fx.Node):
-        raise refuse(output, "the network must return one tensor of logits")
-    if operation_name(last) == "log_softmax" and _dimension(last) in (1, -1, None):
-        output.args = last.args[:1]
-        graph.erase_node(last)
+@dataclass(frozen=True, eq=False)
+class Varying:
+    """A tensor that depends on the input, as one call left it."""
 
-    varying = set(graph.find_nodes(op="placeholder"))
-    for node in graph.nodes:
-        if node is output or reads_shape(node) or varying.isdisjoint(node.all_input_nodes):
-            continue
-        if node.op != "call_module" and operation_name(node) not in rules.RULES:
-            raise refuse(node, "it is not supported")
-        if node.kwargs.get("out") is not None:
-            raise refuse(node, "it writes to out=")
-        if _in_place(node) and (node.args[0] not in varying or _read_again(node)):
-            raise refuse(node, "it overwrites a tensor that is read again; do not work in place")
-        varying.add(node)
-    return graph
+    tensor: Tensor
+    call: "Call | None" = None
+    version: int = 0
+    # The first operation without a rule that it came through. Its very shape may then vary.
+    obstacle: "Call | None" = None
 
 
-def _dimension(node: fx.Node) -> Any:
-    return node.args[1] if len(node.args) > 1 else node.kwargs.get("dim")
+@dataclass(eq=False)
+class Call:
+    """One function of torch, with `Varying` in place of the tensors that depend on the input."""
+
+    function: Callable[..., Any]
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    modules: list[nn.Module]
+    results: list[Varying] = field(default_factory=list)
+
+    @property
+    def arguments(self) -> list[Any]:
+        return list(leaves((self.args, self.kwargs)))
+
+    def refuse(self, reason: str) -> UnsupportedOperation:
+        return refusal(self.name, _place(self.modules), reason)
 
 
-def _in_place(node: fx.Node) -> bool:
-    name = node.target if isinstance(node.target, str) else node.target.__name__
-    suffixed = node.op != "call_module" and name.endswith("_")
-    return suffixed or node.target in _AUGMENTED or bool(node.kwargs.get("inplace"))
+@dataclass(frozen=True)
+class Tape:
+    """The calls that lead from the input to the output, in order."""
+
+    source: Varying
+    calls: list[Call]
+    output: Varying
+
+    def same_functions(self, other: "Tape", ignore: Container[Any] = ()) -> bool:
+        """Whether both called the same functions, apart from those to ignore."""
+        ours, theirs = ([call.function for call in t._without(ignore)] for t in (self, other))
+        return ours == theirs
+
+    def same_as(self, other: "Tape", ignore: Container[Any] = ()) -> bool:
+        """Whether they also had the same constants."""
+        ours, theirs = (
+            [value for call in t._without(ignore) for value in call.arguments]
+            for t in (self, other)
+        )
+        alike = self.same_functions(other, ignore) and len(ours) == len(theirs)
+        return alike and all(map(_same, ours, theirs))
+
+    def _without(self, ignore: Container[Any]) -> list[Call]:
+        return [call for call in self.calls if call.function not in ignore]
 
 
-def _shares_memory(node: fx.Node) -> bool:
-    if node.op not in ("call_function", "call_method"):
+def record(net: Callable[[Tensor], Any], x: Tensor, known: Container[Any], guard: bool) -> Tape:
+    """Run `net(x)` once. `known` holds the functions that have rules.
+
+    With `guard`, constants are copied as they are used, and work that bypasses torch's Python
+    functions is refused. Proofs need that. Training does not, and `vmap` does not allow it.
+    """
+    start = x.clone()  # A network may work on its input in place.
+    recorder = _Recorder(known, guard)
+    source = recorder.track(start, None, None)
+    with ExitStack() as stack:
+        stack.enter_context(eager())
+        if guard:
+            stack.enter_context(_Guard(recorder))
+        stack.enter_context(recorder)
+        result = net(start)
+    output = recorder.read(result, "forward") if isinstance(result, Tensor) else None
+    if not isinstance(output, Varying):
+        reason = "it must return one tensor of logits that torch computed from the input"
+        raise refusal("forward", type(net).__name__, reason)
+    needed, calls = {output.call}, []
+    for call in reversed(recorder.calls):
+        if call in needed:
+            calls.append(call)
+            needed.update(value.call for value in call.arguments if isinstance(value, Varying))
+    return Tape(source, calls[::-1], output)
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self, known: Container[Any], guard: bool) -> None:
+        super().__init__()
+        self.calls: list[Call] = []
+        self.storages: set[int] = set()
+        self.expected = False  # Whether a function that was seen here is at work on the input.
+        self._known, self._guard = known, guard
+        self._varying: dict[int, Varying] = {}
+
+    def track(self, tensor: Tensor, call: Call | None, obstacle: Call | None) -> Varying:
+        if self._guard and tensor.numel():
+            self.storages.add(tensor.untyped_storage().data_ptr())
+        value = self._varying[id(tensor)] = Varying(tensor, call, tensor._version, obstacle)
+        return value
+
+    def read(self, value: Any, name: str) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        if (known := self._varying.get(id(value))) is None:
+            return value.detach().clone() if self._guard else value
+        # Views share one counter, so this sees a write under any other name.
+        if value._version != known.version:
+            reason = "it overwrites a tensor that is read again; do not work in place"
+            raise refusal(name, _place(_running_modules()), reason)
+        return known
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        tensors = [value for value in leaves((args, kwargs)) if isinstance(value, Tensor)]
+        varying = [self._varying[id(t)] for t in tensors if id(t) in self._varying]
+        if not varying:
+            return func(*args, **kwargs)
+        name, obstacle = _name(func), next((v.obstacle for v in varying if v.obstacle), None)
+        self.expected = True
+        try:
+            template = name in _COPIES_LAYOUT and id(args[0]) not in self._varying
+            if name in _READS_LAYOUT or template or (name == "type" and len(args) == 1):
+                if obstacle and name not in ("dtype", "device"):
+                    raise obstacle.refuse("it is not supported")
+                return func(*args, **kwargs)
+            return self._record(func, name, (args, kwargs), tensors, obstacle)
+        finally:
+            self.expected = False
+
+    def _record(
+        self, func: Any, name: str, given: Any, tensors: list[Tensor], obstacle: Call | None
+    ) -> Any:
+        args, kwargs = map_leaves(lambda value: self.read(value, name), given)
+        call = Call(func, name, args, kwargs, _running_modules())
+        if name == "data":
+            raise call.refuse("a write through .data cannot be followed")
+        if kwargs.get("out") is not None:
+            raise call.refuse("it writes to out=")
+        constants = [t for t in tensors if id(t) not in self._varying and not t.is_inference()]
+        versions = [tensor._version for tensor in constants]
+        result = func(*given[0], **given[1])
+        if versions != [tensor._version for tensor in constants] and name != "batch_norm":
+            raise call.refuse("it writes the input into another tensor; do not work in place")
+        outputs = list(leaves(result))
+        if name == "setitem" or not all(isinstance(output, Tensor) for output in outputs):
+            raise call.refuse("it takes the input's values out of torch, so we cannot trace it")
+        obstacle = obstacle or (None if func in self._known else call)
+        call.results = [self.track(output, call, obstacle) for output in outputs]
+        self.calls.append(call)
+        return result
+
+
+class _Guard(TorchDispatchMode):
+    """Sees every kernel that runs, also those of TorchScript and of extensions."""
+
+    def __init__(self, recorder: _Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, recorder = kwargs or {}, self._recorder
+        with torch._C.DisableTorchFunction():
+            tensors = (value for value in leaves((args, kwargs)) if isinstance(value, Tensor))
+            if not recorder.expected and any(
+                t.layout == torch.strided and t.untyped_storage().data_ptr() in recorder.storages
+                for t in tensors
+            ):
+                reason = "it runs outside Python, as TorchScript does, so we cannot trace it"
+                raise refusal(func.__name__.partition(".")[0], _place(_running_modules()), reason)
+            return func(*args, **kwargs)
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    """Everything inside nested lists, tuples, dicts and slices."""
+    if isinstance(value, slice):
+        value = (value.start, value.stop, value.step)
+    if isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, slice):
+        return slice(*map_leaves(function, (value.start, value.stop, value.step)))
+    if isinstance(value, dict):
+        return {key: map_leaves(function, item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [map_leaves(function, item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return function(value)
+
+
+def _same(one: Any, other: Any) -> bool:
+    if type(one) is not type(other):
         return False
-    name = operation_name(node)
-    views = rules.RULES.get(name) in (rules.rearrange, rules.dropout) or name == "getitem"
-    return views or _in_place(node)
+    if isinstance(one, Tensor):
+        return one.shape == other.shape and bool(((one == other) | (one != one)).all())
+    return isinstance(one, Varying) or bool(one == other)
 
 
-def _read_again(write: fx.Node) -> bool:
-    """Whether the memory that `write` changes is later read under an earlier name."""
-    owner = write
-    while _shares_memory(owner):
-        owner = owner.all_input_nodes[0]
-    aliases = [owner]
-    for alias in aliases:
-        readers = [user for user in alias.users if not reads_shape(user)]
-        if any(user > write for user in readers):
-            return True
-        earlier = [user for user in readers if user < write and _shares_memory(user)]
-        aliases += [user for user in earlier if user.all_input_nodes[0] is alias]
-    return False
+def _name(function: Any) -> str:
+    name = getattr(function, "__name__", repr(function))
+    if name in ("__get__", "__set__"):
+        name = function.__self__.__name__
+    return name.strip("_")
+
+
+def _running_modules() -> list[nn.Module]:
+    """The user's modules whose forward is running, innermost first."""
+    modules, frame = [], inspect.currentframe()
+    while (frame := frame and frame.f_back) and frame.f_code is not record.__code__:
+        if frame.f_code.co_name == "_call_impl":
+            modules.append(frame.f_locals["self"])
+    return [m for m in modules if not type(m).__module__.startswith("lightning_robust")]
+
+
+def _place(modules: list[nn.Module]) -> str:
+    if not modules:
+        return "the network"
+    path = next((name for name, part in modules[-1].named_modules() if part is modules[0]), "")
+    return type(modules[0]).__name__ + (f" '{path}'" if path else "")

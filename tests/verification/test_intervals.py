@@ -10,8 +10,17 @@ from torch.nn.utils import prune
 
 from lightning_robust import PGD, Threat, Uniform
 from lightning_robust.networks.margins import margins_of
-from lightning_robust.verification.intervals import IntervalNetwork
+from lightning_robust.threat.region import Region
+from lightning_robust.verification.prover import Prover
 from lightning_robust.verification.tracing import UnsupportedOperation
+
+
+class IntervalNetwork:
+    def __init__(self, net, method="intervals"):
+        self.prover = Prover(net, method)
+
+    def margins(self, x, y, threat, normalized=None):
+        return self.prover.margins(Region(x, threat, normalized), y).to(x.dtype)
 
 
 class Function(nn.Module):
@@ -91,11 +100,11 @@ def test_no_sampled_or_attacked_point_leaves_the_intervals(layers, head, norm, b
     torch.manual_seed(seed)
     net = nn.Sequential(*(layer() for layer in layers), head()).double()
     x, y = torch.rand(6, 2, 4, 4, dtype=torch.float64), torch.arange(6) % 3
-    threat, intervals = Threat(norm, radius, box), IntervalNetwork(net)
+    threat, intervals = Threat(norm, radius, box), IntervalNetwork(net, "linear")
     proved = intervals.margins(x, y, threat)
     assert net.training
     net.eval()
-    points = [PGD(threat, steps=8)(net, x, y), *Uniform(threat)._with_noise(x, x, 8).unbind(1)]
+    points = [PGD(threat, steps=8)(net, x, y), *Uniform(threat).with_noise(x, x, 8).unbind(1)]
     for point in points:
         assert (margins_of(net(point), y) >= proved - 1e-9).all()
     at_zero = intervals.margins(x, y, Threat(norm, 0, box))
@@ -159,25 +168,16 @@ def overwrite(x):
 @pytest.mark.parametrize(
     ("layer", "name"),
     [
-        (nn.GELU(), "'gelu' in GELU '1'"),
-        (nn.LayerNorm(4), "'layer_norm' in LayerNorm"),
-        (nn.Softmax(1), "'softmax'"),
-        (nn.LeakyReLU(-0.5), "slope is negative"),
+        (nn.Softsign(), "in Softsign '1'"),
         (nn.BatchNorm1d(4, track_running_stats=False), "BatchNorm1d"),
-        (Function(lambda x: x * x), "'mul'"),
-        (Function(lambda x: 1 / x), "'truediv'"),
-        (Function(lambda x: torch.add(x, x, alpha=-1)), "'add'"),
+        (Function(lambda x: 1 / x), "div'"),
         (Function(lambda x: torch.div(x, 2, rounding_mode="floor")), "'div'"),
-        (Function(lambda x: x.view(torch.int32)), "'view'"),
-        (Function(lambda x: x[x > 0]), "'gt'"),
+        (Function(lambda x: x.view(torch.int32).float()), "'view'"),
+        (Function(lambda x: x * (x > 0)), "'gt'"),
         (Function(lambda x: functional.dropout(x, 0.5)), "stays random"),
         (Function(lambda x: x if x.sum() > 0 else -x), "cannot trace"),
-        (Function(lambda x: functional.relu(x, inplace=True) + x), "read again"),
         (Function(overwrite), "read again"),
-        (Function(lambda x: x.view(len(x), -1)), r"x\.size\(0\)"),
         (Function(lambda x: torch.tanh(x, out=torch.empty(0))), "out="),
-        (Function(mask, nn.Linear(4, 4)), r"\.data"),
-        (Function(lambda x: x - 1 if isinstance(x, torch.Tensor) else x), "other logits"),
     ],
 )
 def test_what_is_unsupported_is_refused_by_name(layer, name):

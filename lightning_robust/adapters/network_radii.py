@@ -1,0 +1,171 @@
+"""Brackets on a network's robust radii: witnesses drawn inwards, and proofs pushed outwards."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from lightning_robust.adapters.base import Search
+from lightning_robust.adapters.network_batch import Witnesses
+from lightning_robust.attacks.base import Attack
+from lightning_robust.attacks.network import rivals
+from lightning_robust.results.radii import Radii
+from lightning_robust.threat.enclosure import Enclosure
+from lightning_robust.threat.region import Region
+from lightning_robust.verification.prover import Prover
+from lightning_robust.verification.task import Task
+from lightning_robust.work import progress_bar
+
+_TOLERANCE = 1e-3  # Of the threat's radius.
+_RAY_STEPS = 16
+_RAY_CLASSES = 9
+_TURNS = 3
+_ATTACK_LEVELS = 8
+_SEARCH_EFFORT = 0.1  # Each example is searched at several radii, so each search gets less.
+
+
+def bracket_radii(
+    found: Witnesses,
+    attacks: Sequence[Attack],
+    prover: Prover | None,
+    search: Search,
+    deadline: float,
+) -> Radii:
+    """Search each example's radius up to the threat's, within a third of the time for witnesses."""
+    threat, now = found.region.threat, time.monotonic()
+    _find_witnesses(found, attacks, now + (deadline - now) / (3 if prover else 1), search.progress)
+    proved = torch.full_like(found.distances, -math.inf)
+    if prover is not None:
+        tolerance = search.tolerance or _TOLERANCE * threat.radius
+        _Bisection(found, proved, tolerance, search.progress).run(prover, deadline)
+    # A proof covers the closed region, so the radius lies above the one that was proved.
+    lower = torch.where(proved < 0, 0, torch.nextafter(proved, proved.new_tensor(math.inf)))
+    witness = found.points.flatten(1).cpu().double().masked_fill(~found.refuted[:, None], math.nan)
+    return Radii.under(threat, lower, found.distances, witness)
+
+
+def _find_witnesses(
+    found: Witnesses, attacks: Sequence[Attack], deadline: float, progress: bool
+) -> None:
+    batch, radius = found.batch, found.region.threat.radius
+    if radius == 0:
+        return
+    for rows in batch.chunks(batch.correct.nonzero()[:, 0], timed=deadline < math.inf):
+        leads = rivals(batch.logits(rows, batch.x[rows]), batch.y[rows])
+        # On a linear model, one of these rays leads to the nearest error.
+        for aim in leads.topk(min(_RAY_CLASSES, leads.shape[1] - 1)).indices.T:
+            if time.monotonic() < deadline:
+                _follow_gradient(found, rows, batch.x[rows], aim)
+    # Each example is attacked at ever smaller radii, for as long as that succeeds.
+    rows = batch.correct.nonzero()[:, 0]
+    for level in range(_ATTACK_LEVELS, 0, -1):
+        reach = radius * level / _ATTACK_LEVELS
+        tried = rows[found.distances[rows] > reach]
+        for attack in attacks:
+            found.attack(attack.with_radius(reach), deadline, progress, tried)
+        _draw_in(found, tried[found.distances[tried] <= reach], deadline)
+        rows = rows[found.distances[rows] <= reach]
+
+
+def _draw_in(found: Witnesses, rows: Tensor, deadline: float) -> None:
+    """Bring witnesses nearer: straight, then along the boundary's normal where they meet it."""
+    for part in found.batch.chunks(rows):
+        region = found.region[part]
+        change = found.points[part].flatten(1) - region.center
+        _search_ray(found, part, lambda share, c=change, r=region: r.center + share * c)  # type: ignore[misc]
+        for _ in range(_TURNS):
+            if time.monotonic() < deadline:
+                points = found.points[part]
+                aim = rivals(found.batch.logits(part, points), found.batch.y[part]).argmax(1)
+                _follow_gradient(found, part, points, aim)
+
+
+def _follow_gradient(found: Witnesses, rows: Tensor, points: Tensor, aim: Tensor) -> None:
+    region, target = found.region[rows], found.batch.target[rows]
+    _, gradient = target.gradient(
+        points.flatten(1).to(region.center.dtype),
+        lambda logits: rivals(logits, target.y).gather(1, aim[:, None]),
+    )
+    length = found.distances[rows].clamp(max=region.threat.radius).to(region.center)[:, None]
+    _search_ray(found, rows, lambda share: region.step(region.center, gradient, share * length))
+
+
+def _search_ray(found: Witnesses, rows: Tensor, ray: Callable[[Tensor], Tensor]) -> None:
+    """Bisect for the first error on `ray(share)`, with shares (n, 1) between 0 and 1."""
+    region, batch = found.region[rows], found.batch
+
+    def clearly_wrong(share: Tensor) -> Tensor:
+        # With some room, since another batch size may round the logits otherwise.
+        logits = batch.logits(rows, region.project(ray(share)))
+        room = (
+            max(1e-9, 32 * torch.finfo(logits.dtype).eps)
+            * logits.gather(1, batch.y[rows, None]).abs()
+        )
+        return rivals(logits, batch.y[rows]).amax(1, keepdim=True) > room
+
+    far = region.center.new_ones(len(rows), 1)
+    if clearly_wrong(far).any():
+        for step in range(1, _RAY_STEPS + 1):
+            far = torch.where(clearly_wrong(far - 0.5**step), far - 0.5**step, far)
+        found.keep(rows, region.project(ray(far)))
+
+
+class _Bisection:
+    """Raises `proved`, the largest radius at which each example is proved, or -inf."""
+
+    def __init__(self, found: Witnesses, proved: Tensor, tolerance: float, progress: bool) -> None:
+        self._found, self._proved = found, proved
+        self._tolerance, self._progress = tolerance, progress
+
+    def run(self, prover: Prover, deadline: float) -> None:
+        # Where no search is needed, it is not spent.
+        for each in [prover.quick(), prover] if prover.verifier.searches else [prover]:
+            self._bisect(each, deadline)
+
+    def _bisect(self, prover: Prover, deadline: float) -> None:
+        found, proved = self._found, self._proved
+        radius = found.region.threat.radius
+        failed = found.distances.clone()
+        steps = 1 + math.ceil(math.log2(max(1, radius / self._tolerance))) if radius else 1
+        with progress_bar(f"Radii ({prover.name})", steps, self._progress) as advance:
+            for step in range(steps):
+                floor = proved.clamp(min=0)
+                # First the far end, which is where tight proofs and robust examples finish.
+                trial = (
+                    (floor + failed) / 2
+                    if step
+                    else (failed - self._tolerance / 2).clamp(0, radius)
+                )
+                is_open = (failed - floor > self._tolerance if step else trial > proved) & (
+                    proved < radius
+                )
+                now = time.monotonic()
+                share = (deadline - now) / (steps - step if prover.verifier.searches else 1)
+                task = self._task(
+                    trial.clamp(max=radius), is_open & found.batch.correct, now + share
+                )
+                held = prover.solve(task).proved & is_open & found.batch.correct
+                clashes = found.reconcile(prover, task, held & (found.distances <= trial))
+                proved[held & ~clashes] = trial[held & ~clashes]
+                failed = torch.where(is_open & (clashes | ~held), trial, failed).minimum(
+                    found.distances
+                )
+                advance(1)
+
+    def _task(self, radii: Tensor, is_open: Tensor, deadline: float) -> Task:
+        found, batch = self._found, self._found.batch
+
+        def region(row: int) -> Region:
+            threat = found.region.threat.with_radius(float(radii[row]))
+            return Region(batch.x[row : row + 1], threat, found.normalized)
+
+        def enclose(rows: Tensor, precision: torch.dtype) -> Enclosure:
+            return Enclosure.joined([region(row).enclosure(precision) for row in rows.tolist()])
+
+        def refutes(row: int, point: Tensor) -> bool:
+            return found.offer(row, region(row).project(point[None].to(batch.x.device))[0])
+
+        options = {"refutes": refutes, "deadline": deadline, "effort": _SEARCH_EFFORT}
+        return Task(batch.x, batch.y, enclose, rows=is_open.nonzero()[:, 0], **options)  # type: ignore[arg-type]

@@ -1,0 +1,1 @@
+"""Optimised slopes, and branch and bound over ReLUs."""

@@ -1,0 +1,1 @@
+"""CROWN: linear bounds, substituted backwards through the network."""
