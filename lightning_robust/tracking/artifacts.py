@@ -10,6 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from pytorch_lightning.utilities import rank_zero_only
 
+from lightning_robust.tracking.models import log_classifier
+from lightning_robust.tracking.status import best_effort
+
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
@@ -46,8 +49,15 @@ def log_file(logger: Any, path: str | Path) -> None:
 
 
 def log_model(logger: Any, module: Any, example: Any = None) -> None:
-    """Attach the checkpoint of one of our modules, for `load_run` to reload."""
+    """Attach the checkpoint of one of our modules, for `load_run` to reload.
+
+    Given a few rows of inputs as `example`, log it as an MLflow model too.
+    """
     if writes_to_mlflow(logger):
         with tempfile.TemporaryDirectory() as scratch:
-            module.save(Path(scratch, MODEL_ARTIFACT))
-            log_file(logger, Path(scratch, MODEL_ARTIFACT))
+            checkpoint = Path(scratch, MODEL_ARTIFACT)
+            module.save(checkpoint)
+            log_file(logger, checkpoint)
+            if example is not None:
+                with best_effort("the module as a model (load_run still opens it)"):
+                    log_classifier(logger, module, checkpoint, example)

@@ -1,5 +1,6 @@
 """A certificate in a run."""
 
+import os
 import tempfile
 import warnings
 from pathlib import Path
@@ -9,6 +10,7 @@ from lightning_robust.results.certificate import Certificate
 from lightning_robust.tracking.artifacts import log_text, writes_to_mlflow
 from lightning_robust.tracking.context import log_context
 from lightning_robust.tracking.keys import numbered
+from lightning_robust.tracking.patience import impatient
 from lightning_robust.tracking.threats import threat_prefix
 
 
@@ -21,13 +23,15 @@ def log_certificate(logger: Any, certificate: Certificate) -> None:
     }
     figures["baseline_bound"] = certificate.baseline and certificate.baseline.bound
     try:
-        name = _unused_name(logger, certificate)
-        logger.log_metrics({f"{name}/{k}": v for k, v in figures.items() if v is not None})
-        log_text(logger, certificate.to_json(), f"{name}.json")
-        log_text(logger, f"{certificate}\n", f"{name}.txt")
-        log_context(logger)
+        with impatient():
+            name = _unused_name(logger, certificate)
+            logger.log_metrics({f"{name}/{k}": v for k, v in figures.items() if v is not None})
+            log_text(logger, certificate.to_json(), f"{name}.json")
+            log_text(logger, f"{certificate}\n", f"{name}.txt")
+            log_context(logger)
     except Exception as error:
-        rescue = Path(tempfile.mkdtemp(prefix="certificate-", dir="."), "certificate.json")
+        folder = "." if os.access(".", os.W_OK) else None
+        rescue = Path(tempfile.mkdtemp(prefix="certificate-", dir=folder), "certificate.json")
         certificate.save(rescue)
         warnings.warn(
             f"could not log the certificate ({error}). It is saved as {rescue.resolve()}.",

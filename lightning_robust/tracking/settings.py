@@ -37,6 +37,8 @@ def _spelled_out(key: str, value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, Mapping):
         for name, part in value.items():
             yield from _spelled_out(f"{key}/{name}".rstrip("/"), part)
+    elif isinstance(value, Threat):
+        yield key, value.title
     elif isinstance(value, bool | int | float | str | None):
         yield key, value
     elif callable(value) or type(value).__repr__ is object.__repr__:

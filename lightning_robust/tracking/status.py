@@ -5,6 +5,8 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from lightning_robust.tracking.patience import impatient
+
 _UNSUCCESSFUL = ("FAILED", "KILLED")
 
 
@@ -28,6 +30,7 @@ def failure_status(error: BaseException | None) -> str:
 def best_effort(what: str) -> Iterator[None]:
     """Turn a store's failure into a warning, where it would cost a result or hide an error."""
     try:
-        yield
+        with impatient():
+            yield
     except Exception as error:
         warnings.warn(f"could not log {what} to MLflow: {error}", RuntimeWarning, stacklevel=3)

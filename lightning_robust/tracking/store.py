@@ -4,11 +4,16 @@ import contextlib
 import logging
 import os
 import re
+import shutil
+import sys
 from collections.abc import Iterator
+from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from filelock import FileLock
+
+from lightning_robust.tracking.patience import impatient
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -20,9 +25,11 @@ _ARTIFACTS = "artifacts"
 
 
 def tracking_uri(directory: str | Path | None) -> str:
-    """The store in `directory`, else the one in MLFLOW_TRACKING_URI, else the one in mlruns."""
+    """The store in `directory`, else MLFLOW_TRACKING_URI, else an active run's, else mlruns."""
     if directory is None and (uri := os.environ.get("MLFLOW_TRACKING_URI")):
         return uri
+    if directory is None and (mlflow := sys.modules.get("mlflow")) and mlflow.active_run():
+        return mlflow.get_tracking_uri()
     if "://" in str(directory):
         raise ValueError(
             f"directory must be a folder, not {directory}. "
@@ -36,7 +43,10 @@ def tracking_uri(directory: str | Path | None) -> str:
 
 def database_path(uri: str) -> Path | None:
     """The file of a SQLite store, or None for any other store."""
-    return Path(uri.removeprefix(_SQLITE)).resolve() if uri.startswith(_SQLITE) else None
+    from sqlalchemy import make_url
+
+    name = make_url(uri).database if uri.startswith(("sqlite:", "sqlite+")) else None
+    return Path(name.removeprefix("file:")).resolve() if name and name != ":memory:" else None
 
 
 @contextlib.contextmanager
@@ -46,12 +56,42 @@ def opened(uri: str) -> Iterator["MlflowClient"]:
 
     database = database_path(uri)
     if database is None:
-        yield MlflowClient(uri)
+        with impatient():
+            yield MlflowClient(uri)
         return
     database.parent.mkdir(parents=True, exist_ok=True)
     logging.getLogger("mlflow.store.db.utils").setLevel(logging.WARNING)
-    with FileLock(f"{database}.lock"):
-        yield MlflowClient(uri)
+    writable = os.access(database.parent, os.W_OK)
+    if not writable and not database.exists():
+        raise PermissionError(
+            f"cannot create an MLflow store in {database.parent}. Pass a directory= that you can "
+            "write to, or set MLFLOW_TRACKING_URI."
+        )
+    with FileLock(f"{database}.lock") if writable else contextlib.nullcontext():
+        yield _migrated(uri, database)
+
+
+def _migrated(uri: str, database: Path) -> "MlflowClient":
+    """MLflow migrates an older store by itself only if a whole table is missing."""
+    from alembic.util import CommandError
+    from mlflow import MlflowClient
+    from mlflow.db import commands
+    from mlflow.exceptions import MlflowException
+
+    try:
+        return MlflowClient(uri)
+    except MlflowException as error:
+        if "out-of-date database schema" not in str(error):
+            raise
+    backup = shutil.copy(database, f"{database}.before-mlflow-{version('mlflow')}")
+    try:
+        commands.main(["upgrade", uri], standalone_mode=False)
+    except CommandError as error:  # It knows no way from the store's revision, and wrote nothing.
+        os.remove(backup)
+        raise ValueError(
+            f"{database} was written by a newer MLflow than {version('mlflow')}. Upgrade mlflow."
+        ) from error
+    return MlflowClient(uri)
 
 
 def existing_store(directory: str | Path | None) -> "MlflowClient":
@@ -61,7 +101,7 @@ def existing_store(directory: str | Path | None) -> "MlflowClient":
     if database is not None and not database.is_file():
         raise FileNotFoundError(
             f"there is no MLflow store at {database}. Pass the directory= that the runs were "
-            "logged to, or set MLFLOW_TRACKING_URI."
+            "logged to, or set MLFLOW_TRACKING_URI. A plain mlflow.start_run() logs to '.'."
         )
     with opened(uri) as client:
         return client

@@ -33,17 +33,21 @@ def threat_prefix(logger: Any, threat: Threats) -> str:
     def is_free_or_ours(slot: str) -> bool:
         if f"{slot}_fingerprint" in tags:
             return tags[f"{slot}_fingerprint"] == digest
-        return tags.get(slot, str(threat)) == str(threat)  # The first release kept only the text.
+        # The first release kept only the title.
+        return slot not in tags or (isinstance(threat, Threat) and tags[slot] == threat.title)
 
     slot = numbered("threat", is_free_or_ours)
     prefix = "" if slot == "threat" else f"{slot}/"
     if f"{slot}_fingerprint" not in tags:
         new = {f"{slot}_fingerprint": digest}
         if isinstance(threat, Threat):
-            new |= {slot: str(threat), f"{prefix}norm": threat.norm}
+            new |= {
+                slot: threat.title,
+                f"{prefix}norm": threat.norm if threat.is_ball else "budgets",
+            }
             write_metrics(logger, {f"{slot}/radius": threat.radius}, step=0)
         else:
-            new |= {f"{slot}/{name}": str(each) for name, each in threat.items()}
+            new |= {f"{slot}/{name}": each.title for name, each in threat.items()}
         logger.experiment.log_batch(logger.run_id, tags=[RunTag(*tag) for tag in new.items()])
     return prefix
 
@@ -87,7 +91,7 @@ class _Routing:
 
 
 def _digest(threat: Threats) -> str:
-    """The printed form of a threat is rounded, so it cannot tell two apart."""
+    """A threat's title is rounded and shortened, so it cannot tell two apart."""
     if isinstance(threat, Threat):
         values = threat_to_dict(threat)
     else:

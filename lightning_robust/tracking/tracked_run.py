@@ -73,7 +73,12 @@ class TrackedRun:
         artifacts.log_text(self.logger, text, self._path(name))
 
     def log_model(self, module: Any, example: Any = None) -> None:
-        """Attach one of this package's fitted modules, for `load_run` and for MLflow."""
+        """Attach one of this package's fitted modules, for `load_run`.
+
+        Args:
+            module: A vote, a non-parametric module or an `EstimatorModule`.
+            example: A few rows of inputs. With them it is logged as an MLflow model too.
+        """
         artifacts.log_model(self.logger, module, example)
 
     def _path(self, name: str) -> str:

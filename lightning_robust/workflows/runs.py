@@ -1,12 +1,14 @@
 """What earlier runs left in MLflow: their models and their results."""
 
+import inspect
 import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import lightning_robust
 from lightning_robust.modules.checkpoints import CheckpointedModule, checkpoint_kind
-from lightning_robust.modules.stage import StageModule
 from lightning_robust.tracking.artifacts import MODEL_ARTIFACT
+from lightning_robust.tracking.own_module import WEIGHTS_ARTIFACT, load_weights
 from lightning_robust.tracking.runs import runs_table
 from lightning_robust.tracking.store import existing_store, fetch_artifact, get_run
 
@@ -15,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def load_run(run_id: str, directory: str | Path | None = None, **arguments: Any) -> Any:
-    """Reload the certified vote or the fitted classifier of a run, ready to predict.
+    """Reload a run's vote, its fitted classifier or your own module, ready to predict.
 
     Only tensors and plain values are read, never code.
 
@@ -23,24 +25,25 @@ def load_run(run_id: str, directory: str | Path | None = None, **arguments: Any)
         run_id: The run's id.
         directory: The store's folder. None takes `MLFLOW_TRACKING_URI`, else `mlruns`.
         **arguments: What a checkpoint cannot hold: `net=`, a fresh network of the same
-            architecture, for a vote; `kernel=` for a kernel function of your own.
+            architecture, for a vote; a fresh instance as `net=` for your own module, which is
+            filled and returned; `kernel=` for a kernel function of your own.
     """
     client = existing_store(directory)
     run = get_run(client, run_id)
     with tempfile.TemporaryDirectory() as scratch:
-        path = fetch_artifact(client, run_id, MODEL_ARTIFACT, scratch)
-        if path is None:
-            raise ValueError(
-                f"run {run_id} ({run.info.run_name}, {run.info.status}) has no {MODEL_ARTIFACT}. "
-                "If it has nested runs, pass the id of one of those."
-            )
-        module = _module_class(checkpoint_kind(path))
-        if issubclass(module, StageModule) and "net" not in arguments:
-            raise ValueError(
-                f"run {run_id} holds a network's weights, but not its code. Pass a fresh network "
-                "of the same architecture as net=."
-            )
-        return module.load_from_checkpoint(path, **arguments).eval()
+        if path := fetch_artifact(client, run_id, MODEL_ARTIFACT, scratch):
+            module = module_class(path)
+            if "net" in inspect.signature(module).parameters:
+                _require_net(run_id, arguments)
+            return module.load_from_checkpoint(path, **arguments).eval()
+        if path := fetch_artifact(client, run_id, WEIGHTS_ARTIFACT, scratch):
+            _require_net(run_id, arguments)
+            return load_weights(path, **arguments).eval()
+    raise ValueError(
+        f"run {run_id} ({run.info.run_name}, {run.info.status}) has no {MODEL_ARTIFACT}. If it has "
+        "nested runs, pass the id of one of those. To log a module of your own, use "
+        "mlflow_logger(log_model=True)."
+    )
 
 
 def load_results(experiment: str, directory: str | Path | None = None) -> "pd.DataFrame":
@@ -62,13 +65,22 @@ def load_results(experiment: str, directory: str | Path | None = None) -> "pd.Da
     return runs_table(client, found.experiment_id)
 
 
-def _module_class(kind: str) -> type[CheckpointedModule]:
+def module_class(checkpoint: Path) -> type[Any]:
     """Look among the classes already defined, since a file must not choose what is imported."""
-    from lightning_robust.modules import nonparametric, posterior, prior  # noqa: F401
-
+    kind = checkpoint_kind(checkpoint)
+    if kind in lightning_robust.__all__:
+        getattr(lightning_robust, kind)  # Defines it.
     classes = [CheckpointedModule]
     for candidate in classes:
         if candidate.__name__ == kind:
             return candidate
         classes += candidate.__subclasses__()
     raise ValueError(f"the run holds a {kind!r}. Import the module that defines that class first.")
+
+
+def _require_net(run_id: str, arguments: dict[str, Any]) -> None:
+    if "net" not in arguments:
+        raise ValueError(
+            f"run {run_id} holds a network's weights, but not its code. Pass a fresh network of "
+            "the same architecture as net=."
+        )

@@ -1,0 +1,123 @@
+"""MLflow models, for `mlflow.pyfunc.load_model` and the registry."""
+
+import shutil
+import tempfile
+import warnings
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from pytorch_lightning.utilities.seed import isolate_rng
+from torch import Tensor, nn
+
+from lightning_robust import __version__
+from lightning_robust.networks.modes import eval_mode
+from lightning_robust.tracking.programs import Program, save_network, save_vote, scores_in
+
+FORMAT = 1
+CHECKPOINT = "module.ckpt"
+_NAME = "model"
+# Every stored model names this file, so it cannot move.
+_LOADER = "lightning_robust.workflows.served"
+# Not this package itself, which an index would answer with whatever bears its name there.
+_REQUIREMENTS = ("torch", "pytorch-lightning", "numpy", "scikit-learn")
+
+
+def log_classifier(logger: Any, module: Any, checkpoint: Path, example: Any) -> None:
+    """Log one of our fitted modules as a model that predicts labels."""
+
+    def save_checkpoint(folder: Path) -> Any:
+        shutil.copy(checkpoint, folder / CHECKPOINT)
+        # From the file, since one that needs the user's own kernel or network would never load.
+        return type(module).load_from_checkpoint(checkpoint).predict(example)
+
+    def save_program(folder: Path) -> Any:
+        x = _for(module, torch.as_tensor(example))
+        save_vote(module, x, folder)
+        return _checked(Program(folder), module, x).argmax(1)
+
+    is_vote = getattr(module, "returns_shares", False)
+    _log(logger, save_program if is_vote else save_checkpoint, example)
+
+
+def log_network(logger: Any, net: nn.Module, x: Tensor) -> None:
+    """Log a user's module as a model that returns what its `forward` does."""
+
+    def save(folder: Path) -> Any:
+        rows = _for(net, x)
+        save_network(net, rows, folder)
+        return _checked(Program(folder), net, rows)
+
+    _log(logger, save, x)
+
+
+def as_array(values: Any) -> np.ndarray:
+    """For MLflow, which knows neither tensors nor bfloat16."""
+    if not isinstance(values, Tensor):
+        return np.asarray(values)
+    return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+
+
+def _for(module: nn.Module, x: Tensor) -> Tensor:
+    """Inputs on the module's device and, if they are real numbers, in its precision."""
+    like = next(module.parameters(), x)
+    return x.to(like) if x.is_floating_point() else x.to(like.device)
+
+
+def _checked(program: Program, module: nn.Module, x: Tensor) -> Tensor:
+    with eval_mode(module), torch.no_grad():
+        real = scores_in(module(x.clone())).cpu()
+    exported = program(x)
+    # Loose, since the two run batches of other sizes, perhaps on other devices.
+    tolerance = max(1e-3, 4 * torch.finfo(real.dtype).eps) if real.is_floating_point() else 0
+    if real.shape != exported.shape or not torch.allclose(exported, real, tolerance, tolerance):
+        raise ValueError("torch.export made a program that answers otherwise than the module.")
+    return exported
+
+
+def _log(logger: Any, save: Callable[[Path], Any], example: Any) -> None:
+    """`save` fills a folder, and returns what the model in it predicts for the example."""
+    import mlflow
+    from mlflow.entities import LoggedModelOutput
+
+    client, run = logger.experiment, logger.experiment.get_run(logger.run_id)
+    # Exporting and reloading may draw random numbers, and logging must not change what follows.
+    with tempfile.TemporaryDirectory() as scratch, isolate_rng(False), warnings.catch_warnings():
+        # MLflow's hints on signatures and examples are for whoever writes this call.
+        warnings.filterwarnings("ignore", category=UserWarning, module="mlflow")
+        contents, folder = Path(scratch, "contents"), Path(scratch, _NAME)
+        contents.mkdir()
+        signature = _signature(example, as_array(save(contents)))
+        model = client.create_logged_model(run.info.experiment_id, _NAME, logger.run_id)
+        mlflow.pyfunc.save_model(
+            folder,
+            loader_module=_LOADER,
+            data_path=str(contents),
+            mlflow_model=mlflow.models.Model(run_id=logger.run_id, model_id=model.model_id),
+            signature=signature,
+            pip_requirements=[f"{name}=={version(name).split('+')[0]}" for name in _REQUIREMENTS],
+            metadata={"lightning_robust": __version__},
+            model_config={"format": FORMAT},
+        )
+        client.log_model_artifacts(model.model_id, str(folder))
+    client.finalize_logged_model(model.model_id, "READY")
+    # The registry takes the one with the highest step for the run's model.
+    earlier = len(run.outputs.model_outputs) if run.outputs else 0
+    client.log_outputs(logger.run_id, [LoggedModelOutput(model.model_id, step=earlier)])
+
+
+def _signature(example: Any, outputs: np.ndarray) -> Any:
+    from mlflow.models import ModelSignature, infer_signature
+    from mlflow.types import ColSpec, Schema
+
+    if hasattr(example, "columns"):
+        return infer_signature(example, outputs)
+    rows = as_array(example)
+    signature = infer_signature(rows, outputs)
+    if rows.ndim != 2 or rows.dtype.kind != "f":
+        return signature
+    # Columns take a table or an array of either precision, where a tensor takes one dtype only.
+    return ModelSignature(Schema([ColSpec("double")] * rows.shape[1]), signature.outputs)

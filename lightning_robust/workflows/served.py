@@ -1,0 +1,41 @@
+"""The loader that `mlflow.pyfunc.load_model` calls. Stored models name this file."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_robust.tracking.models import CHECKPOINT, FORMAT, as_array
+from lightning_robust.tracking.programs import Program
+from lightning_robust.workflows.runs import module_class
+
+
+class _ServedModule:
+    def __init__(self, checkpoint: Path) -> None:
+        self._module = module_class(checkpoint).load_from_checkpoint(checkpoint).eval()
+
+    def predict(self, x: Any, params: Any = None) -> np.ndarray:
+        # MLflow wraps an array in a table, whose columns it numbers.
+        if hasattr(x, "columns") and list(x.columns) == list(range(x.shape[1])):
+            x = x.to_numpy()
+        return as_array(self._module.predict(x))
+
+
+class _ServedProgram:
+    def __init__(self, folder: Path) -> None:
+        self._program = Program(folder)
+
+    def predict(self, x: Any, params: Any = None) -> np.ndarray:
+        outputs = self._program(torch.from_numpy(np.array(x)))
+        return as_array(outputs if self._program.vote is None else outputs.argmax(1))
+
+
+def _load_pyfunc(path: str, model_config: dict[str, Any]) -> _ServedModule | _ServedProgram:
+    if model_config["format"] > FORMAT:
+        raise ValueError(
+            f"the model has the newer format {model_config['format']}, and this version reads up "
+            f"to {FORMAT}. Upgrade lightning_robust."
+        )
+    checkpoint = Path(path, CHECKPOINT)
+    return _ServedModule(checkpoint) if checkpoint.exists() else _ServedProgram(Path(path))

@@ -1,0 +1,160 @@
+import warnings
+from pathlib import Path
+
+import mlflow
+import numpy as np
+import pandas as pd
+import pytest
+import pytorch_lightning as pl
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from lightning_robust import (
+    KernelModule,
+    KNNModule,
+    PosteriorModule,
+    PriorModule,
+    Threat,
+    load_run,
+    mlflow_logger,
+)
+from lightning_robust.tracking.store import tracking_uri
+from lightning_robust.tracking.tracked_run import TrackedRun
+from tests.tracking.stores import new_store, status, trainer
+
+X = np.random.default_rng(0).random((60, 3))
+Y = (X[:, 0] > 0.5).astype(int)
+
+
+@pytest.fixture(autouse=True)
+def store(scratch_directory, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", tracking_uri(new_store()))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "could not log")
+        warnings.filterwarnings("error", ".*input example")
+        yield
+
+
+def served(logger):
+    model = mlflow.pyfunc.load_model(f"runs:/{logger.run_id}/model")
+    assert model.metadata.signature.inputs
+    assert not [*Path("mlruns").rglob("*.pkl")]
+    return model
+
+
+def logged(module, example):
+    with TrackedRun(mlflow_logger("e")) as run:
+        run.log_model(module, example)
+    return run.logger
+
+
+def test_a_registered_classifier_stays_the_one_that_was_registered():
+    logger = mlflow_logger("e")
+    for labels in (Y, 1 - Y):
+        data = TensorDataset(torch.tensor(X, dtype=torch.float32), torch.tensor(labels))
+        settings = {"max_steps": -1, "max_epochs": 1, "enable_checkpointing": False}
+        trainer(logger, **settings).fit(KNNModule(), DataLoader(data, 20))
+        mlflow.register_model(f"runs:/{logger.run_id}/model", "knn")
+    assert np.array_equal(served(logger).predict(X), 1 - Y)
+    first, second = (mlflow.pyfunc.load_model(f"models:/knn/{n}") for n in (1, 2))
+    for rows in (X, X.astype("float32"), pd.DataFrame(X, columns=list("abc"))):
+        assert np.array_equal(first.predict(rows), Y)
+    assert np.array_equal(second.predict(X), 1 - Y)
+    with pytest.raises(mlflow.MlflowException, match="schema"):
+        first.predict(X[:, :2])
+
+
+def test_a_module_that_needs_the_users_code_is_kept_as_a_checkpoint_only():
+    model = KernelModule(0.1, kernel=torch.sigmoid).fit(X, Y)
+    with pytest.warns(RuntimeWarning, match="load_run still opens it"):
+        logger = logged(model, X[:2])
+    assert not [*Path("mlruns").rglob("MLmodel")]
+    assert torch.equal(load_run(logger.run_id, kernel=torch.sigmoid)(X), model(X))
+
+
+class Awkward(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.convolution = nn.Conv2d(1, 2, 3).requires_grad_(False)
+        self.norm, self.twice, self.head = nn.BatchNorm2d(2), nn.Linear(8, 8), nn.Linear(8, 3)
+
+    def forward(self, x):
+        x = self.norm(self.convolution(x)).view(len(x), -1)
+        return self.head(self.twice(self.twice(x).relu()))
+
+
+@pytest.mark.parametrize("voters", ["hard", "soft"])
+def test_a_served_vote_is_the_vote_and_not_its_mean(voters):
+    torch.manual_seed(0)
+    x, prior = torch.randn(200, 1, 4, 4), PriorModule(Awkward(), variance=0.1)
+    settings = {"threat": Threat("linf", 0.1), "data_free": True, "vote_size": 5, "seed": 3}
+    vote = PosteriorModule(prior, voters=voters, **settings)
+    state = torch.get_rng_state()
+    logger = logged(vote, x[:2])
+    assert torch.equal(torch.get_rng_state(), state)
+    model, expected = served(logger), vote(x).argmax(1).numpy()
+    assert np.array_equal(model.predict(x.numpy()), expected)
+    assert np.array_equal(model.predict(x[:1].numpy()), expected[:1])
+    assert not np.array_equal(vote.prior_network()(x).argmax(1), expected)
+
+
+class Own(pl.LightningModule):
+    def __init__(self, width=4, folder=Path()):
+        super().__init__()
+        self.save_hyperparameters()
+        layers = nn.Linear(3, width), nn.BatchNorm1d(width), nn.Dropout(), nn.Linear(width, 2)
+        self.net = nn.Sequential(*layers)
+
+    def forward(self, x):
+        return self.net(x)
+
+    def training_step(self, batch, batch_idx):
+        return nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+class Branches(Own):
+    def forward(self, x):
+        return self.net(x) if x.sum() > 0 else -self.net(x)
+
+
+class MixesRows(Own):
+    def forward(self, x):
+        return self.net(x) * len(x)
+
+
+def fitted(module, **settings):
+    x, logger = torch.tensor(X, dtype=torch.float32), mlflow_logger("e", log_model=True)
+    loader = DataLoader(TensorDataset(x, torch.tensor(Y)), 20)
+    trainer(logger, enable_checkpointing=False, **settings).fit(module, loader)
+    return x, logger
+
+
+def test_the_users_own_module_is_logged_as_it_ends_the_fit():
+    module = Own(5)
+    x, logger = fitted(module)
+    assert (module.training, status(logger)) == (True, "FINISHED")
+    expected = module.eval()(x).detach()
+    assert served(logger).predict(X) == pytest.approx(expected.numpy(), abs=1e-6)
+    assert torch.equal(load_run(logger.run_id, net=Own(5))(x), expected)
+    [weights] = Path("mlruns").rglob("weights.ckpt")
+    assert torch.equal(Own.load_from_checkpoint(weights, weights_only=True).eval()(x), expected)
+    with pytest.raises(ValueError, match="net="):
+        load_run(logger.run_id)
+
+
+@pytest.mark.parametrize("kind", [Branches, MixesRows])
+def test_a_module_that_cannot_be_exported_faithfully_keeps_its_weights(kind):
+    module = kind()
+    with pytest.warns(RuntimeWarning, match="its weights are logged"):
+        x, logger = fitted(module)
+    assert torch.equal(load_run(logger.run_id, net=kind())(x), module.eval()(x))
+    assert not [*Path("mlruns").rglob("MLmodel")]
+
+
+def test_a_trainer_that_hides_the_module_is_warned_of():
+    with pytest.warns(RuntimeWarning, match="enable_autolog_hparams=False"):
+        fitted(Own(), enable_autolog_hparams=False)
