@@ -61,6 +61,11 @@ class Budget:
         return f"{name} {', '.join(parts)}"
 
 
+def nearest_option(values: np.ndarray, options: np.ndarray) -> np.ndarray:
+    """For each value, the nearest of the sorted options."""
+    return options[np.searchsorted((options[1:] + options[:-1]) / 2, values)]
+
+
 def number_text(value: float) -> str:
     """The short form of a number, unless that would be another number."""
     return f"{value:g}" if float(f"{value:g}") == value else repr(value)
@@ -188,4 +193,7 @@ def _only_text(labels: Sequence[Any]) -> bool:
 
 
 def _unnamed(count: int) -> str:
-    return f"These inputs have no column names, so use the indices 0 to {count - 1}."
+    return (
+        f"These inputs have no column names, so use the indices 0 to {count - 1}, or give the "
+        "names with threat.for_columns(names)."
+    )

@@ -1,11 +1,13 @@
 """What a threat allows around each row of a table, in NumPy."""
 
 import copy
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from lightning_robust.threat.budgets import nearest_option
 from lightning_robust.threat.columns import Columns, as_table, is_frame
 from lightning_robust.threat.model import NORM_ORDERS, Threat, feature_bounds
 
@@ -20,10 +22,11 @@ class TableRegion:
     number, or one for each row.
 
     Args:
-        x: An array or a DataFrame.
+        x: A DataFrame or an array, whose rows are flattened.
         threat: A ball or budgets.
         names: The names of an array's columns.
         known: For a column's position, the categories that exist. `one_of` may name no other.
+        slack: How far rounding may have put each value outside its bounds.
 
     Attributes:
         values: (N, d). The rows themselves.
@@ -39,14 +42,18 @@ class TableRegion:
         threat: Threat,
         names: Sequence[Any] | None = None,
         known: Mapping[int, Sequence[Any]] | None = None,
+        slack: float | np.ndarray = 0.0,
     ) -> None:
+        shape = getattr(x, "shape", ())[1:]
+        if len(shape) > 1:
+            x = x.reshape(len(x), math.prod(shape))
         self.threat, self.source = threat, as_table(x)
         self.columns = columns = Columns(self.source, threat, names, known)
         self.values = values = columns.encode(self.source)
         self.down, self.up = (np.full(values.shape, float(threat.is_ball)) for _ in range(2))
         self.integer = np.zeros(columns.count, bool)
         self.choices: dict[int, np.ndarray] = {}
-        floor, ceiling = feature_bounds(threat, (columns.count,))
+        floor, ceiling = feature_bounds(threat, shape or (columns.count,))
         coded = list(columns.categories)
         floor[coded], ceiling[coded] = -np.inf, np.inf
         for at, budget in columns.budgets.items():
@@ -64,7 +71,7 @@ class TableRegion:
             self.integer[at] = budget.integer
         for rate in (self.down, self.up):
             rate[:, coded], rate[np.isnan(values)] = 0, 0
-        self._check(floor, ceiling)
+        self._check(floor, ceiling, slack)
         self.floor = np.fmin(np.where(self.integer, np.ceil(floor), floor), values)
         self.ceiling = np.fmax(np.where(self.integer, np.floor(ceiling), ceiling), values)
 
@@ -89,6 +96,25 @@ class TableRegion:
         low = np.where(self.integer, np.ceil(low), low)
         high = np.where(self.integer, np.floor(high), high)
         return np.maximum(low, self.floor), np.minimum(high, self.ceiling)
+
+    def hull(self, radius: Radius = None) -> tuple[np.ndarray, np.ndarray]:
+        """As `box`, with each category that can switch spanning its `choices`."""
+        low, high = self.box(radius)
+        for at, options in self.choices.items():
+            if (free := self.switches(at, radius)).any():
+                low[free, at], high[free, at] = options[0], options[-1]
+        return low, high
+
+    def spread(self, shares: np.ndarray, radius: Radius = None) -> np.ndarray:
+        """Valid rows of the box, from shares in [0, 1). Uniform shares give uniform rows."""
+        low, high = self.box(radius)
+        points = low + shares * (high - low + self.integer)
+        points = np.minimum(np.where(self.integer, np.floor(points), points), high)
+        for at, options in self.choices.items():
+            if (free := self.switches(at, radius)).any():
+                drawn = options[(shares[..., at] * len(options)).astype(np.int64)]
+                points[..., at] = np.where(free, drawn, points[..., at])
+        return points
 
     def switches(self, at: int, radius: Radius = None) -> np.ndarray:
         """(N,), bool: the rows that may take any of `choices[at]`."""
@@ -120,9 +146,7 @@ class TableRegion:
         found = np.clip(np.where(self.integer, np.round(wanted), wanted), low, high)
         for at, options in self.choices.items():
             if len(options):
-                nearest = options[
-                    np.searchsorted((options[1:] + options[:-1]) / 2, wanted[..., at])
-                ]
+                nearest = nearest_option(wanted[..., at], options)
                 found[..., at] = np.where(self.switches(at, radius), nearest, found[..., at])
         if self.threat.norm == "linf":
             return found
@@ -142,7 +166,7 @@ class TableRegion:
         given = self.threat.radius if radius is None else radius
         return np.broadcast_to(np.asarray(given, dtype=np.float64), len(self))
 
-    def _check(self, floor: np.ndarray, ceiling: np.ndarray) -> None:
+    def _check(self, floor: np.ndarray, ceiling: np.ndarray, slack: float | np.ndarray) -> None:
         values = self.values
         # float32's 0.1 is above the float64 bound 0.1.
         with np.errstate(over="ignore"):
@@ -150,14 +174,15 @@ class TableRegion:
         faults = {
             "but values must be finite": np.isinf(values),
             "but its budget says integer": self.integer & (np.floor(values) < values),
-            "outside its bounds ({:g}, {:g}). Correct min, max or bounds=": (values < low)
-            | (values > high),
+            "outside its bounds ({:g}, {:g}). Correct min, max or bounds=": (values + slack < low)
+            | (values - slack > high),
         }
         for cause, wrong in faults.items():
             if wrong.any():
                 row, at = np.argwhere(wrong)[0].tolist()
+                label = self.source.index[row] if is_frame(self.source) else row
                 raise ValueError(
-                    f"{self.columns.title(at)} holds {values[row, at]:.10g} in row {row}, "
+                    f"{self.columns.title(at)} holds {values[row, at]:.10g} in row {label}, "
                     f"{cause.format(floor[at], ceiling[at])}."
                 )
 

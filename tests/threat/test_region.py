@@ -85,3 +85,40 @@ def test_uniform_fills_the_ball_evenly(norm):
 def test_bad_inputs_are_named(x, normalized, message):
     with pytest.raises((ValueError, TypeError), match=message):
         Region(x, Threat("linf", 0.1, (0, 1)), normalized)
+
+
+@pytest.mark.parametrize(
+    ("shape", "given", "meant"),
+    [
+        ((4, 4), (1, 4), (1, 4)),
+        ((4, 4), (4, 1), (4, 1)),
+        ((3, 2, 3), (3,), (3, 1, 1)),
+        ((2, 2, 3), (3,), (1, 1, 3)),
+        ((3, 2, 2), (1, 3, 1, 1), (3, 1, 1)),
+        ((3, 2, 2), (2, 2), (1, 2, 2)),
+        ((3, 2, 2), (3, 2, 2), (3, 2, 2)),
+        ((3, 2, 2), (12,), (3, 2, 2)),
+    ],
+)
+def test_every_shape_of_normalized_gives_attacks_and_proofs_one_region(shape, given, meant):
+    torch.manual_seed(0)
+    mean, std, raw = torch.randn(given), torch.rand(given) + 0.1, torch.rand(5, *shape)
+    x = (raw - mean.view(meant)) / std.view(meant)
+    region = Region(x, Threat("linf", 0.1, (0, 1)), (mean, std))
+    expected = ((raw + 0.1).clamp(max=1) - mean.view(meant)) / std.view(meant)
+    for end in (region.project(x.flatten(1) + 99), region.enclosure().high.float()):
+        torch.testing.assert_close(end.view_as(x), expected)
+
+
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+@pytest.mark.parametrize("normalized", [None, (MEAN, STD)])
+def test_bounds_for_each_channel_cut_attacks_and_proofs(norm, normalized):
+    mean, std = (torch.tensor(part).view(-1, 1, 1) for part in normalized or (0, 1))
+    x, high = (torch.full((2, 3, 2, 2), 0.5) - mean) / std, torch.tensor([0.5, 0.6, math.inf])
+    region = Region(x, Threat(norm, 2, (0, high)), normalized)
+    for end in (region.project(x.flatten(1) + 99), region.enclosure().high.float()):
+        raw = end.view_as(x) * std + mean
+        torch.testing.assert_close(raw[:, :2], high[:2, None, None].expand(2, 2, 2, 2))
+        assert (raw[:, 2] > 1.4).all()
+    with pytest.raises(ValueError, match="feature 4"):
+        Region(x, Threat(norm, 2, (0, [1, 0.4, 1])), normalized)

@@ -82,8 +82,8 @@ def test_a_senseless_budget_names_its_column(budget):
         ({"housing": 1}, "'housing' holds categories"),
         ({"age": {"one_of": ["a", "b"]}}, "'age' holds numbers"),
         ({"sex": {"one_of": ["f", "x"]}}, "'sex' has 'x'"),
-        ({"debt": {"up": 1, "integer": True}}, "'debt' holds 20.5 in row 2"),
-        ({"age": {"up": 1, "min": 21}}, "'age' holds 18 in row 0"),
+        ({"debt": {"up": 1, "integer": True}}, "'debt' holds 20.5 in row 3"),
+        ({"age": {"up": 1, "min": 21}}, "'age' holds 18 in row 7"),
     ],
 )
 def test_a_budget_that_does_not_fit_the_table_names_its_column(budgets, message):
