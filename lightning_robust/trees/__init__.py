@@ -1,1 +1,1 @@
-"""Exact search over tree ensembles."""
+"""Exact search for the nearest point that a tree ensemble gets wrong."""

@@ -1,0 +1,1 @@
+"""Fitted scikit-learn, XGBoost and LightGBM models, and anything else with `predict`."""

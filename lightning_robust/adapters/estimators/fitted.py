@@ -1,0 +1,132 @@
+"""A user's fitted model, asked in its own way."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from scipy.sparse import issparse
+from sklearn.base import BaseEstimator, is_regressor
+from sklearn.pipeline import Pipeline
+from sklearn.utils.validation import check_is_fitted
+
+from lightning_robust.threat.columns import is_frame
+
+_WRAPPERS = {
+    "GridSearchCV": "best_estimator_",
+    "RandomizedSearchCV": "best_estimator_",
+    "HalvingGridSearchCV": "best_estimator_",
+    "HalvingRandomSearchCV": "best_estimator_",
+    "FrozenEstimator": "estimator",
+}
+_PREDICTING = ("predict", "predict_proba", "decision_function", "transform", "kneighbors")
+
+
+class UnsupportedError(Exception):
+    """No proof can be made about this model, for the reason given. It can still be attacked."""
+
+
+class Fitted:
+    """A classifier with `predict`.
+
+    Attributes:
+        steps: The transformers of a pipeline, in order.
+        final: The classifier behind them.
+        names: The columns that it was fitted on, or None.
+        classes: Its labels, or None if it does not say.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.steps, self.final = _unwrap(model)
+        if isinstance(self.final, BaseEstimator):
+            if is_regressor(self.final):
+                raise TypeError(f"{self.title} is a regressor, but only a classifier has labels.")
+            if library_of(self.final) in ("sklearn", "xgboost", "lightgbm"):
+                check_is_fitted(self.final)
+        names, classes = (getattr(model, name, None) for name in ("feature_names_in_", "classes_"))
+        self.names = None if names is None else list(names)
+        if isinstance(classes, list) and classes and np.ndim(classes[0]):
+            raise ValueError(f"{self.title} predicts several labels for a row. Fit one model each.")
+        self.classes = None if classes is None else np.asarray(classes)
+
+    @property
+    def title(self) -> str:
+        return type(self.final).__name__
+
+    def predict(self, table: Any) -> np.ndarray:
+        """(N,): the model's own labels."""
+        with _by_position():
+            labels = np.asarray(self._labels(table))
+        if labels.shape not in ((len(table),), (len(table), 1)):
+            raise ValueError(
+                f"{self.title}.predict must return one label for each of the {len(table)} rows, "
+                f"but returned shape {labels.shape}."
+            )
+        return labels.reshape(len(table))
+
+    def scores(self, table: Any) -> np.ndarray | None:
+        """(N, C): numbers that rise as a class gets likelier, if the model gives any."""
+        for name in ("decision_function", "predict_proba") if self.classes is not None else ():
+            if hasattr(self.model, name):
+                with _by_position():
+                    scores = per_class(getattr(self.model, name)(table))
+                if scores.shape[1] == len(np.asarray(self.classes)):
+                    return scores
+        return None
+
+    def transform(self, table: Any) -> Any:
+        """What the final classifier receives."""
+        with _by_position():
+            for step in self.steps:
+                table = step.transform(table)
+        return table
+
+    def _labels(self, table: Any) -> Any:
+        return self.model.predict(table)
+
+
+def per_class(scores: Any) -> np.ndarray:
+    """(N, C). A single score is the lead of class 1."""
+    scores = np.asarray(scores, dtype=np.float64).reshape(len(scores), -1)
+    return np.pad(scores, ((0, 0), (1, 0))) if scores.shape[1] == 1 else scores
+
+
+def dense(table: Any) -> np.ndarray:
+    """A table of numbers as float64."""
+    if is_frame(table):
+        return table.to_numpy(np.float64, na_value=np.nan)
+    return np.asarray(table.toarray() if issparse(table) else table, dtype=np.float64)
+
+
+def library_of(model: Any) -> str | None:
+    """The package whose code makes the predictions, or None if a user has replaced any of it."""
+    if any(name in getattr(model, "__dict__", ()) for name in _PREDICTING):
+        return None
+    owners = {
+        next((kind for kind in type(model).__mro__ if name in vars(kind)), None)
+        for name in _PREDICTING
+    }
+    packages = {owner.__module__.partition(".")[0] for owner in owners if owner is not None}
+    return packages.pop() if len(packages) == 1 else None
+
+
+def _unwrap(model: Any) -> tuple[list[Any], Any]:
+    if library_of(model) != "sklearn":
+        return [], model
+    if isinstance(model, Pipeline):
+        steps, final = _unwrap(model.steps[-1][1])
+        own = [step for _, step in model.steps[:-1] if step not in (None, "passthrough")]
+        return own + steps, final
+    inner = getattr(model, _WRAPPERS.get(type(model).__name__, ""), None)
+    return ([], model) if inner is None else _unwrap(inner)
+
+
+@contextmanager
+def _by_position() -> Iterator[None]:
+    """An array for a model with column names is not worth a warning at each of many calls."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "X does not have valid feature names")
+        warnings.filterwarnings("ignore", "Found unknown categories")
+        yield
