@@ -7,11 +7,24 @@ from lightning_robust import __version__
 from lightning_robust.tracking.artifacts import writes_to_mlflow
 from lightning_robust.tracking.threats import Threats, threat_prefix
 
+# Format 2 added the keys of further threats, `weights.ckpt` and MLflow models. 1 had no tag.
+RUN_FORMAT = 2
+_FORMAT_TAG = "version.run_format"
+
+
+def check_format(run: Any) -> None:
+    """Refuse a run whose keys and files may mean something else than they do here."""
+    if (found := int(run.data.tags.get(_FORMAT_TAG, 1))) > RUN_FORMAT:
+        raise ValueError(
+            f"run {run.info.run_id} has the newer format {found}, and this version reads up to "
+            f"{RUN_FORMAT}. Upgrade lightning_robust."
+        )
+
 
 def version_tags() -> dict[str, str]:
     """The versions of this package and of those that its figures depend on."""
     packages = ("torch", "pytorch_lightning", "numpy")
-    return {"version.lightning_robust": __version__} | {
+    return {"version.lightning_robust": __version__, _FORMAT_TAG: str(RUN_FORMAT)} | {
         f"version.{package}": version(package) for package in packages
     }
 

@@ -11,7 +11,7 @@ from pytorch_lightning.utilities import rank_zero_only
 
 from lightning_robust.tracking import store
 from lightning_robust.tracking.artifacts import is_mlflow, writes_to_mlflow
-from lightning_robust.tracking.context import version_tags
+from lightning_robust.tracking.context import check_format, version_tags
 from lightning_robust.tracking.shared_logger import SharedLogger
 from lightning_robust.tracking.status import best_effort, failure_status, set_status
 
@@ -66,7 +66,8 @@ def mlflow_logger(
             if run_id is None:
                 logger.attach(_new_run(client, experiment, run_name, parent, text))
             else:
-                logger.attach(store.get_run(client, run_id))
+                check_format(run := store.get_run(client, run_id))
+                logger.attach(run)
                 for key, value in text.items():
                     client.set_tag(run_id, key, value)
     return logger

@@ -1,5 +1,6 @@
 """MLflow models, for `mlflow.pyfunc.load_model` and the registry."""
 
+import json
 import shutil
 import tempfile
 import warnings
@@ -8,7 +9,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from pytorch_lightning.utilities.seed import isolate_rng
 from torch import Tensor, nn
@@ -16,9 +16,11 @@ from torch import Tensor, nn
 from lightning_robust import __version__
 from lightning_robust.networks.modes import eval_mode
 from lightning_robust.tracking.programs import Program, save_network, save_vote, scores_in
+from lightning_robust.tracking.signatures import as_array, lost_dtypes, signature_of
 
 FORMAT = 1
 CHECKPOINT = "module.ckpt"
+DTYPES = "dtypes.json"
 _NAME = "model"
 # Every stored model names this file, so it cannot move.
 _LOADER = "lightning_robust.workflows.served"
@@ -54,13 +56,6 @@ def log_network(logger: Any, net: nn.Module, x: Tensor) -> None:
     _log(logger, save, x)
 
 
-def as_array(values: Any) -> np.ndarray:
-    """For MLflow, which knows neither tensors nor bfloat16."""
-    if not isinstance(values, Tensor):
-        return np.asarray(values)
-    return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
-
-
 def _for(module: nn.Module, x: Tensor) -> Tensor:
     """Inputs on the module's device and, if they are real numbers, in its precision."""
     like = next(module.parameters(), x)
@@ -90,7 +85,8 @@ def _log(logger: Any, save: Callable[[Path], Any], example: Any) -> None:
         warnings.filterwarnings("ignore", category=UserWarning, module="mlflow")
         contents, folder = Path(scratch, "contents"), Path(scratch, _NAME)
         contents.mkdir()
-        signature = _signature(example, as_array(save(contents)))
+        signature = signature_of(example, as_array(save(contents)))
+        (contents / DTYPES).write_text(json.dumps(lost_dtypes(example)), encoding="utf-8")
         model = client.create_logged_model(run.info.experiment_id, _NAME, logger.run_id)
         mlflow.pyfunc.save_model(
             folder,
@@ -107,17 +103,3 @@ def _log(logger: Any, save: Callable[[Path], Any], example: Any) -> None:
     # The registry takes the one with the highest step for the run's model.
     earlier = len(run.outputs.model_outputs) if run.outputs else 0
     client.log_outputs(logger.run_id, [LoggedModelOutput(model.model_id, step=earlier)])
-
-
-def _signature(example: Any, outputs: np.ndarray) -> Any:
-    from mlflow.models import ModelSignature, infer_signature
-    from mlflow.types import ColSpec, Schema
-
-    if hasattr(example, "columns"):
-        return infer_signature(example, outputs)
-    rows = as_array(example)
-    signature = infer_signature(rows, outputs)
-    if rows.ndim != 2 or rows.dtype.kind != "f":
-        return signature
-    # Columns take a table or an array of either precision, where a tensor takes one dtype only.
-    return ModelSignature(Schema([ColSpec("double")] * rows.shape[1]), signature.outputs)

@@ -70,6 +70,8 @@ def _export(run: Function, x: Tensor, weights: list[Tensor], folder: Path) -> No
         # The file keeps these arguments, so it gets blank rows and not the user's.
         rows = torch.zeros(count, *x.shape[1:], dtype=x.dtype)
         program = torch.export.export(_Function(run), (rows, weights), strict=False)
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # It quotes the user's source and its paths.
     torch.export.save(program, folder / PROGRAM)
 
 

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from lightning_robust.tracking.context import check_format
 from lightning_robust.tracking.logger import PARENT_TAG
 
 if TYPE_CHECKING:
@@ -24,6 +25,8 @@ def runs_table(client: "MlflowClient", experiment_id: str) -> "pd.DataFrame":
             order_by=["attributes.start_time ASC"],
             page_token=token,
         )
+        for run in page:
+            check_format(run)
         runs += page
         if not (token := page.token):
             return _table(runs)

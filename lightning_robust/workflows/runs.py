@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import lightning_robust
 from lightning_robust.modules.checkpoints import CheckpointedModule, checkpoint_kind
 from lightning_robust.tracking.artifacts import MODEL_ARTIFACT
+from lightning_robust.tracking.context import check_format
 from lightning_robust.tracking.own_module import WEIGHTS_ARTIFACT, load_weights
 from lightning_robust.tracking.runs import runs_table
 from lightning_robust.tracking.store import existing_store, fetch_artifact, get_run
@@ -29,7 +30,7 @@ def load_run(run_id: str, directory: str | Path | None = None, **arguments: Any)
             filled and returned; `kernel=` for a kernel function of your own.
     """
     client = existing_store(directory)
-    run = get_run(client, run_id)
+    check_format(run := get_run(client, run_id))
     with tempfile.TemporaryDirectory() as scratch:
         if path := fetch_artifact(client, run_id, MODEL_ARTIFACT, scratch):
             module = module_class(path)

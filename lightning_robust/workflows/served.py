@@ -1,23 +1,29 @@
 """The loader that `mlflow.pyfunc.load_model` calls. Stored models name this file."""
 
+import json
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from lightning_robust.tracking.models import CHECKPOINT, FORMAT, as_array
+from lightning_robust.threat.columns import is_frame
+from lightning_robust.tracking.models import CHECKPOINT, DTYPES, FORMAT
 from lightning_robust.tracking.programs import Program
+from lightning_robust.tracking.signatures import as_array, with_dtypes
 from lightning_robust.workflows.runs import module_class
 
 
 class _ServedModule:
-    def __init__(self, checkpoint: Path) -> None:
+    def __init__(self, folder: Path) -> None:
+        checkpoint = folder / CHECKPOINT
         self._module = module_class(checkpoint).load_from_checkpoint(checkpoint).eval()
+        self._dtypes = json.loads((folder / DTYPES).read_bytes())
 
     def predict(self, x: Any, params: Any = None) -> np.ndarray:
+        x = with_dtypes(x, self._dtypes) if self._dtypes else x
         # MLflow wraps an array in a table, whose columns it numbers.
-        if hasattr(x, "columns") and list(x.columns) == list(range(x.shape[1])):
+        if not self._dtypes and is_frame(x) and list(x.columns) == list(range(x.shape[1])):
             x = x.to_numpy()
         return as_array(self._module.predict(x))
 
@@ -37,5 +43,5 @@ def _load_pyfunc(path: str, model_config: dict[str, Any]) -> _ServedModule | _Se
             f"the model has the newer format {model_config['format']}, and this version reads up "
             f"to {FORMAT}. Upgrade lightning_robust."
         )
-    checkpoint = Path(path, CHECKPOINT)
-    return _ServedModule(checkpoint) if checkpoint.exists() else _ServedProgram(Path(path))
+    folder = Path(path)
+    return _ServedModule(folder) if (folder / CHECKPOINT).exists() else _ServedProgram(folder)

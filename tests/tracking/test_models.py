@@ -7,10 +7,16 @@ import pandas as pd
 import pytest
 import pytorch_lightning as pl
 import torch
+from sklearn.compose import make_column_transformer
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_robust import (
+    EstimatorModule,
+    HistogramModule,
     KernelModule,
     KNNModule,
     PosteriorModule,
@@ -63,6 +69,40 @@ def test_a_registered_classifier_stays_the_one_that_was_registered():
     assert np.array_equal(second.predict(X), 1 - Y)
     with pytest.raises(mlflow.MlflowException, match="schema"):
         first.predict(X[:, :2])
+
+
+@pytest.mark.parametrize(
+    "model", [HistogramModule(), KernelModule(0.1), EstimatorModule(RandomForestClassifier(3))]
+)
+def test_a_served_classifier_predicts_as_the_fitted_one(model):
+    logger = logged(model.fit(X, Y), X[:2])
+    assert np.array_equal(served(logger).predict(X[::-1] * 0.9), model.predict(X[::-1] * 0.9))
+
+
+@pytest.mark.parametrize("text", [object, "category", "string"])
+def test_a_served_pipeline_takes_the_table_that_it_was_fitted_on(text):
+    table = pd.DataFrame({"amount": X[:, 0], "age": np.arange(60), "owns": X[:, 1] > 0.5})
+    table["job"] = pd.Series(np.where(X[:, 2] > 0.5, "cook", "clerk"), dtype=text)
+    table["small"] = X[:, 1].astype("float32")
+    table.loc[[0, 1, 9], "amount"] = np.nan
+    if text is object:
+        table.loc[[0, 1], "job"] = np.nan
+    encoder = make_column_transformer((OneHotEncoder(), ["job"]), remainder="passthrough")
+    pipeline = make_pipeline(encoder, RandomForestClassifier(3, random_state=0))
+    model = EstimatorModule(pipeline).fit(table, np.where(Y, "good", "bad"))
+    model.log_fit(logger := mlflow_logger("e"))
+    assert served(logger).predict(table).tolist() == model.predict(table).tolist()
+
+
+def test_a_served_model_gets_its_categories_back_from_plain_text():
+    from xgboost import XGBClassifier
+
+    jobs = pd.Categorical(np.where(Y, "cook", "clerk"), ["pilot", "cook", "clerk"])
+    table = pd.DataFrame({"job": jobs, "age": pd.array([None, *range(59)], "Int64")})
+    model = EstimatorModule(XGBClassifier(n_estimators=2, enable_categorical=True))
+    model.fit(table, Y).log_fit(logger := mlflow_logger("e"))
+    for rows in (table, table.astype({"job": str}), table[Y == 1].astype({"job": str})):
+        assert np.array_equal(served(logger).predict(rows), Y[rows.index])
 
 
 def test_a_module_that_needs_the_users_code_is_kept_as_a_checkpoint_only():

@@ -12,7 +12,14 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from lightning_robust import Certificate, Threat, certify_network, load_results, mlflow_logger
+from lightning_robust import (
+    Certificate,
+    Threat,
+    certify_network,
+    load_results,
+    load_run,
+    mlflow_logger,
+)
 from lightning_robust.tracking.shared_logger import SharedLogger
 from lightning_robust.tracking.store import tracking_uri
 from tests.tracking.stores import Logs, new_store, run_of, status, trainer
@@ -68,6 +75,13 @@ def test_a_store_of_a_newer_mlflow_is_refused_untouched():
         load_results("e", "copy")
     assert Path("copy/mlflow.db").read_bytes() == before
     assert not [*Path("copy").glob("*.before-*")]
+
+
+def test_a_run_of_a_newer_format_is_neither_read_nor_continued():
+    run_id = mlflow_logger("e", new_store(), tags={"version.run_format": 3}).run_id
+    for attempt in (load_run, lambda _: load_results("e"), lambda _: mlflow_logger("e", run_id=_)):
+        with pytest.raises(ValueError, match="newer format 3"):
+            attempt(run_id)
 
 
 def test_the_first_logger_continues_the_run_in_mlflow_run_id(monkeypatch):
