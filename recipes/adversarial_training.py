@@ -12,11 +12,11 @@ from lightning_robust import (
     AdversarialTraining,
     AttackCallback,
     Threat,
+    TrackedRun,
     load_mnist,
     mlflow_logger,
+    rounded_up,
 )
-from lightning_robust.data.fingerprint import fingerprint
-from lightning_robust.tracking.context import log_context
 
 
 class Classifier(pl.LightningModule):
@@ -85,20 +85,21 @@ def main(
         pl.seed_everything(seed, verbose=False)
         logger = mlflow_logger("adversarial-training", run_name=name)
         logger.log_hyperparams({"training": name, "epochs": epochs, "train_size": train_size})
-        data = fingerprint(*train_set[:train_size])
-        log_context(logger, model_kind=f"{name} CNN", fingerprint=data, seed=seed)
         callbacks = [AttackCallback(threat), *defenses]
         trainer = pl.Trainer(
             max_epochs=epochs, logger=logger, callbacks=callbacks, enable_model_summary=False
         )
         module = Classifier()
-        trainer.fit(module, train, val)
-        results[name] = dict(trainer.test(module, test, verbose=False)[0])
+        with TrackedRun(logger, model_kind=f"{name} CNN", data=train_set[:train_size], seed=seed):
+            trainer.fit(module, train, val)
+            results[name] = dict(trainer.test(module, test, verbose=False)[0])
 
     print(f"\n{test_size:,} test images, {threat}")
     print(f"{'training':14}{'accuracy':>10}{'astuteness (upper bound)':>27}")
     for name, figures in results.items():
-        print(f"{name:14}{figures['test/accuracy']:10.4f}{figures['test/astuteness_upper']:27.4f}")
+        # Lightning rounds a logged share to float32, and its count of images is exact.
+        upper = rounded_up(round(figures["test/astuteness_upper"] * test_size) / test_size)
+        print(f"{name:14}{figures['test/accuracy']:10.4f}{upper:>27}")
     print(f"\nCompare the runs: mlflow ui --backend-store-uri {logger.experiment.tracking_uri}")
     return results
 

@@ -35,7 +35,7 @@ def calls():
     return {
         "examples": lambda: PacBayesDataModule(virtual(10**7 + 1, 1)),
         "bytes": lambda: PacBayesDataModule(virtual(2**16 + 1, 2**15)),
-        "held out": lambda: certify_network(toys.network(), virtual(10**7 + 1, 4), threat),
+        "held out": lambda: certify_network(toys.network(), virtual(10**8 + 1, 4), threat),
         "n": lambda: certify(posterior, data, n=10_001),
         "draws": lambda: certify(posterior, data, draws=10**8 + 1),
         "vote": lambda: PosteriorModule(toys.new_prior(), data_free=True, vote_size=100_001),

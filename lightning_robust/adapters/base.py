@@ -43,12 +43,14 @@ class RobustModel(ABC):
         subject: The kind of model, as results word it.
         alpha: The probability, for each example, that a verdict is wrong.
         takes_attacks: Whether it uses `Search.attacks`.
+        takes_verifier: Whether it uses `Search.method`.
         gives_radii: Whether its radii cost no more than its verdicts.
     """
 
     subject: str
     alpha: float = 0.0
     takes_attacks: bool = False
+    takes_verifier: bool = False
     gives_radii: bool = False
 
     @abstractmethod
@@ -66,6 +68,10 @@ class RobustModel(ABC):
     def proofs(self, x: Any, y: Any, threat: Threat, search: Search) -> Verdicts:
         """Verdicts of which only `proved` matters, so that a model may save its attack."""
         return self.verdicts(x, y, threat, search)
+
+    def training_rows(self) -> Tensor | None:
+        """The inputs that it was fitted on, if it keeps them. They cannot certify it."""
+        return None
 
 
 @runtime_checkable

@@ -17,7 +17,7 @@ def adapt(model: Any, **access: Any) -> RobustModel:
     if given:
         raise ValueError(
             f"{type(model).__name__} is measured in the space that it was fitted in, so "
-            "forward=, normalized= and outputs= do not apply. State the threat in those units."
+            "outputs=, forward= and normalized= do not apply. State the threat in those units."
         )
     if isinstance(model, KnowsItsKind):
         return model.as_robust_model()

@@ -38,6 +38,9 @@ class NeighborsModel(RobustModel):
     def predict(self, x: Any) -> Tensor:
         return torch.from_numpy(self.vote.predict(self.vote.inputs(x)))
 
+    def training_rows(self) -> Tensor:
+        return torch.from_numpy(self.vote.points)
+
     def radii(self, x: Any, y: Any, threat: Threat, search: Search) -> Radii:
         return robust_radii(self.vote, x, y, threat, self._goal(threat, search, decide=False))
 

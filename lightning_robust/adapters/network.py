@@ -38,7 +38,7 @@ class NetworkModel(RobustModel):
         outputs: "logits" or "probabilities", where the network leaves that open.
     """
 
-    subject, takes_attacks = "network", True
+    subject, takes_attacks, takes_verifier = "network", True, True
 
     def __init__(
         self,
@@ -47,8 +47,10 @@ class NetworkModel(RobustModel):
         normalized: Normalization | None = None,
         outputs: str | None = None,
     ) -> None:
-        self._module, self._outputs = module, outputs
         self._call = forward or logits_source(module)
+        if getattr(module, "returns_shares", False):  # Its scores are logits, whatever their look.
+            outputs = outputs or "logits"
+        self._module, self._outputs = module, outputs
         self._net = read_as(self._call, outputs)
         self._normalized = plain_normalization(normalized)
 

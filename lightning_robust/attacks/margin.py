@@ -86,10 +86,10 @@ class MarginAttack(Attack):
 class _Hunt:
     """The best point so far for each example of a batch, and each class's best lead."""
 
-    def __init__(self, target: Target, region: Region, draws: int) -> None:
+    def __init__(self, target: Target, region: Region, calls: int) -> None:
         self.target, self.region = target, region
         logits, self.random = target.inspect(region.center)
-        self.draws = draws if self.random else 1
+        self.calls = calls if self.random else 1
         self.clean = rivals(logits, target.y)
         self.leads, self.best = self.clean.clone(), region.center.clone()
         self.broken = self._is_broken(logits, target.y)
@@ -110,7 +110,7 @@ class _Hunt:
                 return
             points = region.project(points).to(points.dtype)
             if step == steps:
-                self._record(rows, points, self.target[rows].mean_logits(points, self.draws))
+                self._record(rows, points, self.target[rows].mean_logits(points, self.calls))
                 return
             logits, gradient = self._gradient(self.target[rows], points, aim)
             alive = self._record(rows, points, logits)
@@ -138,7 +138,7 @@ class _Hunt:
             randomness[rows].normal(SEARCH, NOISE_TRIALS, self.best.shape[1]).unbind(1)
         ):
             points = region.project(region.step(region.center, direction, region.threat.radius))
-            self._record(rows, points.to(self.best.dtype), target.mean_logits(points, self.draws))
+            self._record(rows, points.to(self.best.dtype), target.mean_logits(points, self.calls))
         # Noise must add a tenth to what the gradients gained, so that rounding does not count.
         gained = before - self.clean[rows].amax(1)
         better = self.leads[rows].amax(1) > before + 0.1 * gained
@@ -152,9 +152,9 @@ class _Hunt:
         else:
             return
         warnings.warn(
-            f"Masked gradients: {sign}, so the true astuteness may be far lower. Return logits "
-            "rather than probabilities, look for rounding or thresholds in the network, and try "
-            "TorchAttack(threat, 'Square'), which needs no gradients.",
+            f"Masked gradients: {sign}, so the true astuteness may be far lower. Look for "
+            "rounding or thresholds in the network, and try TorchAttack(threat, 'Square'), which "
+            "needs no gradients.",
             MaskedGradientWarning,
             stacklevel=2,
         )
@@ -167,10 +167,10 @@ class _Hunt:
             return leads.logsumexp(1) if aim is None else leads.gather(1, aim[:, None])
 
         logits, gradient = target.gradient(points, lead)
-        for _ in range(self.draws - 1):
+        for _ in range(self.calls - 1):
             more_logits, more_gradient = target.gradient(points, lead)
             logits, gradient = logits + more_logits, gradient + more_gradient
-        return logits / self.draws, gradient
+        return logits / self.calls, gradient
 
     def _record(self, rows: Tensor, points: Tensor, logits: Tensor) -> Tensor:
         """Keep the points that are their example's best. Returns which are still unbroken."""

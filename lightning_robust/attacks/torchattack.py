@@ -12,7 +12,7 @@ from lightning_robust.attacks.base import SEARCH, Attack
 from lightning_robust.attacks.network import Net, Target
 from lightning_robust.attacks.unit_cube import UnitCubeModel
 from lightning_robust.networks.checks import check_logits
-from lightning_robust.threat import NORM_NAMES, Threat
+from lightning_robust.threat import NORM_NAMES, Threat, require_ball
 from lightning_robust.threat.randomness import Randomness
 from lightning_robust.threat.region import Normalization, Region
 
@@ -20,6 +20,14 @@ NORMS = {"linf": "Linf", "l2": "L2"}
 # Arguments that are lengths in the inputs' units.
 LENGTHS = ("alpha", "noise_sd")
 MAX_TARGET_CLASSES = 10
+# Arguments that some attacks keep under another name.
+KEPT_AS = {
+    "rho": lambda attack: attack.thr_decr,
+    "n_classes": lambda attack: attack.n_target_classes + 1,
+    "noise_sd": lambda attack: attack.noise_func.noise_sd,
+    "noise_type": lambda attack: attack.noise_func.noise_type,
+    "resc_schedule": lambda attack: attack.rescale_schedule,
+}
 
 
 class TorchAttack(Attack):
@@ -31,7 +39,7 @@ class TorchAttack(Attack):
     the batch size. When `ids` are passed, as `certify` does, each example is attacked alone.
 
     Args:
-        threat: An L∞ or L2 threat.
+        threat: An L∞ or L2 threat, without budgets.
         attack: The name of a torchattacks class, or an object of one, whose settings are copied.
         noise: Uniform noise within ±noise on the result.
         seed: It seeds the attack's random numbers.
@@ -60,10 +68,13 @@ class TorchAttack(Attack):
         if unknown := sorted(set(options) - set(parameters)):
             raise TypeError(f"{self.attack} takes {', '.join(parameters)}, but not {unknown[0]}.")
         if not isinstance(attack, str | type):
-            options = _settings_of(attack, parameters) | options
+            options = (
+                _settings_of(attack, [name for name in parameters if name not in options]) | options
+            )
             own_seed = options.pop("seed", None)
             seed, normalized = seed or own_seed or 0, normalized or _normalization_of(attack)
         super().__init__(threat, noise=noise, seed=seed, normalized=normalized)
+        require_ball(threat, "torchattacks")
 
         wanted = NORMS[threat.norm]
         norm = options.pop("norm", wanted) if "norm" in parameters else _fixed_norm(self._kind)
@@ -160,10 +171,20 @@ def _fixed_norm(kind: type) -> str:
     return "L2" if any(base.__name__.endswith("L2") for base in kind.__mro__) else "Linf"
 
 
-def _settings_of(attack: Any, parameters: dict[str, inspect.Parameter]) -> dict[str, Any]:
+def _settings_of(attack: Any, parameters: list[str]) -> dict[str, Any]:
     if attack.targeted:
         raise ValueError("a targeted torchattacks object cannot be used: any wrong class counts.")
-    return {name: getattr(attack, name) for name in parameters if hasattr(attack, name)}
+    settings = {}
+    for name in parameters:
+        try:
+            kept = hasattr(attack, name) or name not in KEPT_AS
+            settings[name] = getattr(attack, name) if kept else KEPT_AS[name](attack)
+        except AttributeError:
+            raise ValueError(
+                f"this {type(attack).__name__} does not show its setting {name}, so it cannot be "
+                f"copied. Give the attack's name instead, with {name}= and its other settings."
+            ) from None
+    return settings
 
 
 def _normalization_of(attack: Any) -> Normalization | None:

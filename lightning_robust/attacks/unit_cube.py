@@ -8,14 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from lightning_robust.attacks.network import BatchNet, Net, Target
+from lightning_robust.threat import NORM_ORDERS
 from lightning_robust.threat.region import Region
+from lightning_robust.threat.units import float64_device
 
 # These need square images, at least 5 pixels wide. The network never sees the filling.
 SPATIAL = ("AutoAttack", "Square", "DIFGSM", "TIFGSM")
 
 
 class UnitCubeModel(nn.Module):
-    """The target as torchattacks expects it: float32 images in [0, 1], and one parameter.
+    """The target as torchattacks expects it: images in [0, 1], and one parameter.
 
     The network is no submodule, so torchattacks cannot change its mode.
     """
@@ -26,7 +28,12 @@ class UnitCubeModel(nn.Module):
         self.anchor = nn.Parameter(region.center.new_zeros(()))
         self.low = float(region.to_raw(region.low).min())
         self.width = float(region.to_raw(region.high).max()) - self.low or 1.0
-        unit = ((region.to_raw(region.center) - self.low) / self.width).float().clamp(0, 1)
+        # torchattacks makes its own tensors in the default dtype.
+        dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
+        unit = ((region.to_raw(region.center) - self.low) / self.width).to(dtype).clamp(0, 1)
+        unit = unit.to(region.center.device)
+        # torchattacks knows one range for all features. So wide a region is each one's bounds.
+        self.box = region[:1].at(torch.tensor([2 * self.width]))
         shape, slots = _canvas(target.shape, attack)
         self.slots = slots.to(unit.device)
         blank = unit.new_full((len(unit), math.prod(shape)), 0.5)
@@ -36,7 +43,10 @@ class UnitCubeModel(nn.Module):
         unit = images.flatten(1)
         if unit.shape[1] > len(self.slots):
             unit = unit[:, self.slots]
-        return self.region.from_raw(unit.double() * self.width + self.low)
+        raw = unit.to(float64_device(unit.device)).double() * self.width + self.low
+        points = self.region.from_raw(raw).to(self.region.center.dtype).to(unit.device)
+        # The gradient passes, so that a point can come back.
+        return points.clamp(self.box.low, self.box.high).detach() + (points - points.detach())
 
     def forward(self, images: Tensor) -> Tensor:
         if images.requires_grad and torch.is_grad_enabled():
@@ -51,10 +61,10 @@ class UnitCubeModel(nn.Module):
         target = self.target
         if isinstance(target.net, BatchNet):
             # torchattacks drops and repeats rows unannounced, so find whose each point is.
-            order = math.inf if self.region.threat.norm == "linf" else 2.0
+            order = NORM_ORDERS[self.region.threat.norm]
             near = torch.cdist(images.detach().flatten(1), self.clean.flatten(1), p=order)
             target = replace(target, rows=target.rows[near.argmin(1)])
-        return target.logits(self.points(images)).float()
+        return target.logits(self.points(images)).to(self.clean.dtype)
 
 
 def _canvas(shape: torch.Size, attack: str) -> tuple[tuple[int, ...], Tensor]:

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_robust.adapters.choose import adapt
 from lightning_robust.attacks.base import Attack
 from lightning_robust.attacks.gradient import PGD
 from lightning_robust.attacks.network import BatchNet
 from lightning_robust.callbacks.attacking import accept
-from lightning_robust.callbacks.base import Forward
-from lightning_robust.callbacks.batches import Key, unpack, with_entry
+from lightning_robust.callbacks.batches import Forward, Key, unpack, with_entry
 from lightning_robust.callbacks.replacing import ReplacingCallback
 from lightning_robust.modules.lightning_state import TrainingPosition
 from lightning_robust.networks.labels import class_indices
@@ -60,10 +60,14 @@ class AdversarialTraining(ReplacingCallback):
         self.clean_share, self.warmup_epochs = clean_share, warmup_epochs
         self._radius = self.attack.threat.radius  # On the batch that is now in training.
 
+    def settings(self) -> dict[str, Any]:
+        names = ("attack", "clean_share", "warmup_epochs")
+        return super().settings() | {name: getattr(self, name) for name in names}
+
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage != "fit":
             return
-        if hasattr(pl_module, "robust_radii"):
+        if not adapt(pl_module).takes_attacks:
             raise ValueError(
                 f"{type(pl_module).__name__} has no gradients to train against. "
                 "Its defense is prune=threat."

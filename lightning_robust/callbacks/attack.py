@@ -1,30 +1,34 @@
 """Robustness figures for any LightningModule, in validation and test."""
 
-import math
 import re
 import warnings
-from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-import torch
+from torch import Tensor
 
+from lightning_robust.adapters.base import RobustModel
+from lightning_robust.adapters.choose import adapt
 from lightning_robust.attacks.base import Attack
-from lightning_robust.attacks.margin import MarginAttack
-from lightning_robust.callbacks import reports
-from lightning_robust.callbacks.attacking import accept
-from lightning_robust.callbacks.base import BatchCallback, Forward, overrides
-from lightning_robust.callbacks.batches import Key, select_rows, unpack
-from lightning_robust.callbacks.tally import UNNAMED, Tally, sum_over_ranks
-from lightning_robust.callbacks.verdicts import Prover, by_attack, by_geometry, check_batch
-from lightning_robust.checks import check_count
-from lightning_robust.modules.lightning_state import evaluation_loaders, has_validation_data
-from lightning_robust.modules.shards import real_examples
-from lightning_robust.threat import Threat
+from lightning_robust.callbacks.attacking import Trial, trials_of
+from lightning_robust.callbacks.base import BatchCallback, overrides
+from lightning_robust.callbacks.batches import Forward, Key, on_batch, unpack
+from lightning_robust.callbacks.evaluation import Evaluation, Examples, Plan, rehearse
+from lightning_robust.callbacks.precision import forward_in_half, trainers_precision
+from lightning_robust.callbacks.reports import Reporter
+from lightning_robust.callbacks.tally import Tally
+from lightning_robust.checks import check_count, check_seconds
+from lightning_robust.modules.lightning_state import (
+    evaluation_loaders,
+    has_validation_data,
+    loader_suffix,
+)
+from lightning_robust.results.radii import Radii
+from lightning_robust.results.verdicts import Verdicts
+from lightning_robust.threat import Threat, require_network_norm
 from lightning_robust.threat.region import Normalization
-
-# What MLflow keeps of a key. Lightning would drop other characters without a word.
-_NAME = re.compile(r"\w[\w.\- ]*(/\w[\w.\- ]*)*", re.ASCII)
+from lightning_robust.verification.verifiers import resolve_verifier
 
 
 class AttackCallback(BatchCallback):
@@ -33,20 +37,31 @@ class AttackCallback(BatchCallback):
     Under `val/` and `test/` it logs `accuracy` and `astuteness_upper`, the share of examples
     on which no attack found an error: an upper bound on the true astuteness. Named attacks log
     `<name>/astuteness_upper`; the unnamed key is then each example's worst case, if all share one
-    threat. A module with `robust_radii` is measured by its geometry instead, which also gives
-    `astuteness_lower`. The module, its gradients and the global random state stay untouched.
+    threat. Where there are proofs, `astuteness_lower` is the share that is proved. A smoothed
+    module, or one without gradients, is measured by its own search, which always gives both ends.
+    The module, its gradients and the global random state stay untouched.
 
     Args:
         attack: A Threat for the default attack, an attack, or a dict that names several of these.
-        verify: Also log `astuteness_lower`, the share that interval bounds prove astute.
+        verify: How to prove a network astute: "intervals", "linear" or "branch". True is "linear".
+        time_budget: Seconds for each evaluation. What is open by then stays undecided.
+        curve: Also bracket each example's radius, and log the astuteness curve. During `fit`,
+            that is done in the last epoch only.
         every_n_epochs: During `fit`, attack only in every n-th epoch.
         max_examples: Measure only the first so many examples of each dataloader, over all ranks.
-        input_key: The index or key of the inputs in a batch.
-        target_key: The index or key of the labels, which are class indices.
+        input_key: The index or key of the inputs in a batch, or a path such as (0, 0).
+        target_key: The same for the labels.
         forward: `forward(module, x, batch)` returns the logits. The default is `module(x)`.
             `batch` holds the same examples as x, which may be fewer than the loader's batch.
         normalized: (mean, std), each a number or one per channel. It says that the batch is
             already normalised, while the threat is in raw units.
+        outputs: "logits" or "probabilities", for a module whose output could be either.
+
+    Attributes:
+        verdicts: The last evaluation's `Verdicts`, in the loader's order and on every rank, for the
+            first dataloader and threat. Its `witness` is None if the inputs exceed 256 MiB, or
+            differ in shape.
+        radii: The same for its `Radii`, without witnesses, if it has a curve.
     """
 
     def __init__(
@@ -54,32 +69,48 @@ class AttackCallback(BatchCallback):
         # jsonargparse alters a YAML value while it tries each type. This order survives that.
         attack: Attack | Mapping[str, Attack] | Threat | Mapping[str, Attack | Threat],
         *,
-        verify: bool = False,
+        verify: bool | str = False,
+        time_budget: float | None = None,
+        curve: bool = False,
         every_n_epochs: int = 1,
         max_examples: int | None = None,
         input_key: Key = 0,
         target_key: Key = 1,
         forward: Forward | None = None,
         normalized: Normalization | None = None,
+        outputs: str | None = None,
     ) -> None:
-        super().__init__(input_key, target_key, forward, normalized, None)
-        named = _check_names(attack) if isinstance(attack, Mapping) else {UNNAMED: attack}
-        self._given = {name: accept(value, self.normalized) for name, value in named.items()}
-        self._threats = {
-            name: value if isinstance(value, Threat) else value.threat
-            for name, value in self._given.items()
-        }
-        threats = set(self._threats.values())
-        self._shared_threat = threats.pop() if len(threats) == 1 else None
-        self.verify, self.every_n_epochs = verify, check_count("every_n_epochs", every_n_epochs)
+        super().__init__(input_key, target_key, forward, normalized, outputs)
+        self._trials = trials_of(attack, self.normalized)
+        self.verify, self.time_budget, self.curve = verify, check_seconds(time_budget), curve
+        self._verifier = None if verify in (False, None) else resolve_verifier(verify)
+        self.every_n_epochs = check_count("every_n_epochs", every_n_epochs)
         self.max_examples = max_examples
         if max_examples is not None:
             check_count("max_examples", max_examples)
-        self._attacks: dict[str, Attack] = {}
-        self._prover: Prover | None = None
-        self._tallies: dict[int, Tally] | None = None  # None while no evaluation is measured.
-        self._seen: Counter[int] = Counter()
-        self._latest: dict[str, Tally] = {}
+        self.verdicts: Verdicts | None = None
+        self.radii: Radii | None = None
+        self._running: Evaluation | None = None
+        self._verdicts: dict[tuple[int, int], Verdicts] = {}
+        self._to_draw: dict[tuple[str, int], Tally] = {}
+
+    def verdicts_of(self, name: str = "", dataloader_idx: int = 0) -> Verdicts:
+        """The last evaluation's verdicts on one dataloader, under the named attack's threat."""
+        for index, trial in enumerate(self._trials):
+            named = name in trial.attacks or (not name and len(self._trials) == 1)
+            if named and (dataloader_idx, index) in self._verdicts:
+                return self._verdicts[dataloader_idx, index]
+        names = [name for trial in self._trials for name in trial.attacks]
+        raise ValueError(
+            f"the last evaluation has no verdicts for {name!r} on dataloader {dataloader_idx}. "
+            f"The attacks are named {names}, and trainer.validate or trainer.test must run first."
+        )
+
+    def settings(self) -> dict[str, Any]:
+        names = ("time_budget", "curve", "every_n_epochs", "max_examples")
+        attacks = {name: each for trial in self._trials for name, each in trial.attacks.items()}
+        own = {"attack": attacks, "verify": self._verifier.name if self._verifier else False}
+        return super().settings() | own | {name: getattr(self, name) for name in names}
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "predict":
@@ -90,65 +121,54 @@ class AttackCallback(BatchCallback):
             )
         if stage == "fit":
             _require_validation_step(trainer, pl_module)
-        self._attacks, self._latest = {}, {}
-        if not hasattr(pl_module, "robust_radii"):
-            self._attacks = {
-                name: MarginAttack(a, normalized=self.normalized) if isinstance(a, Threat) else a
-                for name, a in self._given.items()
-            }
-        elif self.forward or self.normalized:
-            raise ValueError(
-                f"{type(pl_module).__name__} is measured in the space that it was fitted in, so "
-                "forward= and normalized= do not apply. State the threat in its inputs' units."
-            )
-        reports.log_tags(trainer, pl_module, self._shared_threat)
-
-    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        self._trace(pl_module)  # Refuse an unsupported network now, not after the first epoch.
+        for trial in self._trials:  # Refuse what does not fit this kind of model now.
+            if self._model(trainer, pl_module, trial).takes_attacks:
+                self._require_forward(pl_module)
+                require_network_norm(trial.threat)
+        super().setup(trainer, pl_module, stage)
+        self._to_draw = {}
+        Reporter(trainer, pl_module, self._trials).log_tags()
 
     def on_validation_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        self._tallies = {} if self._is_due(trainer) else None
-        self._seen.clear()
-        if self._tallies is not None:
-            self._prover = self._trace(pl_module)
+        self._running = Evaluation(trainer, self._plan(trainer)) if self._is_due(trainer) else None
 
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if trainer.sanity_checking:  # Nothing is counted, but a bad batch is refused early.
-            check_batch(*unpack(batch, self.input_key, self.target_key), self._attacks)
-        if self._tallies is None:
+        if self._running is None and not (trainer.sanity_checking and batch_idx == 0):
             return
-        x, y = unpack(batch, self.input_key, self.target_key)
-        count = int(min(len(x), self._quota(trainer, dataloader_idx) - self._seen[dataloader_idx]))
-        self._seen[dataloader_idx] += len(x)
-        if count <= 0:
-            return
-        if count < len(x):
-            if self.forward is not None:
-                batch = select_rows(batch, torch.arange(count), len(x))
-            x, y = x[:count], y[:count]
-        if hasattr(pl_module, "robust_radii"):
-            right, verdicts = by_geometry(pl_module, x, y, self._threats)
-        else:
-            with self._undisturbed(pl_module, x):
-                net = self._network(trainer, pl_module, batch, len(x))
-                right, verdicts = by_attack(net, x, y, self._attacks)
-                if self._prover is not None:
-                    for name, a in self._attacks.items():
-                        verdicts[name].lower = self._prover.proves(x, y, a.threat, a.normalized)
-        tally = self._tallies.setdefault(dataloader_idx, Tally())
-        tally.add(right, verdicts, one_threat=self._shared_threat is not None)
+        x, y = unpack(batch, self.input_key, self.target_key, text_labels=True)
+        forward = None
+        if self.forward is not None:
+            withhold = self.input_key if self._verifier else None
+            forward = on_batch(self.forward, pl_module, batch, len(x), withhold)
+
+        def model_for(trial: Trial, rows: Tensor) -> RobustModel:
+            whole = forward is None or len(rows) == len(x)
+            on_rows = forward if whole else forward.on_rows(rows.to(x.device))  # type: ignore[union-attr]
+            return self._model(trainer, pl_module, trial, on_rows)
+
+        examples = Examples(x, y, model_for)
+        with self._undisturbed(pl_module, x), trainers_precision(trainer, pl_module):
+            if self._running is None:
+                rehearse(self._plan(trainer), examples)
+            else:
+                self._running.add((dataloader_idx, batch_idx), examples)
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._tallies is None:
+        if self._running is None:
             return
+        tallies, self._running = self._running.finish(), None
+        self._verdicts = {key: tally.verdicts() for key, tally in tallies.items()}
+        self.verdicts = next(iter(self._verdicts.values()), None)
+        self.radii = next((tally.radii() for tally in tallies.values()), None)
         stage, several = "test" if trainer.testing else "val", len(evaluation_loaders(trainer)) > 1
-        for index, tally in sum_over_ranks(self._tallies, trainer.world_size).items():
-            suffix = reports.suffix_of(index) if several else ""
-            reports.log_shares(trainer, pl_module, stage, suffix, tally)
-            self._latest[stage + suffix] = tally
-        self._tallies = self._prover = None
+        reporter, trials = Reporter(trainer, pl_module, self._trials), range(len(self._trials))
+        for loader in sorted({loader for loader, _ in tallies}):
+            suffix = loader_suffix(loader if several else None)
+            reporter.log_shares(stage, suffix, [self._verdicts[loader, index] for index in trials])
+            for index in trials:
+                self._to_draw[stage + suffix, index] = replace(tallies[loader, index], batches=[])
 
     on_test_epoch_start = on_validation_epoch_start
     on_test_batch_start = on_validation_batch_start
@@ -156,9 +176,26 @@ class AttackCallback(BatchCallback):
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         # Only the last evaluation is drawn, since a picture costs more than a small epoch.
-        for folder, tally in self._latest.items():
-            reports.log_pictures(trainer, pl_module, folder, tally, self._threats)
-        self._latest = {}
+        reporter = Reporter(trainer, pl_module, self._trials)
+        for (folder, index), tally in self._to_draw.items():
+            reporter.log_pictures(folder, self._trials[index], tally)
+        self._to_draw = {}
+
+    def _model(self, trainer: Any, module: Any, trial: Trial, forward: Any = None) -> RobustModel:
+        forward = forward_in_half(trainer, module, forward or self.forward)
+        return adapt(module, forward=forward, normalized=trial.normalized, outputs=self.outputs)
+
+    def _plan(self, trainer: Any) -> Plan:
+        ends = trainer.should_stop or trainer.current_epoch + 1 == trainer.max_epochs
+        ends |= trainer.state.fn != "fit" or 0 <= trainer.max_steps <= trainer.global_step
+        return Plan(
+            trials=self._trials,
+            verifier=self._verifier,
+            time_budget=self.time_budget,
+            max_examples=self.max_examples,
+            curve=self.curve and ends,
+            progress=trainer.progress_bar_callback is not None and trainer.is_global_zero,
+        )
 
     def _is_due(self, trainer: Any) -> bool:
         if trainer.sanity_checking:
@@ -172,37 +209,6 @@ class AttackCallback(BatchCallback):
             isinstance(key, str) and ours.match(key) and key not in trainer.callback_metrics
             for key in watched
         )
-
-    def _quota(self, trainer: Any, dataloader_idx: int) -> float:
-        """How many of this rank's examples count. DDP deals them out in turn, then pads."""
-        quota = math.inf
-        if self.max_examples is not None:
-            quota = len(range(trainer.global_rank, self.max_examples, trainer.world_size))
-        if trainer.world_size > 1:
-            quota = min(quota, real_examples(evaluation_loaders(trainer)[dataloader_idx]))
-        return quota
-
-    def _trace(self, module: Any) -> Prover | None:
-        if not self.verify or hasattr(module, "robust_radii"):
-            return None
-        if getattr(module, "returns_shares", False):
-            raise ValueError(
-                "verify=True is for deterministic networks. For a vote, call "
-                "certify(posterior, data, threat=threat, risk='worst_case')."
-            )
-        return Prover(module, self.forward)
-
-
-def _check_names(attacks: Mapping[str, Any]) -> Mapping[str, Any]:
-    if not attacks:
-        raise ValueError("the dict of attacks is empty.")
-    for name in attacks:
-        if not isinstance(name, str) or not _NAME.fullmatch(name):
-            raise ValueError(
-                f"the attack's name {name!r} cannot be part of a logged key. Start it with a "
-                "letter or digit, and use only those, spaces and _ - . /"
-            )
-    return attacks
 
 
 def _require_validation_step(trainer: Any, module: Any) -> None:

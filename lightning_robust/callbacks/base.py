@@ -1,6 +1,6 @@
 """What the callbacks on a user's module share: their options, and how they call the module."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
@@ -9,13 +9,13 @@ import pytorch_lightning as pl
 from pytorch_lightning.utilities.seed import isolate_rng
 from torch import Tensor
 
+from lightning_robust.adapters.network import logits_source
 from lightning_robust.attacks.network import BatchNet, Net, read_as, undisturbed
-from lightning_robust.callbacks.batches import Key, select_rows
+from lightning_robust.callbacks.batches import Forward, Key, on_batch
 from lightning_robust.modules.strategies import check_strategy
 from lightning_robust.networks.outputs import check_outputs
 from lightning_robust.threat.region import Normalization, plain_normalization
-
-Forward = Callable[[Any, Tensor, Any], Any]
+from lightning_robust.tracking.settings import log_settings
 
 # Each namespace's Trainer accepts only subclasses of its own Callback.
 _BASES: list[type] = [pl.Callback]
@@ -42,32 +42,32 @@ class BatchCallback(*_BASES):  # type: ignore[misc]
         self.normalized, self.outputs = plain_normalization(normalized), check_outputs(outputs)
 
     def settings(self) -> dict[str, Any]:
-        """The plain values that are logged as parameters. A subclass adds its own."""
-        names = ("input_key", "target_key", "normalized", "outputs")
+        """What is logged as the run's parameters. A subclass adds its own."""
+        names = ("input_key", "target_key", "forward", "normalized", "outputs")
         return {name: getattr(self, name) for name in names}
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if stage != "predict":
-            check_strategy(trainer, self)
+        check_strategy(trainer, self)
+        log_settings(trainer, self, **self.settings())
 
-    def _network(self, trainer: Any, module: Any, batch: Any, size: int) -> Net:
-        """The module as a function from inputs to logits, in its own mode and precision."""
-        own = module.scores if getattr(module, "returns_shares", False) else module
+    def _require_forward(self, module: Any) -> None:
         if self.forward is None and not overrides(module, "forward"):
             raise ValueError(
                 f"{type(module).__name__} has no forward method. Add one, or give "
                 f"{type(self).__name__} forward=lambda module, x, batch: module.net(x)."
             )
 
-        def call(points: Tensor, rows: Tensor | None = None) -> Tensor:
+    def _network(self, trainer: Any, module: Any, batch: Any, size: int) -> Net:
+        """The module as a function from inputs to logits, in its own mode and precision."""
+        self._require_forward(module)
+        forward = self.forward and on_batch(self.forward, module, batch, size)
+
+        def call(*args: Any) -> Tensor:
             # Lightning runs callbacks outside autocast.
             with trainer.precision_plugin.forward_context():
-                if self.forward is None:
-                    return own(points)
-                part = batch if rows is None else select_rows(batch, rows, size)
-                return self.forward(module, points, part)
+                return (forward or logits_source(module))(*args)
 
-        return read_as(call if self.forward is None else BatchNet(call), self.outputs)
+        return read_as(call if forward is None else BatchNet(call), self.outputs)
 
     @contextmanager
     def _undisturbed(self, module: Any, x: Any) -> Iterator[None]:

@@ -3,13 +3,18 @@
 import copy
 import dataclasses
 import re
-from collections.abc import Mapping, MutableMapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from numbers import Real
+from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 
+from lightning_robust.attacks.network import BatchNet
+
+Forward = Callable[[Any, Tensor, Any], Any]
 # An index, a key or an attribute's name, or a path of these into a nested batch.
 Key = int | str | Sequence[int | str]
 
@@ -26,9 +31,13 @@ def entry(batch: Any, key: Key) -> Any:
     return batch
 
 
-def unpack(batch: Any, input_key: Key = 0, target_key: Key = 1) -> tuple[Tensor, Tensor]:
-    """The inputs and the labels, which must be tensors. The labels are as the batch holds them."""
-    x, y = _tensor(batch, input_key, "input_key"), _tensor(batch, target_key, "target_key")
+def unpack(
+    batch: Any, input_key: Key = 0, target_key: Key = 1, *, text_labels: bool = False
+) -> tuple[Tensor, Any]:
+    """The inputs and the labels, as tensors. With `text_labels`, names of classes are an array."""
+    x, y = _tensor(batch, input_key, "input_key"), entry(batch, target_key)
+    is_text = isinstance(y, list | tuple | np.ndarray) and len(y) and isinstance(y[0], str)
+    y = np.asarray(y) if text_labels and is_text else _tensor(batch, target_key, "target_key")
     if x.ndim == 0 or y.ndim == 0 or len(x) != len(y):
         raise ValueError(
             f"the batch's inputs have shape {tuple(x.shape)} and its labels {tuple(y.shape)}, but "
@@ -70,12 +79,52 @@ def select_rows(batch: Any, rows: Tensor, size: int) -> Any:
     def select(value: Any) -> Any:
         if isinstance(value, Tensor):
             return value[rows.to(value.device)] if value.shape[:1] == (size,) else value
+        if isinstance(value, np.ndarray):
+            return value[rows.cpu().numpy()] if value.shape[:1] == (size,) else value
         if is_names(value):
             return [value[row] for row in rows.tolist()]
         items = [select_rows(item, rows, size) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
 
-    return apply_to_collection(batch, (torch.Tensor, list, tuple), select, allow_frozen=True)
+    return apply_to_collection(batch, (Tensor, np.ndarray, list, tuple), select, allow_frozen=True)
+
+
+def on_batch(
+    forward: Forward, module: Any, batch: Any, size: int, withhold: Key | None = None
+) -> BatchNet:
+    """A user's `forward(module, x, batch)`, always given the batch's rows that x stands for.
+
+    `withhold` is the key of the inputs, where a proof is wanted. A function that read them from
+    the batch would be constant on the region, and so be proved wherever it is right.
+    """
+
+    def call(x: Tensor, rows: Tensor | None) -> Any:
+        part = batch if rows is None else select_rows(batch, rows, size)
+        if withhold is not None:
+            part = with_entry(part, withhold, _Withheld(entry(part, withhold)))
+        return forward(module, x, part)
+
+    return BatchNet(call)
+
+
+class _Withheld:
+    """Stands for the clean inputs, and shows only their shape and type."""
+
+    def __init__(self, inputs: Any) -> None:
+        self.shape, self.dtype = inputs.shape, inputs.dtype
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    @classmethod
+    def _refuse(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ValueError(
+            "for a proof, forward= must take the inputs from x, not the batch. It may read the "
+            "batch's other entries, which the attacker cannot change."
+        )
+
+    __torch_function__ = __getattr__ = __getitem__ = __neg__ = __truediv__ = _refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __matmul__ = _refuse
 
 
 def _path(batch: Any, key: Key) -> list[int | str]:
@@ -121,6 +170,10 @@ def _tensor(batch: Any, key: Key, argument: str) -> Tensor:
     value = entry(batch, key)
     if isinstance(value, Tensor):
         return value
+    if isinstance(value, np.ndarray) and value.dtype.kind in "fiub":
+        return torch.tensor(np.ascontiguousarray(value))
+    if isinstance(value, list | tuple) and value and all(isinstance(v, Real) for v in value):
+        return torch.tensor(value)
     hint = ""
     if isinstance(value, Mapping | list | tuple) and value:
         inner = next(iter(value)) if isinstance(value, Mapping) else 0

@@ -1,61 +1,107 @@
-"""Sending an evaluation's tallies to Lightning's loggers, and its tags and pictures to MLflow."""
+"""Sending an evaluation's verdicts to Lightning's loggers, and its tags and pictures to MLflow."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
-from lightning_robust.callbacks.tally import Tally
+from lightning_robust.adapters.base import RobustModel
+from lightning_robust.callbacks.attacking import UNNAMED, Trial
+from lightning_robust.callbacks.tally import SHOWN_WITNESSES, Picture, Tally
 from lightning_robust.modules.lightning_state import logging_apart
+from lightning_robust.results.verdicts import Verdicts
 from lightning_robust.threat import Threat
+from lightning_robust.threat.region import Region
 from lightning_robust.tracking.artifacts import log_figure, writes_to_mlflow
 from lightning_robust.tracking.context import log_context
 from lightning_robust.tracking.status import best_effort
+from lightning_robust.tracking.threats import file_under, threat_prefix
 
 CURVE_POINTS = 101
 
 
-def log_shares(trainer: Any, module: Any, stage: str, suffix: str, tally: Tally) -> None:
-    """Log each count as a share. An accuracy that the module logs itself stays the module's."""
-    with logging_apart(module) as theirs:
-        for name, count in tally.counts.items():
-            key = f"{stage}/{name}{suffix}"
-            if name != "accuracy" or key not in theirs:
-                share = count / tally.examples
+class Reporter:
+    """Logs what an `AttackCallback` found under its threats, for one Trainer and module."""
+
+    def __init__(self, trainer: Any, module: Any, trials: list[Trial]) -> None:
+        self._trainer, self._module, self._trials = trainer, module, trials
+        self._threats: dict[str, Threat] = {n: t.threat for t in trials for n in t.attacks}
+        self._stores = list(filter(writes_to_mlflow, trainer.loggers))
+
+    def log_tags(self) -> None:
+        """The standard tags. A model kind or seed that the run already has is kept."""
+        for logger in self._stores:
+            with best_effort("the threat"):
+                tags = logger.experiment.get_run(logger.run_id).data.tags
+                text = None if "seed" in tags else os.environ.get("PL_GLOBAL_SEED")
+                kind = tags.get("model_kind", type(self._module).__name__)
+                seed = int(text) if text else None
+                log_context(logger, threat=self._threats, model_kind=kind, seed=seed)
+
+    def log_shares(self, stage: str, suffix: str, verdicts: list[Verdicts]) -> None:
+        """One dataloader's figures. An accuracy that the module logs itself stays the module's."""
+        shares = {f"{stage}/{name}{suffix}": _share(mask) for name, mask in self._astute(verdicts)}
+        for logger in self._stores:
+            file_under(logger, self._threats, shares)
+        if verdicts[0].alpha:
+            shares[f"{stage}/alpha{suffix}"] = verdicts[0].alpha
+        with logging_apart(self._module) as theirs:
+            if (key := f"{stage}/accuracy{suffix}") not in theirs:
+                shares = {key: _share(verdicts[0].correct)} | shares
+            for key, share in shares.items():
                 # Every rank holds the same total, so their maximum is that total.
-                module.log(key, share, sync_dist=True, reduce_fx="max", add_dataloader_idx=False)
+                self._module.log(
+                    key, share, sync_dist=True, reduce_fx="max", add_dataloader_idx=False
+                )
 
+    def log_pictures(self, folder: str, trial: Trial, tally: Tally) -> None:
+        """A few witnesses, and the astuteness curve if there are radii."""
+        shared = len(self._trials) == 1 and len(trial.attacks) > 1
+        path = f"{folder}/{UNNAMED if shared else next(iter(trial.attacks))}".rstrip("/")
+        for logger in self._stores:
+            from lightning_robust.plots.astuteness import plot_astuteness
+            from lightning_robust.plots.witnesses import plot_witnesses
 
-def suffix_of(dataloader: int) -> str:
-    return f"/dataloader_idx_{dataloader}"
-
-
-def log_tags(trainer: Any, module: Any, threat: Threat | None) -> None:
-    """The standard tags. A model kind or seed that the run already has is kept."""
-    for logger in filter(writes_to_mlflow, trainer.loggers):
-        with best_effort("the threat"):
-            tags = logger.experiment.get_run(logger.run_id).data.tags
-            seed = None if "seed" in tags else os.environ.get("PL_GLOBAL_SEED")
-            kind = tags.get("model_kind", type(module).__name__)
-            log_context(logger, threat=threat, model_kind=kind, seed=int(seed) if seed else None)
-
-
-def log_pictures(
-    trainer: Any, module: Any, folder: str, tally: Tally, threats: Mapping[str, Threat]
-) -> None:
-    """Each attack's witnesses, and its astuteness curve if there are radii."""
-    for logger in filter(writes_to_mlflow, trainer.loggers):
-        from lightning_robust.plots.astuteness import plot_astuteness
-        from lightning_robust.plots.witnesses import plot_witnesses
-
-        brackets = tally.brackets()
-        for name, threat in threats.items():
-            path = f"{folder}/{name}".rstrip("/")
             with best_effort("the attack's pictures"):
-                if witnesses := tally.witnesses.get(name):
-                    log_figure(logger, plot_witnesses(witnesses, threat), f"{path}/witnesses")
-                if name in brackets:
-                    grid = np.linspace(0, threat.radius, CURVE_POINTS)
-                    figure = plot_astuteness({type(module).__name__: brackets[name]}, grid)
-                    log_figure(logger, figure, f"{path}/astuteness_curve")
+                place = threat_prefix(logger, self._threats) + path
+                if tally.pictures:
+                    figure = plot_witnesses(tally.pictures, trial.threat)
+                    log_figure(logger, figure, f"{place}/witnesses")
+                if (radii := tally.radii()) is not None:
+                    grid = np.linspace(0, trial.threat.radius, CURVE_POINTS)
+                    figure = plot_astuteness({type(self._module).__name__: radii}, grid)
+                    log_figure(logger, figure, f"{place}/astuteness_curve")
+
+    def _astute(self, verdicts: list[Verdicts]) -> Iterator[tuple[str, Tensor]]:
+        """Each key's examples. Under one threat, the unnamed keys take every witness."""
+        for trial, found in zip(self._trials, verdicts, strict=True):
+            refuted = {name: found.refuted_by.get(name, found.refuted) for name in trial.attacks}
+            if len(self._trials) == 1:
+                refuted[UNNAMED] = found.refuted
+            for name, mask in refuted.items():
+                prefix = f"{name}/" if name else ""
+                yield f"{prefix}astuteness_upper", ~mask
+                if found.method != "none":
+                    yield f"{prefix}astuteness_lower", found.proved
+
+
+def _share(mask: Tensor) -> float:
+    return int(mask.sum()) / len(mask)
+
+
+def pictures_of(
+    x: Tensor, verdicts: Verdicts, trial: Trial, model_on: Callable[[Tensor], RobustModel]
+) -> list[Picture]:
+    """The first few images of a batch that are classified correctly, but have a witness."""
+    rows = (verdicts.correct & verdicts.refuted).nonzero()[:SHOWN_WITNESSES, 0]
+    if x.ndim != 4 or x.shape[1] not in (1, 3) or len(rows) == 0:
+        return []
+    clean, attacked = x.cpu()[rows], verdicts.witness[rows]
+    predicted = model_on(rows).predict(attacked).tolist()
+    if trial.normalized is not None:
+        region = Region(clean, trial.threat, trial.normalized)
+        clean, attacked = (region.to_raw(p.flatten(1)).view(p.shape) for p in (clean, attacked))
+    labels = verdicts.labels[rows.numpy()].tolist()
+    return list(zip(clean.float(), attacked.float(), labels, predicted, strict=True))

@@ -1,79 +1,63 @@
-"""The running totals of one dataloader, and their sum over the ranks of DDP."""
+"""The verdicts of one dataloader under one threat, gathered over batches and over ranks."""
 
-from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from lightning_robust.callbacks.verdicts import SHOWN_WITNESSES, Verdict
+from lightning_robust.results.joining import joined
 from lightning_robust.results.radii import Radii
+from lightning_robust.results.verdicts import Verdicts
 
-UNNAMED = ""
+SHOWN_WITNESSES = 6
+# Witnesses are as large as the data, so beyond this an evaluation keeps none.
+MAX_WITNESS_BYTES = 2**28
+
+# A clean image and its witness in raw units, the label, and the prediction at the witness.
+Picture = tuple[Tensor, Tensor, int, int]
 
 
 @dataclass
 class Tally:
-    """Counts by logged key, and for each attack's name a few witnesses and any radii."""
+    """The batches so far, each with its examples' places in the data set.
 
-    examples: int = 0
-    counts: Counter[str] = field(default_factory=Counter)
-    witnesses: dict[str, list[Any]] = field(default_factory=dict)
-    radii: dict[str, list[Radii]] = field(default_factory=dict)
+    Attributes:
+        room: How many more bytes of witnesses it may keep.
+    """
 
-    def add(self, right: Tensor, verdicts: Mapping[str, Verdict], one_threat: bool) -> None:
-        """Count a batch. Under one threat, the unnamed keys take each example's worst case."""
-        part = Tally(len(right), Counter(accuracy=int(right.sum())))
-        for name, verdict in verdicts.items():
-            part._count(name, verdict.upper, verdict.lower)
-            part.witnesses[name] = verdict.witnesses
-            if (radii := verdict.radii) is not None:  # Witnesses are as large as the data.
-                part.radii[name] = [replace(radii, witness=torch.empty(len(radii), 0))]
-        if one_threat:
-            upper = torch.stack([verdict.upper for verdict in verdicts.values()]).all(0)
-            part._count(UNNAMED, upper, next(iter(verdicts.values())).lower)
-        self.merge(part)
+    room: float = MAX_WITNESS_BYTES
+    places: list[Tensor] = field(default_factory=list)
+    batches: list[Verdicts] = field(default_factory=list)
+    brackets: list[Radii] = field(default_factory=list)
+    pictures: list[Picture] = field(default_factory=list)
+
+    def add(self, places: Tensor, verdicts: Verdicts, radii: Radii | None) -> None:
+        had_room, self.room = self.room >= 0, self.room - verdicts.witness.nbytes
+        if had_room and self.room < 0:
+            self.batches = [replace(batch, witness=None) for batch in self.batches]
+        self.places.append(places)
+        self.batches.append(verdicts if self.room >= 0 else replace(verdicts, witness=None))
+        if radii is not None:
+            self.brackets.append(replace(radii, witness=torch.empty(len(radii), 0)))
 
     def merge(self, other: "Tally") -> None:
-        self.examples += other.examples
-        self.counts.update(other.counts)
-        for name, witnesses in other.witnesses.items():
-            self.witnesses[name] = (self.witnesses.get(name, []) + witnesses)[:SHOWN_WITNESSES]
-        for name, radii in other.radii.items():
-            self.radii.setdefault(name, []).extend(radii)
+        self.places += other.places
+        self.batches += other.batches
+        self.brackets += other.brackets
+        self.show(other.pictures)
 
-    def brackets(self) -> dict[str, Radii]:
-        """Each name's radii over all batches."""
-        return {name: _joined(parts) for name, parts in self.radii.items()}
+    def show(self, pictures: list[Picture]) -> None:
+        """Keep the first few pictures of one size."""
+        both = self.pictures + pictures
+        self.pictures = [p for p in both if p[0].shape == both[0][0].shape][:SHOWN_WITNESSES]
 
-    def _count(self, name: str, upper: Tensor, lower: Tensor | None) -> None:
-        prefix = f"{name}/" if name else ""
-        self.counts[f"{prefix}astuteness_upper"] = int(upper.sum())
-        if lower is not None:
-            # A witness outranks a proof, which ignores the network's own rounding.
-            self.counts[f"{prefix}astuteness_lower"] = int((lower & upper).sum())
+    def verdicts(self) -> Verdicts:
+        """All the verdicts, in the data set's order."""
+        return joined(self.batches, self._order())
 
+    def radii(self) -> Radii | None:
+        """All the radii, if any were asked for, without their witnesses."""
+        return joined(self.brackets, self._order()) if self.brackets else None
 
-def sum_over_ranks(tallies: dict[int, Tally], world_size: int) -> dict[int, Tally]:
-    """Every rank's tallies, by dataloader. A rank that saw nothing must call it too."""
-    shards: list[Any] = [tallies] * world_size
-    if world_size > 1:
-        with torch.inference_mode(False):
-            dist.all_gather_object(shards, tallies)
-    total: dict[int, Tally] = {}
-    for shard in shards:
-        for index, tally in shard.items():
-            total.setdefault(index, Tally()).merge(tally)
-    return dict(sorted(total.items()))
-
-
-def _joined(parts: list[Radii]) -> Radii:
-    fields = ("lower", "upper", "witness", "witness_distance")
-    columns = {
-        f: [getattr(p, f) for p in parts] for f in fields if getattr(parts[0], f) is not None
-    }
-    joined: dict[str, Any] = {name: torch.cat(column) for name, column in columns.items()}
-    return replace(parts[0], **joined)
+    def _order(self) -> Tensor:
+        return torch.cat(self.places).argsort(stable=True)

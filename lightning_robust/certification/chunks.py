@@ -1,10 +1,12 @@
-"""Work on a data set in chunks, shared among the processes of a DDP job."""
+"""Work on a data set in chunks, which the processes of a DDP job share."""
 
 from collections.abc import Callable
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor
 from tqdm.auto import tqdm
+
+from lightning_robust.certification.ranks import Ranks
 
 
 def sum_over_chunks(
@@ -16,14 +18,10 @@ def sum_over_chunks(
     across_ranks: bool,
 ) -> Tensor:
     """Add up `work(rows)` over consecutive chunks, in one order however many ranks share it."""
-    shared = across_ranks and distributed.is_available() and distributed.is_initialized()
-    rank, ranks = (distributed.get_rank(), distributed.get_world_size()) if shared else (0, 1)
-    chunks = list(enumerate(torch.arange(examples).split(size)))[rank::ranks]
-    bar = tqdm(chunks, label, unit="chunk", leave=False, disable=not progress or rank > 0)
+    ranks = Ranks(across_ranks)
+    chunks = list(enumerate(torch.arange(examples).split(size)))[ranks.rank :: ranks.count]
+    bar = tqdm(chunks, label, unit="chunk", leave=False, disable=not progress or ranks.rank > 0)
     with torch.no_grad():
-        sums = {index: work(rows).cpu().double() for index, rows in bar}
-    if shared:
-        parts: list[dict[int, Tensor]] = [{} for _ in range(ranks)]
-        distributed.all_gather_object(parts, sums)
-        sums = {index: value for part in parts for index, value in part.items()}
+        own = {index: work(rows).cpu().double() for index, rows in bar}
+    sums = {index: value for part in ranks.gather(own) for index, value in part.items()}
     return torch.stack([sums[index] for index in sorted(sums)]).sum(0)

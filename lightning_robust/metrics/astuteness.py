@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_robust.metrics.base import MeanMetric, ShareMetric
-from lightning_robust.metrics.functional import as_radii, as_thresholds, count_above
+from lightning_robust.metrics.functional import as_radii, as_thresholds, count_above, exact
 
 
 class Astuteness(ShareMetric):
@@ -88,4 +88,4 @@ class MeanRobustRadius(MeanMetric):
 
     def update(self, radii: Tensor) -> None:
         """Add a batch of robust radii."""
-        self._add(as_radii(radii).double().sum(), len(radii))
+        self._add(exact(as_radii(radii)).sum(), len(radii))

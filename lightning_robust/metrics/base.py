@@ -8,6 +8,8 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_robust.bounds.binomial import clopper_pearson_upper
+from lightning_robust.metrics.functional import exact
+from lightning_robust.threat.units import float64_device
 
 
 class MeanMetric(Metric):
@@ -23,12 +25,15 @@ class MeanMetric(Metric):
         # radii that happen to count alike. States with different names are never merged.
         identity = repr((type(self).__name__, settings)).encode()
         self._sum = f"sum_{hashlib.blake2b(identity, digest_size=8).hexdigest()}"
-        self.add_state(self._sum, zero, dist_reduce_fx="sum")
+        # States follow their module to any device, and Apple's GPUs hold no float64, only its bits.
+        self._as_bits = zero.is_floating_point()
+        self.add_state(self._sum, zero.long(), _sum_of_bits if self._as_bits else "sum")
         self.add_state("total", torch.tensor(0), dist_reduce_fx="sum")
 
     def compute(self) -> Tensor:
         """The figure over all examples so far, in float64."""
-        return getattr(self, self._sum).double() / self.total
+        total = getattr(self, self._sum)
+        return (_from_bits(total) if self._as_bits else exact(total)) / exact(self.total)
 
     def plot(self, val: Any = None, ax: Any = None) -> Any:
         """Plot the figure, or a list of earlier ones. Returns (figure, axes)."""
@@ -36,8 +41,19 @@ class MeanMetric(Metric):
 
     def _add(self, amount: Tensor, examples: int) -> None:
         # Not +=, which fails on a state that was reset in inference mode.
-        setattr(self, self._sum, getattr(self, self._sum) + amount.to(self.total.device))
+        before = getattr(self, self._sum)
+        amount = (amount.view(torch.int64) if self._as_bits else amount).to(before.device)
+        parts = torch.stack([before, amount])
+        setattr(self, self._sum, _sum_of_bits(parts) if self._as_bits else parts.sum(0))
         self.total = self.total + examples
+
+
+def _from_bits(bits: Tensor) -> Tensor:
+    return bits.to(float64_device(bits.device)).view(torch.float64)
+
+
+def _sum_of_bits(stacked: Tensor) -> Tensor:
+    return _from_bits(stacked).sum(0).view(torch.int64).to(stacked.device)
 
 
 class ShareMetric(MeanMetric):

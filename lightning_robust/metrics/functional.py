@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lightning_robust.networks.checks import check_labels
+from lightning_robust.networks.labels import class_indices
+from lightning_robust.threat.units import float64_device
 
 __all__ = [
     "adversarial_accuracy",
@@ -40,7 +41,7 @@ def astuteness_curve(radii: Tensor, thresholds: Sequence[float] | Tensor) -> Ten
     >>> astuteness_curve(torch.tensor([0.0, 0.1, 0.2, 0.3]), [0.0, 0.25]).tolist()
     [0.75, 0.25]
     """
-    return count_above(radii, as_thresholds(thresholds)).double() / len(radii)
+    return exact(count_above(radii, as_thresholds(thresholds))) / len(radii)
 
 
 def mean_robust_radius(radii: Tensor) -> Tensor:
@@ -52,7 +53,7 @@ def mean_robust_radius(radii: Tensor) -> Tensor:
     >>> mean_robust_radius(torch.tensor([0.0, 0.5])).item()
     0.25
     """
-    return as_radii(radii).double().mean()
+    return exact(as_radii(radii)).mean()
 
 
 def adversarial_accuracy(preds: Tensor, target: Tensor) -> Tensor:
@@ -65,7 +66,7 @@ def adversarial_accuracy(preds: Tensor, target: Tensor) -> Tensor:
     >>> adversarial_accuracy(torch.tensor([[0, 0], [1, 0]]), torch.tensor([0, 1])).item()
     0.5
     """
-    return (~errors(preds, target).any(1)).double().mean()
+    return exact(~errors(preds, target).any(1)).mean()
 
 
 def averaged_risk(preds: Tensor, target: Tensor) -> Tensor:
@@ -78,7 +79,7 @@ def averaged_risk(preds: Tensor, target: Tensor) -> Tensor:
     >>> averaged_risk(torch.tensor([[0, 0], [1, 0]]), torch.tensor([0, 1])).item()
     0.25
     """
-    return errors(preds, target).double().mean()
+    return exact(errors(preds, target)).mean()
 
 
 def averaged_max_risk(preds: Tensor, target: Tensor) -> Tensor:
@@ -91,7 +92,12 @@ def averaged_max_risk(preds: Tensor, target: Tensor) -> Tensor:
     >>> averaged_max_risk(torch.tensor([[0, 0], [1, 0]]), torch.tensor([0, 1])).item()
     0.5
     """
-    return errors(preds, target).any(1).double().mean()
+    return exact(errors(preds, target).any(1)).mean()
+
+
+def exact(values: Tensor) -> Tensor:
+    """The values in float64, and so on the CPU if their device has none."""
+    return values.to(float64_device(values.device)).double()
 
 
 def as_radii(radii: Tensor) -> Tensor:
@@ -102,7 +108,7 @@ def as_radii(radii: Tensor) -> Tensor:
         raise ValueError(f"radii must have shape (N,), not {tuple(radii.shape)}.")
     if not (radii >= 0).all():
         raise ValueError("radii cannot be negative or NaN. A misclassified example has radius 0.")
-    return radii if radii.is_floating_point() else radii.double()
+    return radii if radii.is_floating_point() else exact(radii)
 
 
 def as_thresholds(thresholds: Sequence[float] | Tensor) -> list[float]:
@@ -124,7 +130,7 @@ def count_above(radii: Tensor, thresholds: list[float]) -> Tensor:
 
 def errors(preds: Tensor, target: Tensor) -> Tensor:
     """(N, n), bool: which predictions are wrong."""
-    check_labels(target)
+    target = class_indices(target).to(preds.device)
     if preds.is_floating_point():
         raise ValueError(
             f"preds must be class indices, not {preds.dtype} scores. Pass logits.argmax(-1)."

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_robust.metrics.base import MeanMetric, ShareMetric
-from lightning_robust.metrics.functional import errors
+from lightning_robust.metrics.functional import errors, exact
 
 
 class AdversarialAccuracy(ShareMetric):
@@ -51,7 +51,7 @@ class AveragedRisk(MeanMetric):
 
     def update(self, preds: Tensor, target: Tensor) -> None:
         """Add a batch of predicted classes and labels."""
-        self._add(errors(preds, target).double().mean(1).sum(), len(target))
+        self._add(exact(errors(preds, target)).mean(1).sum(), len(target))
 
 
 class AveragedMaxRisk(ShareMetric):

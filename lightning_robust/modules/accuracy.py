@@ -4,7 +4,7 @@ import numpy as np
 import pytorch_lightning as pl
 import torch
 
-from lightning_robust.modules.lightning_state import evaluation_loaders
+from lightning_robust.modules.lightning_state import evaluation_loaders, loader_suffix
 from lightning_robust.modules.shards import real_examples
 
 
@@ -24,6 +24,6 @@ class CleanAccuracy:
         for loader, counts in self._counts.items():
             local = torch.tensor(counts, device=module.device, dtype=torch.int64)
             right, real, _ = module.trainer.strategy.reduce(local, reduce_op="sum").tolist()
-            suffix = f"/dataloader_idx_{loader}" if len(self._counts) > 1 else ""
+            suffix = loader_suffix(loader if len(self._counts) > 1 else None)
             key = f"{stage}/accuracy{suffix}"
             module.log(key, right / real, sync_dist=True, add_dataloader_idx=False)

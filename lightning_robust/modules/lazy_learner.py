@@ -11,6 +11,7 @@ from lightning_robust.callbacks.batches import entry
 from lightning_robust.modules.accuracy import CleanAccuracy
 from lightning_robust.modules.checkpoints import CheckpointedModule
 from lightning_robust.modules.shards import gather_examples
+from lightning_robust.modules.strategies import check_strategy
 from lightning_robust.neighbors.arrays import as_labels, as_points
 
 
@@ -30,6 +31,9 @@ class LazyLearner(CheckpointedModule):
 
     def predict(self, x: Any) -> Tensor:
         raise NotImplementedError
+
+    def setup(self, stage: str) -> None:
+        check_strategy(self.trainer, self)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.SGD([self._placeholder], lr=0.0)

@@ -4,7 +4,9 @@ import math
 from typing import Any
 
 import numpy as np
+import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.utils.data import DistributedSampler
 
 
@@ -16,16 +18,25 @@ def real_examples(loader: Any) -> float:
     return len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))
 
 
+def real_places(loader: Any) -> Tensor | None:
+    """Where those examples stand in the data set, or None if DDP does not deal them out."""
+    sampler = _distributed_sampler(loader)
+    if sampler is None:
+        return None
+    places = list(DistributedSampler.__iter__(sampler))[: int(real_examples(loader))]
+    return torch.tensor(places, dtype=torch.int64)
+
+
 def gather_examples(x: np.ndarray, y: np.ndarray, loader: Any) -> tuple[np.ndarray, np.ndarray]:
     """Every rank's examples, once each, in the data set's order."""
     if not dist.is_initialized():
         return x, y
-    sampler, real = _distributed_sampler(loader), int(min(len(x), real_examples(loader)))
+    dealt, real = real_places(loader), int(min(len(x), real_examples(loader)))
     # Lightning shuffles even an ordered loader, and the order decides ties between neighbours.
-    places = range(real) if sampler is None else list(DistributedSampler.__iter__(sampler))[:real]
+    places = range(real) if dealt is None else dealt[:real].numpy()
     shards: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(shards, np.column_stack([x[:real], y[:real], places]))
-    if sampler is not None:
+    if dealt is not None:
         rows = np.concatenate(shards)
         rows = rows[rows[:, -1].argsort()]
     else:  # either the user split the data, or every rank read all of it

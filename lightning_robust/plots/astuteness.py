@@ -11,7 +11,7 @@ from matplotlib.lines import Line2D
 
 from lightning_robust.plots.text import literal
 from lightning_robust.results.radii import Radii
-from lightning_robust.threat import NORM_NAMES
+from lightning_robust.threat import Threat
 
 
 def plot_astuteness(
@@ -23,20 +23,26 @@ def plot_astuteness(
     is the share that no witness refutes.
 
     Args:
-        brackets: For each model's name, its `robust_radii`. All share one norm and box.
+        brackets: For each model's name, its `robust_radii`. All share one norm or set of budgets,
+            and one box.
         radii: The radii at which to count.
         ceiling: For each radius, `prune(x, y, threat).ceiling` on the same test points.
         title: The figure's title.
     """
-    threats = {(bracket.norm, bracket.bounds) for bracket in brackets.values()}
+    if not isinstance(brackets, Mapping):
+        raise TypeError("give each model's radii a name, as in {'CNN': robust_radii(...)}.")
+    threats = {_searched_under(bracket).with_radius(0) for bracket in brackets.values()}
     if len(threats) != 1:
-        raise ValueError(f"expected brackets under one norm and box, but got {threats or 'none'}.")
-    [(norm, bounds)] = threats
+        found = " and ".join(sorted(threat.family for threat in threats)) or "none"
+        raise ValueError(f"expected brackets under one norm and box, but got {found}.")
+    [threat] = threats
     radii = np.asarray(radii, float).ravel()
     order = radii.argsort()
     radii = radii[order]
-    box = "" if bounds is None else " within [{:g}, {:g}]".format(*bounds)
-    figure, axes = _share_axes(title, f"{NORM_NAMES[norm]} radius{box}", "Astuteness")
+    _, within, box = threat.family.rpartition(" within ") if threat.bounds else ("", "", "")
+    chance = max(bracket.alpha for bracket in brackets.values())
+    note = f" (α = {chance:g} for each example)" if chance else ""
+    figure, axes = _share_axes(title, threat.unit + within + box, "Astuteness" + note)
     legend: list[tuple[Artist, str]] = []
     any_open = False
     for name, bracket in brackets.items():
@@ -84,6 +90,12 @@ def plot_learning_curves(sizes: Any, curves: Mapping[str, Any], *, title: str = 
         axes.fill_between(sizes, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
         legend.append((line, name))
     return _finish(figure, legend)
+
+
+def _searched_under(bracket: Radii) -> Threat:
+    if not isinstance(bracket, Radii):
+        raise TypeError(f"a bracket comes from robust_radii, and is no {type(bracket).__name__}.")
+    return bracket.threat or Threat(bracket.norm, 0, bracket.bounds)
 
 
 def _share_axes(title: str, xlabel: str, ylabel: str) -> tuple[Figure, Axes]:

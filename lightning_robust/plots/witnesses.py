@@ -6,6 +6,7 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from lightning_robust.plots.text import literal
 from lightning_robust.threat import Threat
 
 
@@ -41,4 +42,4 @@ def plot_witnesses(witnesses: Sequence[tuple[Tensor, Tensor, int, int]], threat:
     for column, (_, _, label, prediction) in zip(grid.T, witnesses, strict=True):
         column[0].set_title(f"label {label}", fontsize="medium")
         column[1].set_title(f"predicted {prediction}", fontsize="medium")
-    return figure
+    return literal(figure)

@@ -57,8 +57,8 @@ def logger(request):
     return logger
 
 
-def measure(logger, attack):
-    tester = trainer(logger, callbacks=[AttackCallback(attack)])
+def measure(logger, attack, **options):
+    tester = trainer(logger, callbacks=[AttackCallback(attack, **options)])
     return tester.test(Threshold(), DataLoader(GRID, 100), verbose=False)[0]
 
 
@@ -69,7 +69,8 @@ def test_figures_and_certificates_stand_under_their_own_threats(logger):
         "threat2/certificate": certify_network(Threshold().net, GRID, WIDE, logger=logger),
         "certificate2": certify_network(Threshold().net, GRID, NARROW, 0.01, logger=logger),
     }
-    assert measure(logger, WIDE)[UPPER] == pytest.approx(0.6)  # The Trainer's keys stay plain.
+    # The Trainer's keys stay plain.
+    assert measure(logger, WIDE, curve=True)[UPPER] == pytest.approx(0.6)
 
     [run] = load_results("e").to_dict("records")
     assert (run["threat"], run["norm"], run["threat/radius"]) == ("L∞ radius 0.1", "linf", 0.1)
@@ -80,7 +81,7 @@ def test_figures_and_certificates_stand_under_their_own_threats(logger):
     for name, certificate in certificates.items():
         stored = json.loads((folder / name / "worst_case.json").read_bytes())
         assert run[f"{name}/worst_case/bound"] == stored["bound"] == certificate.bound
-    assert (folder / "threat2/test/witnesses.png").exists()
+    assert (folder / "threat2/test/astuteness_curve.png").exists()
 
 
 def test_named_attacks_keep_their_names_and_threats(logger):

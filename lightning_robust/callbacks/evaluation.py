@@ -1,0 +1,157 @@
+"""One pass of an `AttackCallback` over the validation or test loaders."""
+
+import math
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_robust.adapters.base import RobustModel, Search
+from lightning_robust.callbacks.attacking import Trial
+from lightning_robust.callbacks.reports import pictures_of
+from lightning_robust.callbacks.tally import MAX_WITNESS_BYTES, SHOWN_WITNESSES, Tally
+from lightning_robust.certification.pacing import TimeBudget, paced
+from lightning_robust.certification.ranks import Ranks
+from lightning_robust.data.fingerprint import fingerprint
+from lightning_robust.modules.lightning_state import evaluation_loaders
+from lightning_robust.modules.shards import real_places
+from lightning_robust.results.verdicts import Verdicts
+from lightning_robust.tracking.artifacts import is_mlflow
+from lightning_robust.tracking.status import best_effort
+from lightning_robust.verification.verifiers import Verifier
+
+# A loader without a length is always taken to have so many batches left.
+_UNKNOWN_BATCHES = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """What an evaluation is to find, and in how many seconds."""
+
+    trials: list[Trial]
+    verifier: Verifier | None
+    time_budget: float | None
+    max_examples: int | None
+    curve: bool
+    progress: bool
+
+    def search(self, trial: Trial, model: RobustModel) -> Search:
+        """Only a model that takes a verifier has to be asked for proofs."""
+        search = Search(attacks=trial.attacks_on(model), progress=self.progress)
+        if not model.takes_verifier:
+            return search
+        return replace(search, method=self.verifier or "intervals", prove=bool(self.verifier))
+
+
+class Examples(NamedTuple):
+    """A batch. `model_for(trial, rows)` is the module as a model of these rows."""
+
+    x: Tensor
+    y: Any
+    model_for: Callable[[Trial, Tensor], RobustModel]
+
+
+def rehearse(plan: Plan, examples: Examples) -> None:
+    """Count nothing, but refuse a bad batch or an unsupported network before the training."""
+    x, y, model_for = examples
+    for trial in plan.trials:
+        if (model := model_for(trial, torch.arange(len(x)))).takes_verifier:
+            model.verdicts(x, y, trial.threat, replace(plan.search(trial, model), time_budget=0))
+
+
+class Evaluation:
+    """Decides which of a rank's examples count and how long they get, and tallies the verdicts."""
+
+    def __init__(self, trainer: Any, plan: Plan) -> None:
+        self._plan, self._ranks = plan, Ranks(trainer.world_size > 1)
+        self._draws_pictures = any(map(is_mlflow, trainer.loggers))
+        loaders, rank, ranks = evaluation_loaders(trainer), self._ranks.rank, self._ranks.count
+        self._places = [real_places(loader) if ranks > 1 else None for loader in loaders]
+        self._quota = math.inf
+        if plan.max_examples is not None:  # DDP deals the examples out in turn.
+            self._quota = len(range(rank, plan.max_examples, ranks))
+        self._lengths = trainer.num_test_batches if trainer.testing else trainer.num_val_batches
+        self._budget, self._seen, self._late = TimeBudget(plan.time_budget), Counter[int](), 0
+        room = MAX_WITNESS_BYTES / (ranks * len(plan.trials) * len(loaders))
+        self._tallies: dict[tuple[int, int], Tally] = defaultdict(partial(Tally, room))
+        # What this rank was served by each loader that no DistributedSampler deals out.
+        self._contents: dict[int, list[str]] = defaultdict(list)
+
+    def add(self, position: tuple[int, int], examples: Examples) -> None:
+        """Measure the batch at (dataloader, index)."""
+        (loader, _), size, trials = position, len(examples.x), self._plan.trials
+        if self._ranks.count > 1 and self._places[loader] is None:
+            self._contents[loader].append(fingerprint(examples.x, examples.y))
+        if len(places := self._take(loader, size)) == 0:
+            return
+        self._late += len(places) * self._budget.is_spent
+        turns = len(trials) * (1 + self._batches_after(*position, size))
+        for index, trial in enumerate(trials):
+            self._measure(
+                examples, places, trial, 1 / (turns - index), self._tallies[loader, index]
+            )
+
+    def finish(self) -> dict[tuple[int, int], Tally]:
+        """All ranks' tallies, by dataloader and trial. A rank that saw nothing must call it too."""
+        shards = self._ranks.gather((dict(self._tallies), dict(self._contents), self._late))
+        total: dict[tuple[int, int], Tally] = defaultdict(Tally)
+        for rank, (tallies, contents, _) in enumerate(shards):
+            for (loader, trial), tally in tallies.items():
+                is_repeat = loader in contents and contents[loader] == shards[0][1].get(loader)
+                if rank == 0 or not is_repeat:
+                    total[loader, trial].merge(tally)
+        if late := sum(late for _, _, late in shards):
+            warnings.warn(
+                f"time_budget={self._plan.time_budget:g} ran out before {late} examples were "
+                "attacked, so the bracket is wider than it could be. Allow more time, or measure "
+                "fewer with max_examples=.",
+                stacklevel=2,
+            )
+        return dict(sorted(total.items()))
+
+    def _measure(
+        self, examples: Examples, places: Tensor, trial: Trial, share: float, tally: Tally
+    ) -> None:
+        x, y = examples.x[: len(places)], examples.y[: len(places)]
+        model_on = partial(examples.model_for, trial)
+        model = model_on(torch.arange(len(x)))
+        search = replace(self._plan.search(trial, model), positions=places)
+
+        def ask(rows: Tensor, search: Search) -> Verdicts:
+            if len(rows) == len(x):
+                return model.verdicts(x, y, trial.threat, search)
+            search = replace(search, positions=places[rows])
+            return model_on(rows).verdicts(x[rows], y[rows], trial.threat, search)
+
+        curve = self._plan.curve or (model.gives_radii and self._draws_pictures)
+        own, radii = self._budget.part(share), None
+        verdicts = paced(ask, len(x), search, self._budget, share / 2 if curve else share)
+        if curve:
+            radii = model.radii(x, y, trial.threat, replace(search, time_budget=own.left))
+        tally.add(places, verdicts, radii)
+        if self._draws_pictures and len(tally.pictures) < SHOWN_WITNESSES:
+            with best_effort("the attack's pictures"):
+                tally.show(pictures_of(x, verdicts, trial, model_on))
+
+    def _take(self, loader: int, size: int) -> Tensor:
+        """The places in the data set of the next batch's examples, as far as they count."""
+        start = self._seen[loader]
+        stop = int(max(start, min(start + size, self._quota)))
+        self._seen[loader] += size
+        if (places := self._places[loader]) is not None:
+            return places[start:stop]
+        return torch.arange(start, stop) * self._ranks.count + self._ranks.rank
+
+    def _batches_after(self, loader: int, index: int, size: int) -> int:
+        """About how many batches are still to be measured, if they have this size."""
+        total = 0
+        for later, length in enumerate(self._lengths[loader:], loader):
+            served = length - (index + 1 if later == loader else 0)
+            left = max(0, min(served, (self._quota - self._seen[later]) / size))
+            total += _UNKNOWN_BATCHES if left == math.inf else math.ceil(left)
+        return total

@@ -1,0 +1,54 @@
+"""The processes of a DDP job, where they share one call."""
+
+import hashlib
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, distributed, nn
+from torch.utils._pytree import tree_leaves
+
+T = TypeVar("T")
+
+
+class Ranks:
+    """The processes of the DDP job, or this one alone. All of them must make each call."""
+
+    def __init__(self, across_ranks: bool = True) -> None:
+        shared = across_ranks and distributed.is_available() and distributed.is_initialized()
+        self.rank = distributed.get_rank() if shared else 0
+        self.count = distributed.get_world_size() if shared else 1
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value."""
+        values = [value] * self.count
+        if self.count > 1:
+            with torch.inference_mode(False):
+                distributed.all_gather_object(values, value)
+        return values
+
+    def run(self, work: Callable[[], T]) -> list[T]:
+        """Every rank's result. If one fails they all do, so that none is left waiting."""
+        try:
+            result = work()
+        except Exception as error:
+            self.gather((None, f"rank {self.rank} failed: {error}"))
+            raise
+        results = self.gather((result, None))
+        if failure := next((failure for _, failure in results if failure), None):
+            raise RuntimeError(failure)
+        return [result for result, _ in results]
+
+    def hold_same_model(self, model: Any) -> bool:
+        """Whether that is certain. Estimators that each rank fitted for itself may differ."""
+        if self.count == 1 or not isinstance(model, nn.Module):
+            return self.count == 1
+        digest = hashlib.sha256()
+        for value in tree_leaves(model.state_dict()):
+            if isinstance(value, Tensor):
+                value = value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
+            digest.update(
+                value.tobytes() if isinstance(value, np.ndarray) else repr(value).encode()
+            )
+        return len(set(self.gather(digest.hexdigest()))) == 1

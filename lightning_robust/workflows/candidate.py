@@ -1,0 +1,101 @@
+"""The model that `certify_network` is given, and how it is called on a chunk of examples."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from pytorch_lightning.utilities import move_data_to_device
+from torch import Tensor, nn
+
+from lightning_robust.adapters.base import RobustModel, Search
+from lightning_robust.adapters.choose import adapt
+from lightning_robust.attacks.network import BatchNet
+from lightning_robust.callbacks.batches import Forward, Key, on_batch
+from lightning_robust.certification.validation import check_network
+from lightning_robust.data.independence import Survey
+from lightning_robust.data.seen import History, Lesson, check_unseen, checksum, history_of, remember
+from lightning_robust.data.streams import Chunk, Stream
+from lightning_robust.modules.stage import StageModule
+from lightning_robust.networks.labels import class_indices
+from lightning_robust.networks.outputs import Logits
+from lightning_robust.threat import Threat
+from lightning_robust.threat.region import Normalization, Region
+
+
+@dataclass(kw_only=True)
+class Candidate:
+    """Any model, with the arguments of `certify_network` that say how to call a network."""
+
+    net: Any
+    input_key: Key
+    forward: Forward | None
+    normalized: Normalization | None
+    outputs: str | None
+
+    def __post_init__(self) -> None:
+        parts = self.net.modules() if isinstance(self.net, nn.Module) else ()
+        if any(isinstance(part, StageModule) for part in parts):
+            raise TypeError(
+                "a prior or posterior was picked on S, so certify() bounds it, and gives the "
+                "prior's bound as .baseline. Here, pass posterior.prior_network(), or "
+                "posterior.export() with examples from outside its split."
+            )
+        self.model = adapt(self.net, **self._access(self.forward))
+
+    def on(self, chunk: Chunk) -> RobustModel:
+        """The model for these examples, whose other entries `forward` may read."""
+        if self.forward is None:
+            return self.model
+        called = _Called(self.net, self.forward, chunk, self.input_key)
+        return adapt(self.net, **self._access(called.on_batch()))
+
+    def checked(self, stream: Stream, threat: Threat) -> Stream:
+        """For a network, the stream with class indices, which refuses inputs outside the threat.
+
+        A network that cannot be proved is refused now, and not after the long read.
+        """
+        if not (self.model.takes_attacks and self.model.takes_verifier):
+            return stream
+
+        def prepare(chunk: Chunk) -> Chunk:
+            x, y = chunk.values, class_indices(chunk.y, len(chunk))
+            if not x.is_floating_point():
+                raise ValueError(f"a network's inputs are {x.dtype}. Convert them with .float().")
+            Region(x, threat, self.normalized)
+            return replace(chunk, y=y)
+
+        first = prepare(next(stream.chunks()))
+        if self.model.subject == "network":
+            called = self.forward and _Called(self.net, self.forward, first, self.input_key)
+            check_network(Logits(called or self.net, self.outputs), first.values, first.y)
+        few = first.rows(torch.arange(min(2, len(first))))
+        self.on(few).proofs(few.x, few.y, threat, Search(method="intervals"))
+        return Stream(stream.count, lambda: map(prepare, stream.chunks()))
+
+    def check_unseen(self, sample: Survey, allow_duplicates: bool) -> int:
+        """Refuse rows that it is known to have learnt from. Returns its selection's factor on T."""
+        history = history_of(self.net)
+        if (rows := self.model.training_rows()) is not None:
+            learnt = Survey("the training set").add(rows)
+            lesson = Lesson(Lesson.encode(learnt.ids), learnt.discrete, checksum(learnt.ids), None)
+            history |= History((lesson,))
+        remember(holder := nn.Module(), history)
+        return check_unseen(holder, sample.ids, allow_duplicates=allow_duplicates)
+
+    def _access(self, forward: Any) -> dict[str, Any]:
+        return {"forward": forward, "normalized": self.normalized, "outputs": self.outputs}
+
+
+class _Called(nn.Module):
+    """A user's `forward` on a chunk. As a module it can be copied, to be tried without harm."""
+
+    def __init__(self, net: nn.Module, forward: Forward, chunk: Chunk, input_key: Key) -> None:
+        super().__init__()
+        self.net, self._forward, self._size, self._key = net, forward, len(chunk), input_key
+        self._batch = move_data_to_device(chunk.batch, next(net.parameters(), chunk.values).device)
+
+    def on_batch(self) -> BatchNet:
+        return on_batch(self._forward, self.net, self._batch, self._size, withhold=self._key)
+
+    def forward(self, x: Tensor) -> Any:
+        return self.on_batch()(x, torch.arange(len(x)))
