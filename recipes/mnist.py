@@ -25,7 +25,7 @@ def main(
     data_dir: Path | None = None,
     fashion: bool = False,
     radius: float = 0.1,
-    risks: tuple[Literal["averaged", "averaged_max", "worst_case"], ...] = ("averaged",),
+    risks: tuple[Literal["averaged", "averaged_max", "worst_case"], ...] = ("worst_case",),
     network: Literal["small", "thresholded", "madry"] = "small",
     epochs: int = 30,
     overshoot: float = 1.4,
@@ -40,6 +40,9 @@ def main(
     test_examples: int = 2500,
     tried: int = 1,
     seed: int = 0,
+    vote: Literal["drawn", "exact"] = "drawn",
+    method: Literal["intervals", "linear", "branch"] = "intervals",
+    kl_budget: float | None = None,
 ) -> list[Certificate]:
     """Train the prior with intervals, then the posterior, and bound the vote's risk.
 
@@ -62,16 +65,20 @@ def main(
         batch_size: For both stages.
         variance: The values of λ to search, which T counts.
         bound_size: m. The rest of the training set is the prior's.
-        draws: The Monte Carlo draws of each certificate.
+        draws: The Monte Carlo draws of each certificate for the exact vote.
         test_examples: The most examples that the vote is tested on.
         tried: How many settings you compare on S, which T counts.
         seed: It decides everything random.
+        vote: "drawn" is the vote of 25 networks that you deploy, and "exact" is the paper's.
+        method: The verifier of the drawn vote's worst case.
+        kl_budget: How far the posterior may move. The drawn vote's default is 0.02.
     """
     torch.manual_seed(seed)
     classes, threat = parse_classes(digits), Threat("linf", radius, bounds=(0, 1))
     sets = load_mnist(data_dir, classes=classes, fashion=fashion)
     logger = mlflow_logger("fashion" if fashion else "mnist", run_name=f"{digits}, L∞ {radius:g}")
     augment = partial(jitter, strength=augmentation) if augmentation else None
+    shared = {"vote": vote, "method": method, "draws": draws, "seed": seed, "logger": logger}
     result = fit_and_certify(
         NETWORKS[network](len(classes)),
         *sets,
@@ -82,17 +89,15 @@ def main(
         defense=IntervalTraining(threat, overshoot, ramp, clean_weight),
         prior_epochs=epochs,
         posterior_epochs=1,
-        draws=draws,
         test_examples=test_examples,
-        seed=seed,
-        logger=logger,
+        kl_budget=kl_budget,
         data_kwargs={"batch_size": batch_size, "augment": augment},
         prior_kwargs={"pick_last": 1, "learning_rate": learning_rate, "tried": tried},
         trainer_kwargs={"limit_val_batches": 0},
+        **shared,
     )
-    options = {"draws": draws, "seed": seed, "logger": logger}
-    others = [certify(result.posterior, result.data, risk=risk, **options) for risk in risks[1:]]
-    print(*others, result, sep="\n\n")
+    others = [certify(result.posterior, result.data, risk=risk, **shared) for risk in risks[1:]]
+    print(result, *others, sep="\n\n")
     return [result.certificate, *others]
 
 

@@ -12,8 +12,9 @@ def adapt(model: Any, **access: Any) -> RobustModel:
     given = {name: value for name, value in access.items() if value is not None}
     if isinstance(model, nn.Module) and not isinstance(model, KnowsItsKind):
         from lightning_robust.adapters.network import NetworkModel
+        from lightning_robust.adapters.vote import VoteModel, votes_in
 
-        return NetworkModel(model, **given)
+        return (VoteModel if len(votes_in(model)) == 1 else NetworkModel)(model, **given)
     if given:
         raise ValueError(
             f"{type(model).__name__} is measured in the space that it was fitted in, so "

@@ -127,11 +127,6 @@ class NetworkModel(RobustModel):
         return given[0]
 
     def _prover(self, search: Search) -> Prover:
-        if getattr(self._module, "returns_shares", False):
-            raise ValueError(
-                "these proofs are for single networks. For a vote, call "
-                "certify(posterior, data, threat=threat, risk='worst_case')."
-            )
         if isinstance(self._net, BatchNet):
             return Prover(self._net.forward, search.method, takes_rows=True)
         return Prover(self._net, search.method)

@@ -7,12 +7,13 @@ hypothesis, `empirical` is the share of S on which it is not known to be right.
 
 import math
 
-from scipy.special import ndtr, ndtri
+from scipy.special import log_ndtr, ndtr, ndtri
 
 from lightning_robust.bounds.binomial import clopper_pearson_upper
 from lightning_robust.bounds.kl import kl_deviation, kl_inverse
 
 VOTE_FACTOR = 2
+_LEAST_LEVEL = 1e-100
 
 
 def seeger_bound(empirical: float, kl: float, m: int, delta: float, priors: int = 1) -> float:
@@ -45,8 +46,10 @@ def budget_bound(empirical: float, budget: float, m: int, delta: float, priors: 
 
     The Clopper-Pearson bound at Φ(Φ⁻¹(δ/T) - √(2 budget)). At 0 it is the hold-out bound.
     """
-    shift = math.sqrt(2 * budget)
-    level = float(ndtr(ndtri(delta / priors) - shift)) if shift else delta / priors
+    z = ndtri(delta / priors) - math.sqrt(2 * budget)
+    level = float(ndtr(z)) if budget else delta / priors
+    if level < _LEAST_LEVEL:  # It is about to underflow. Chernoff's bound is a little larger.
+        return kl_inverse(empirical, -float(log_ndtr(z)) / m)
     # At a level above one half, the interval can end below the observed rate.
     return max(empirical, clopper_pearson_upper(round(empirical * m), m, level))
 
@@ -93,3 +96,10 @@ def check_delta(delta: float) -> None:
     """Refuse a failure probability that is not one."""
     if not 0 < delta < 1:
         raise ValueError(f"delta must lie strictly between 0 and 1, but is {delta}.")
+
+
+def check_budget(budget: float | None) -> float | None:
+    """A `kl_budget`, as a plain value."""
+    if budget is not None and not 0 <= budget < math.inf:
+        raise ValueError(f"kl_budget must be finite and not negative, but is {budget}.")
+    return None if budget is None else float(budget)

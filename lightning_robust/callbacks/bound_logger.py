@@ -5,8 +5,10 @@ from typing import Any
 import pytorch_lightning as pl
 import torch
 
-from lightning_robust.bounds.theorems import seeger_bound, vote_bound
+from lightning_robust.bounds.theorems import budget_bound, seeger_bound, vote_bound
 from lightning_robust.modules.posterior import PosteriorModule
+from lightning_robust.modules.stage import log_epoch
+from lightning_robust.tracking.threats import file_under
 
 
 class BoundLogger(pl.Callback):
@@ -14,7 +16,7 @@ class BoundLogger(pl.Callback):
 
     The empirical risk is the mean over the epoch's training steps, which use one perturbation an
     example. Those draws also shaped the posterior, so the bound is an estimate: only `certify`
-    gives a guarantee.
+    gives a guarantee. With a `kl_budget` it estimates the drawn vote's, else the exact vote's.
     """
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
@@ -37,7 +39,14 @@ class BoundLogger(pl.Callback):
         if count == 0:  # Resumed after an epoch's last step.
             return
         empirical, kl = min(1.0, total / count), pl_module.gaussian.kl(pl_module.prior).item()
-        m, priors = len(pl_module._data().bound_set), pl_module._ledger.priors
-        bound = vote_bound(seeger_bound(empirical, kl, m, pl_module.hparams["delta"], priors))
-        for name, value in {"kl": kl, "empirical": empirical, "bound_estimate": bound}.items():
-            pl_module._log_epoch(name, value, 1)
+        m = len(trainer.datamodule.bound_set)  # type: ignore[attr-defined]
+        counts = m, pl_module.hparams["delta"], pl_module.ledger.candidates
+        if (budget := pl_module.hparams["kl_budget"]) is None:
+            bound = vote_bound(seeger_bound(empirical, kl, *counts))
+        else:
+            bound = budget_bound(empirical, budget, *counts)
+        figures = {"posterior/empirical": empirical, "posterior/bound_estimate": bound}
+        for logger in trainer.loggers if pl_module.threat else ():
+            file_under(logger, pl_module.threat, figures)
+        for key, value in (figures | {"posterior/kl": kl}).items():
+            log_epoch(pl_module, key, value, 1)

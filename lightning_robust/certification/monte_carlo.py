@@ -53,9 +53,14 @@ def plan_blocks(m: int, draws: int, least_passes: int = 1) -> Blocks:
     return Blocks(m, size, passes)
 
 
+def within_logits(weights: Weights) -> Weights:
+    """The weights under the names that they have in `GaussianNetwork.logits`."""
+    return {f"net.{name}": weight for name, weight in weights.items()}
+
+
 @dataclass(frozen=True)
 class BlockSampler:
-    """Estimates each example's loss under the posterior."""
+    """Estimates each example's loss under the posterior. `margins` runs the prior's network."""
 
     posterior: GaussianNetwork
     margins: Margins
@@ -86,7 +91,9 @@ class BlockSampler:
                 x = points[rows, torch.randint(n, rows.shape, generator=generator)]
             else:
                 x = points[rows].flatten(1, 2)
-            margins = self.margins.stacked(weights, x, y[rows].repeat_interleave(used, 1))
+            margins = self.margins.stacked(
+                within_logits(weights), x, y[rows].repeat_interleave(used, 1)
+            )
             losses = voter_loss(margins, self.voters).cpu().double().view(-1, used)
             worst, which = losses.max(1)
             total += worst.sum()
@@ -106,14 +113,12 @@ class BlockSampler:
         """
         # Consecutive seeds, since torch keeps only 32 bits of one and hashes would collide.
         seed = derive_seed("monte carlo", self.seed) + offset
-        # Running a stack swaps the posterior's own weights out for a moment, so draw from a copy.
-        source = self.posterior.clone(trainable=False)
 
         @torch.no_grad()
         def stack(start: int) -> tuple[Tensor, Weights, torch.Generator]:
             terms = torch.arange(start, min(start + width, draws))
             generator = torch.Generator().manual_seed(seed + start)
-            return terms, source.draw(generator, len(terms)), generator
+            return terms, self.posterior.draw(generator, len(terms)), generator
 
         threads = min(_MAX_THREADS, torch.get_num_threads())
         ahead: deque[Future] = deque()

@@ -39,6 +39,18 @@ def check_attack(attack: Attack) -> None:
         )
 
 
+def resolve_attack(
+    attack: Attack | None, threat: Threat | None
+) -> tuple[Attack | None, Threat | None]:
+    """Fill in each from the other."""
+    if attack is None:
+        return paper_attack(threat) if threat else None, threat
+    check_attack(attack)
+    if threat not in (None, attack.threat):
+        raise ValueError(f"the attack is for {attack.threat}, but threat= is {threat}.")
+    return attack, attack.threat
+
+
 class Perturbations:
     """n perturbations for each example, from an attack on one network drawn from the prior."""
 
@@ -55,9 +67,9 @@ class Perturbations:
         seed = derive_seed("perturbations", split, self.seed, self.attack.seed)
         size = len(x) if type(self.attack) in _PER_EXAMPLE else 1
         batches = zip(x.split(size), y.split(size), ids.split(size), strict=True)
-        search = partial(self.attack._before_noise, self._network, seed=seed)
+        search = partial(self.attack.before_noise, self._network, seed=seed)
         found = [search(inputs, labels, ids=names) for inputs, labels, names in batches]
-        return self.attack._with_noise(x, torch.cat(found), self.n, seed=seed, ids=ids)
+        return self.attack.with_noise(x, torch.cat(found), self.n, seed=seed, ids=ids)
 
 
 def chunk_size(x: Tensor, n: int = 1) -> int:

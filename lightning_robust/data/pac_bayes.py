@@ -1,7 +1,7 @@
 """The split into S′, which trains the prior, and S, on which the bound is computed."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from typing import Any
 
 import pytorch_lightning as pl
 import torch
@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, Subset, TensorDataset
 
 from lightning_robust.checks import check_count
-from lightning_robust.data import independence, tensors
-from lightning_robust.data.fingerprint import fingerprint
-from lightning_robust.seeds import seeded, stream
+from lightning_robust.data import tensors
+from lightning_robust.data.seen import history_of, remember
+from lightning_robust.data.split import BoundSize, Split
+from lightning_robust.seeds import seeded
 
 
 class PacBayesDataModule(pl.LightningDataModule):
@@ -21,7 +22,8 @@ class PacBayesDataModule(pl.LightningDataModule):
     on S. The training set is copied into memory, up to 8 GiB. Only testing reads the test set.
 
     Args:
-        train_set: A Dataset of (x, y), with no random transform. Labels are 0…C−1.
+        train_set: A Dataset of (x, y), with no random transform. Labels are 0…C−1, as
+            indices or one-hot.
         test_set: The same, for testing.
         bound_size: m, the size of S. The default is 5,000, or half of a smaller training set.
             "all" leaves no S′, for a data-free prior.
@@ -30,6 +32,8 @@ class PacBayesDataModule(pl.LightningDataModule):
         augment: Maps one input to a changed one, using torch's random numbers. For S′ alone.
         num_workers: The loaders' worker processes. Results do not depend on it.
         allow_duplicates: Accept equal rows in continuous data as independent draws.
+        groups: One id for each training row, where rows are related. A group lies on one side of
+            the split, and S keeps one random row of each, so `bound_size` counts groups.
 
     Attributes:
         prior_set: S′. Pretrain on this part only.
@@ -40,31 +44,21 @@ class PacBayesDataModule(pl.LightningDataModule):
         self,
         train_set: Dataset,
         test_set: Dataset | None = None,
-        bound_size: int | Literal["all"] | None = None,
+        bound_size: BoundSize = None,
         batch_size: int = 64,
         seed: int = 0,
         augment: Callable[[Tensor], Tensor] | None = None,
         num_workers: int = 0,
         allow_duplicates: bool = False,
+        groups: Any = None,
     ) -> None:
         super().__init__()
-        total = tensors.length(train_set, "train_set")
-        if bound_size is None:
-            bound_size = min(5000, max(1, total // 2))
-        if bound_size != "all" and check_count("bound_size", bound_size) >= total:
-            raise ValueError(
-                f"bound_size is {bound_size}, but train_set has {total} examples, so S′ would be "
-                "empty. Lower it or, for a data-free prior, pass bound_size='all'."
-            )
         self.test_set, self.seed = test_set, int(seed)
         self.batch_size = check_count("batch_size", batch_size)
         self._augment, self._num_workers = augment, num_workers
-
-        x, y = independence.read_sample(train_set, "train_set", allow_duplicates=allow_duplicates)
-        order = torch.randperm(total, generator=stream("split", self.seed))
-        m = total if bound_size == "all" else bound_size
-        self._x, self._y, self._rows = x, y, {"bound": order[:m], "prior": order[m:]}
-        self._sets = {k: Subset(TensorDataset(x, y), v.tolist()) for k, v in self._rows.items()}
+        self.split = Split.of(train_set, bound_size, self.seed, groups, allow_duplicates)
+        whole = TensorDataset(self.split.x, self.split.y)
+        self._sets = {part: Subset(whole, rows.tolist()) for part, rows in self.split.rows.items()}
 
     @property
     def prior_set(self) -> Subset:
@@ -75,11 +69,19 @@ class PacBayesDataModule(pl.LightningDataModule):
         return self._sets["bound"]
 
     def train_dataloader(self) -> DataLoader:
-        part = self._module_part() or "prior"
-        if len(self._rows[part]) == 0:
+        part, trainer = self._module_part() or "prior", self._running_trainer()
+        if len(self.split.rows[part]) == 0:
             raise ValueError("S′ is empty, since bound_size='all'. A prior cannot be trained.")
-        batches = Batches(self, part, self._augment if part == "prior" else None)
-        sampler = _EpochSampler(batches, self)
+        if trainer and trainer.overfit_batches:
+            raise ValueError(
+                "overfit_batches would validate on training batches, and PacBayesDataModule keeps "
+                "the two apart. For a short run use limit_train_batches."
+            )
+        if trainer and not self._module_part():
+            module = trainer.lightning_module
+            remember(module, history_of(module) | self.split.history(part))
+        batches = Batches(self.split, part, self.seed, self._augment if part == "prior" else None)
+        sampler = _EpochSampler(batches, trainer)
         # BatchNorm cannot train on a batch of one.
         lone = part == "prior" and len(sampler) > 1 and len(sampler) % self.batch_size == 1
         return self._loader(batches, sampler=sampler, collate_fn=tuple, drop_last=lone)
@@ -89,40 +91,34 @@ class PacBayesDataModule(pl.LightningDataModule):
         return self._loader(self.bound_set) if self._module_part() else []
 
     def test_dataloader(self) -> DataLoader:
-        return self._loader(TensorDataset(*self._test_tensors()))
+        return self._loader(TensorDataset(*read_test_set(self)))
 
     def _loader(self, dataset: Dataset, **options: Any) -> DataLoader:
         return DataLoader(dataset, self.batch_size, num_workers=self._num_workers, **options)
 
     def _module_part(self) -> str | None:
         trainer = self._running_trainer()
-        return getattr(trainer and trainer.lightning_module, "_trains_on", None)
+        return getattr(trainer and trainer.lightning_module, "trains_on", None)
 
     def _running_trainer(self) -> pl.Trainer | None:
         # A finished Trainer stays attached, and its posterior must not make us serve S to others.
         return self.trainer if self.trainer and self.trainer.state.status == "running" else None
 
-    def _bound_tensors(self) -> tuple[Tensor, Tensor]:
-        return self._x[self._rows["bound"]], self._y[self._rows["bound"]]
 
-    def _test_tensors(self) -> tuple[Tensor, Tensor]:
-        if self.test_set is None:
-            raise ValueError("this PacBayesDataModule was given no test_set.")
-        return tensors.read(self.test_set, "test_set")
-
-    def _fingerprint(self) -> str:
-        """Of the split as it is now, so that a change made in place shows."""
-        return fingerprint(self._x, self._y, self._rows["bound"])
+def read_test_set(data: PacBayesDataModule) -> tuple[Tensor, Tensor]:
+    if data.test_set is None:
+        raise ValueError("this PacBayesDataModule was given no test_set.")
+    return tensors.read(data.test_set, "test_set")
 
 
 class Batches(Dataset):
     """One part of the split. It is indexed by (epoch, position), which seed the augmentation."""
 
     def __init__(
-        self, data: PacBayesDataModule, part: str, augment: Callable[[Tensor], Tensor] | None
+        self, split: Split, part: str, seed: int, augment: Callable[[Tensor], Tensor] | None
     ) -> None:
-        self.x, self.y, self.rows = data._x, data._y, data._rows[part]
-        self.part, self.augment, self.seed = part, augment, data.seed
+        self.x, self.y, self.rows = split.x, split.y, split.rows[part]
+        self.part, self.augment, self.seed = part, augment, seed
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -142,10 +138,9 @@ class Batches(Dataset):
 class _EpochSampler(DistributedSampler):
     """Shuffles by (seed, epoch). Lightning leaves a DistributedSampler in place under DDP."""
 
-    def __init__(self, batches: Batches, data: PacBayesDataModule) -> None:
-        trainer = data._running_trainer()
+    def __init__(self, batches: Batches, trainer: pl.Trainer | None) -> None:
         ranks, rank = (trainer.world_size, trainer.global_rank) if trainer else (1, 0)
-        super().__init__(batches, ranks, rank, seed=data.seed)
+        super().__init__(batches, ranks, rank, seed=batches.seed)
         self._progress: Any = trainer.fit_loop.epoch_progress if trainer else None
 
     def __iter__(self) -> Iterator[tuple[int, int]]:

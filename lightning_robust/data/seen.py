@@ -89,18 +89,23 @@ def history_of(model: Any) -> History:
     return history
 
 
-def check_unseen(
-    model: Any, ids: Tensor, *, allow_duplicates: bool = False, source: int | None = None
+def check_unseen(model: Any, ids: Tensor, *, allow_duplicates: bool = False) -> int:
+    """`check_history` for any model. Only networks carry a record."""
+    return check_history(history_of(model), ids, allow_duplicates)
+
+
+def check_history(
+    history: History, ids: Tensor, allow_duplicates: bool, source: int | None = None
 ) -> int:
-    """Refuse rows that the model was trained on. Returns the factor that its selection adds to T.
+    """Refuse rows that a network was trained on. Returns the factor that its selection adds to T.
 
     Args:
-        model: Any model. Only networks carry a record.
+        history: The network's record.
         ids: The hashes of the rows that are to certify it, from a `Survey`.
         allow_duplicates: The user says that independent rows can be equal.
         source: The checksum of the data set that the rows are a part of.
     """
-    history, own = history_of(model), checksum(ids)
+    own = checksum(ids)
     for lesson in history.lessons:
         trained = lesson.ids
         hits = int(np.isin(ids.numpy(), trained).sum())
@@ -119,7 +124,7 @@ def check_unseen(
             warnings.warn(
                 f"{found}, or on equal ones. In such data that can be chance; if it is, pass "
                 "allow_duplicates=True. If it is not, the bound is void.",
-                stacklevel=3,
+                stacklevel=4,
             )
     return history.candidates
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
 
-from lightning_robust.networks.checks import check_labels
+from lightning_robust.networks.labels import class_indices
 from lightning_robust.threat import check_inputs
 
 MAX_BYTES = 8 * 2**30
@@ -41,7 +41,7 @@ def read(dataset: Dataset, name: str, rows: Sequence[int] | None = None) -> tupl
     else:
         first, label = _example(dataset, 0, name)
         x = torch.empty(len(rows), *first.shape, dtype=first.dtype)
-        y = torch.empty(len(rows), *label.shape, dtype=label.dtype)
+        y = torch.empty(len(rows), *label.shape, dtype=torch.float64)
         for position, row in enumerate(rows):
             features, label = _example(dataset, row, name)
             if features.shape != first.shape:
@@ -53,8 +53,7 @@ def read(dataset: Dataset, name: str, rows: Sequence[int] | None = None) -> tupl
     if not x.is_floating_point():
         raise ValueError(f"the inputs of {name} are {x.dtype}. Convert them with .float().")
     check_inputs(x)
-    check_labels(y)
-    return x, y.long()
+    return x, class_indices(y, len(x))
 
 
 def _example(dataset: Dataset, row: int, name: str) -> tuple[Tensor, Tensor]:

@@ -10,18 +10,21 @@ from lightning_fabric.utilities.cloud_io import get_filesystem
 
 from lightning_robust.results.files import replacing
 
-FORMAT = 1
+NEWEST_FORMAT = 2
 _STAMP = "lightning_robust"
 
 
 class CheckpointedModule(pl.LightningModule):
     """The base of our modules. Subclasses call `super()` in both checkpoint hooks."""
 
+    _format = 1
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint[_STAMP] = {"format": FORMAT, "kind": type(self).__name__}
+        checkpoint[_STAMP] = {"format": self._format, "kind": type(self).__name__}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        _require_kind(type(self), _kind(checkpoint, "the checkpoint"), "the checkpoint")
+        name = "the checkpoint"
+        _require_kind(type(self), _kind(checkpoint, name, self._format), name)
 
     @classmethod
     def load_from_checkpoint(
@@ -87,11 +90,11 @@ def _read_kind(file: IO[bytes], name: str) -> str:
     return _kind(checkpoint, name)
 
 
-def _kind(checkpoint: Any, name: str) -> str:
+def _kind(checkpoint: Any, name: str, newest: int = NEWEST_FORMAT) -> str:
     match checkpoint.get(_STAMP) if isinstance(checkpoint, dict) else None:
-        case {"format": int(version)} if version > FORMAT:
+        case {"format": int(version)} if version > newest:
             raise ValueError(
-                f"{name} has the newer format {version}, and this version reads up to {FORMAT}. "
+                f"{name} has the newer format {version}, and this version reads up to {newest}. "
                 "Upgrade lightning_robust."
             )
         case {"format": int(), "kind": str(kind)}:

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from lightning_robust.data.fingerprint import fingerprint
+from lightning_robust.data.seen import History
+from lightning_robust.modules.secrecy import VoteRecord
 from lightning_robust.stochastic.gaussian import GaussianNetwork
 
 
@@ -25,8 +27,33 @@ class Ledger:
     picked_epoch: int | None = None
     picked_loss: float | None = None
     picked_digest: str | None = None
+    # From here on the fields are new in format 2, and their defaults describe format 1.
+    # Among how many candidates an earlier run picked the initial network.
+    inherited: int = 1
+    # What the prior's training and all before it saw, and what the posterior's added.
+    history: History = field(default_factory=History)
+    learned: History = field(default_factory=History)
+    vote: VoteRecord = field(default_factory=VoteRecord)
 
-    def plan(self, epochs: int, done: int, pick_last: int | None, per_epoch: int) -> None:
+    @property
+    def candidates(self) -> int:
+        """T."""
+        return self.priors * self.inherited
+
+    @property
+    def per_epoch(self) -> int:
+        return len(self.variances) * self.tried
+
+    def count_selection(self, candidates: int) -> None:
+        self.inherited = max(self.inherited, candidates)
+
+    def history_of_mean(self, candidates: int | None = None) -> History:
+        """The record of the prior's mean, which does not depend on the variance."""
+        candidates = candidates or self.priors // max(1, len(self.variances))
+        name = f"{self.picked_digest}/{candidates}"
+        return self.history | History(picks={name: candidates} if candidates > 1 else {})
+
+    def plan(self, epochs: int, done: int, pick_last: int | None) -> None:
         """Count the candidates of a run to `epochs` that starts after `done` of them."""
         if epochs == self.planned_epochs:
             return
@@ -34,7 +61,7 @@ class Ledger:
             # The old plan was left at an epoch that may have been chosen on S.
             self.branches *= self.planned_epochs
         remaining = epochs - done
-        self.priors += self.branches * min(remaining, pick_last or remaining) * per_epoch
+        self.priors += self.branches * min(remaining, pick_last or remaining) * self.per_epoch
         self.planned_epochs = epochs
 
     def check_split(self, split: str) -> None:
@@ -53,11 +80,15 @@ class Ledger:
 
     def to_tensor(self) -> Tensor:
         # Lightning and users' code expect a state dict to hold tensors only.
-        return torch.tensor(list(json.dumps(asdict(self)).encode()), dtype=torch.uint8)
+        return torch.frombuffer(bytearray(json.dumps(asdict(self)).encode()), dtype=torch.uint8)
 
     @classmethod
     def from_tensor(cls, state: Tensor) -> "Ledger":
-        return cls(**json.loads(bytes(state.tolist())))
+        values = json.loads(state.to("cpu", torch.uint8).numpy().tobytes())
+        if "vote" in values:
+            values |= {key: History.from_values(values[key]) for key in ("history", "learned")}
+            values["vote"] = VoteRecord(**values["vote"])
+        return cls(**values)
 
 
 def digest(network: GaussianNetwork) -> str:

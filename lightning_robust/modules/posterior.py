@@ -1,48 +1,56 @@
 """Step 2 of Algorithm 1: learn the posterior on S by descending the bound."""
 
 import math
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, Self
+from weakref import WeakSet
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from lightning_robust.attacks.base import Attack
-from lightning_robust.attacks.spec import attack_from_dict
+from lightning_robust.bounds.forms import check_risk
 from lightning_robust.bounds.objectives import theorem6_objective, theorem7_objective
-from lightning_robust.bounds.theorems import check_delta
-from lightning_robust.certification.losses import Margins
-from lightning_robust.certification.pac_bayes import check_risk
-from lightning_robust.certification.perturbations import check_attack, paper_attack
+from lightning_robust.bounds.theorems import check_budget, check_delta
+from lightning_robust.certification.drawn_vote import Declared
 from lightning_robust.checks import check_count
-from lightning_robust.data.pac_bayes import PacBayesDataModule
+from lightning_robust.data.fingerprint import fingerprint
+from lightning_robust.data.seen import remember
+from lightning_robust.data.split import Split
+from lightning_robust.modules.handover import take_over
 from lightning_robust.modules.ledger import Ledger, digest
 from lightning_robust.modules.prior import PriorModule
+from lightning_robust.modules.secrecy import VoteRecord
 from lightning_robust.modules.stage import (
     OptimizerFactory,
     StageModule,
     defense_to_dict,
-    gaussian_over,
+    is_fitting,
 )
+from lightning_robust.modules.voiding import check_posterior
 from lightning_robust.networks.copies import copy_network
 from lightning_robust.networks.margins import voter_loss
-from lightning_robust.seeds import stream
-from lightning_robust.stochastic.gaussian import GaussianNetwork
-from lightning_robust.stochastic.votes import vote, vote_scores
+from lightning_robust.seeds import seeded
+from lightning_robust.stochastic.electorate import Electorate
+from lightning_robust.stochastic.votes import DrawnVote, Networks
 from lightning_robust.threat import Threat, threat_to_dict
+from lightning_robust.training.drawn_margins import drawn_margins
 from lightning_robust.training.interval_training import IntervalTraining, scheduled
 
-PICKED_AMONG = "_lightning_robust_picked_among"
 MAX_VOTE_SIZE = 100_000
 _INITIAL_C = 0.05
 _C_LEARNING_RATE = 0.05
+_STEPS_ACROSS_THE_BUDGET = 10
+_DECLARED = ("seed", "vote_size", "voters", "kl_budget")
+_IN_FIT: "WeakSet[PosteriorModule]" = WeakSet()
 
 
 class PosteriorModule(StageModule):
     """A Gaussian posterior that starts at a copy of the picked prior. Calling it gives the vote.
 
-    Its network always runs in eval mode, so that nothing outside the KL learns from S.
+    Its network always runs in eval mode, so that nothing outside the KL learns from S. During
+    `fit` the vote has other voters, so that nothing chosen there depends on the certified ones.
 
     Args:
         prior: A trained `PriorModule`, or the path of its checkpoint together with `net`.
@@ -61,9 +69,11 @@ class PosteriorModule(StageModule):
         vote_size: The number of drawn networks in the vote.
         seed: It decides those networks, and the randomness of training.
         net: The architecture, when loading from a checkpoint.
+        kl_budget: A limit on the KL, summed over the voters, that training stays within. Choose it
+            without S. It lets `certify(vote="drawn")` come close to a hold-out bound.
     """
 
-    _name, _trains_on = "posterior", "bound"
+    _name, trains_on = "posterior", "bound"
     returns_shares = True
 
     def __init__(
@@ -83,6 +93,7 @@ class PosteriorModule(StageModule):
         vote_size: int = 25,
         seed: int = 0,
         net: nn.Module | None = None,
+        kl_budget: float | None = None,
     ) -> None:
         super().__init__(optimizer)
         check_risk(objective)
@@ -91,170 +102,188 @@ class PosteriorModule(StageModule):
             raise ValueError(f"voters must be 'hard' or 'soft', not {voters!r}.")
         if check_count("vote_size", vote_size) > MAX_VOTE_SIZE:
             raise ValueError(f"vote_size is {vote_size:,}, above the limit of {MAX_VOTE_SIZE:,}.")
-        attack = attack_from_dict(attack) if isinstance(attack, dict) else attack
-        threat = Threat(**threat) if isinstance(threat, dict) else threat
-
-        if isinstance(prior, str | Path | dict) and net is None:
-            raise ValueError("a checkpoint holds no architecture. Pass it as net=.")
-        if isinstance(prior, str | Path):
-            prior = PriorModule.load_from_checkpoint(prior, net=net)
-        if isinstance(prior, dict) and net is not None:
-            # Our own checkpoint, whose state fills in the weights, the variance and the ledger.
-            source, frozen = gaussian_over(net, 1.0, prior["frozen"])
-        elif isinstance(prior, PriorModule):
-            source, self._ledger = _take_prior(prior, variance, data_free)
-            frozen = prior.hparams["frozen"]
-            if attack is None and threat in (None, prior._threat):
-                attack = prior._defense if isinstance(prior._defense, Attack) else None
-                threat = prior._threat
-        else:
-            raise TypeError(f"prior must be a PriorModule, not a {type(prior).__name__}.")
-
-        self.prior, self.gaussian = source.clone(trainable=False), source.clone(trainable=True)
-        self._attack, self._threat = resolve_attack(attack, threat)
-        if objective == "worst_case":
-            if self._threat is None:
-                raise ValueError("objective='worst_case' needs threat=, as the prior has none.")
-            Margins(self.gaussian.net, self._threat)  # Refuses an unsupported network at once.
-        if objective != "averaged_max":
-            self.log_c = nn.Parameter(source.prepare(torch.tensor(math.log(_INITIAL_C))))
+        start = take_over(prior, net, variance, data_free)
+        self.ledger = start.ledger
+        self.prior = start.gaussian.clone(trainable=False)
+        self.gaussian = start.gaussian.clone(trainable=True)
+        self.attack, self.threat = start.setting(attack, threat)
+        if objective == "worst_case" and self.threat is None:
+            raise ValueError("objective='worst_case' needs threat=, as the prior has none.")
+        self._learns_c = objective != "averaged_max" and kl_budget is None
+        if self._learns_c:
+            self.log_c = nn.Parameter(self.prior.prepare(torch.tensor(math.log(_INITIAL_C))))
         self._keep_settings(
-            prior={"frozen": list(frozen)},
+            prior=start.architecture,
             objective=objective,
             voters=voters,
-            attack=defense_to_dict(self._attack),
-            threat=self._threat and threat_to_dict(self._threat),
+            attack=defense_to_dict(self.attack),
+            threat=self.threat and threat_to_dict(self.threat),
             learning_rate=learning_rate,
             decay=bool(decay),
             delta=float(delta),
             vote_size=int(vote_size),
             seed=int(seed),
+            kl_budget=check_budget(kl_budget),
         )
+        self.ledger.vote = VoteRecord(_declared(self))
+        self._remember()
 
     def forward(self, x: Tensor) -> Tensor:
         """The vote's shares, (N, C). The gradients are those of the soft vote."""
-        return self._vote(x)[0]
+        return self._vote(electorate(self))(x)
 
     def scores(self, x: Tensor) -> Tensor:
         """Logits with the vote's arg-max, and gradients that do not saturate. Attack these."""
-        return vote_scores(*self._vote(x))
+        return self._vote(electorate(self)).scores(x)
+
+    def export(self) -> DrawnVote:
+        """The drawn vote as a plain `nn.Module`, which holds a copy of the network for each voter.
+
+        It predicts exactly as `posterior(x)` does now, and needs neither Lightning nor a seed.
+        """
+        if is_hidden(self):
+            raise ValueError("the certified vote is hidden during fit. Export it afterwards.")
+        vote = self._vote(nn.ModuleList(voter.standalone() for voter in electorate(self)))
+        remember(vote, self.ledger.history_of_mean() | self.ledger.learned)
+        return vote.eval()
+
+    def drawn_vote(self) -> DrawnVote:
+        """The vote of `posterior(x)`, drawn once for many calls. It shares the module's network."""
+        return self._vote(electorate(self).kept())
+
+    def redraw(self) -> None:
+        """Give a posterior from an earlier release new voters, which S has never influenced."""
+        if self.ledger.vote.declared is not None:
+            raise ValueError(
+                "only a posterior from an earlier release is redrawn, and only once. Picking among "
+                "draws would void the bound."
+            )
+        self.ledger.vote = VoteRecord(_declared(self), stream="redrawn vote")
 
     def prior_network(self) -> nn.Module:
         """A copy of the prior's mean: the deterministic network of `Certificate.baseline`.
 
-        The copy remembers among how many epochs it was picked, and `certify_network` counts them.
+        The copy remembers the rows that it was trained on, which cannot certify it, and among how
+        many epochs it was picked, which `certify_network` counts.
         """
-        net = copy_network(self.prior.net).eval()
-        setattr(net, PICKED_AMONG, self._ledger.priors // len(self._ledger.variances))
-        return net
+        return copy_network(self.prior.net).eval()
 
     def train(self, mode: bool = True) -> Self:
         self.training = mode
         self._set_modes()
         return self
 
+    def set_extra_state(self, state: Tensor) -> None:
+        earlier = self.ledger.vote
+        Ledger.from_tensor(state).vote.check_loaded(_declared(self))
+        super().set_extra_state(state)
+        self.ledger.vote.inherit(earlier)
+        self._remember()
+
+    def _remember(self) -> None:
+        remember(self.prior.net, self.ledger.history_of_mean())
+        remember(self.gaussian.net, self.ledger.history_of_mean() | self.ledger.learned)
+
     def _set_modes(self) -> None:
         self.prior.eval()
         self.gaussian.eval()
 
-    def _vote(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        self._set_modes()
-        generator = stream("vote", self.hparams["seed"])
-        networks = self.gaussian.voters(self.hparams["vote_size"], generator)
-        return vote(networks, self.gaussian.prepare(x), self.hparams["voters"])
+    def _vote(self, networks: Networks) -> DrawnVote:
+        return DrawnVote(networks, self.hparams["voters"], self.prior.prepare(torch.empty(0)))
 
     def _default_learning_rate(self) -> float:
-        return math.sqrt(self.gaussian.variance) * min(0.05, self.gaussian.size**-0.5)
+        step = min(0.05, self.gaussian.size**-0.5)
+        if (budget := self.hparams["kl_budget"]) is not None:
+            reach = math.sqrt(2 * budget / self.hparams["vote_size"] / self.gaussian.size)
+            step = min(step, reach / _STEPS_ACROSS_THE_BUDGET)
+        return math.sqrt(self.gaussian.variance) * step
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         optimizer = super().configure_optimizers()
-        if self.hparams["objective"] != "averaged_max":
+        if self._learns_c:
             # At the weights' rate, which is in scale with their spread, C would never move.
             optimizer.add_param_group({"params": [self.log_c], "lr": _C_LEARNING_RATE})
         return optimizer
 
-    def _check_data(self, data: PacBayesDataModule) -> None:
-        self._set_modes()
-        super()._check_data(data)
-        self._ledger.check_prior(self.prior)
-        own, priors = self.gaussian.constants(), self.prior.constants()
-        moved = [name for name, value in own.items() if not torch.equal(value, priors[name])]
-        if moved or self.gaussian.variance != self.prior.variance:
-            raise ValueError(
-                f"the posterior's {moved[0] if moved else 'variance'} differs from the prior's "
-                "but is outside the KL, which voids the bound. Frozen weights and BatchNorm "
-                "statistics must not change."
-            )
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        super().optimizer_step(*args, **kwargs)
+        if (budget := self.hparams["kl_budget"]) is not None:
+            self.gaussian.project(self.prior, budget / self.hparams["vote_size"])
 
-    def on_train_start(self) -> None:
-        super().on_train_start()
-        worst_case = self.hparams["objective"] == "worst_case"
-        self._margins = Margins(self.gaussian.net, self._threat if worst_case else None)
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        if stage == "fit":
+            _IN_FIT.add(self)
+
+    def teardown(self, stage: str) -> None:
+        # Every callback is done, and a logger is about to store the model that is deployed.
+        _IN_FIT.discard(self)
+
+    def _admit(self, split: Split) -> None:
+        check_posterior(self, split)
+        self.ledger.learned |= split.history("bound")
+        self._remember()
 
     def training_step(self, batch: Any, batch_idx: int) -> dict[str, Tensor]:
         x, y = self.gaussian.prepare(batch[0]), batch[1]
-        seed = self._step_seed(batch_idx)
-        with self._seeded(seed):
-            if self._attack is not None and self.hparams["objective"] != "worst_case":
-                x = self._attack(self.prior.voter(), x, y, seed=seed)
-            margins = self._margins(self.gaussian.draw(), x, y, self._grown_threat(batch_idx))
+        seed, threat = self._step_seed(batch_idx), self._proved_threat(batch_idx)
+        with seeded(seed, device=self.device):
+            if self.attack is not None and threat is None:
+                x = self.attack(self.prior.voter(), x, y, seed=seed)
+            _, margins = drawn_margins(self.gaussian, x, y, threat)
         objective = self._objective(voter_loss(margins, "soft").mean())
         self._log_epoch("objective", objective, len(y))
         return {"loss": objective, "losses": voter_loss(margins.detach(), self.hparams["voters"])}
 
-    def _grown_threat(self, batch_idx: int) -> Threat | None:
-        """At full radius an untrained prior's interval loss is flat, so the radius has to grow."""
-        if self._threat is None or self._ledger.picked_epoch is not None:
+    def _proved_threat(self, batch_idx: int) -> Threat | None:
+        if self.threat is None or self.hparams["objective"] != "worst_case":
             return None
-        return scheduled(IntervalTraining(self._threat, 1.0), self._progress(batch_idx))[0]
+        if self.ledger.picked_epoch is not None:
+            return self.threat
+        # At full radius an untrained prior's interval loss is flat, so the radius has to grow.
+        return scheduled(IntervalTraining(self.threat, 1.0), self._progress(batch_idx))[0]
 
     def _objective(self, loss: Tensor) -> Tensor:
+        if self.hparams["kl_budget"] is not None:
+            return loss  # Within the budget, the KL costs nothing.
         kl = self.gaussian.kl(self.prior).to(loss.dtype)
-        counts = len(self._data().bound_set), self.hparams["delta"], self._ledger.priors
-        if self.hparams["objective"] == "averaged_max":
-            return theorem7_objective(loss, kl, *counts)
-        return theorem6_objective(loss, kl, self.log_c.exp(), *counts)
+        counts = len(self._split().rows["bound"]), self.hparams["delta"], self.ledger.candidates
+        if self._learns_c:
+            return theorem6_objective(loss, kl, self.log_c.exp(), *counts)
+        return theorem7_objective(loss, kl, *counts)
 
 
-def resolve_attack(
-    attack: Attack | None, threat: Threat | None
-) -> tuple[Attack | None, Threat | None]:
-    """Fill in each from the other."""
-    if attack is None:
-        return paper_attack(threat) if threat else None, threat
-    check_attack(attack)
-    if threat not in (None, attack.threat):
-        raise ValueError(f"the attack is for {attack.threat}, but threat= is {threat}.")
-    return attack, attack.threat
+def is_hidden(posterior: PosteriorModule) -> bool:
+    """Whether a `fit` runs that must not see this vote: its own, or that of a copy's original."""
+
+    def identity(module: PosteriorModule) -> tuple[Any, ...]:
+        return module.hparams["seed"], module.ledger.picked_digest
+
+    return any(is_fitting(other) and identity(other) == identity(posterior) for other in _IN_FIT)
 
 
-def _take_prior(
-    prior: PriorModule, variance: float | None, data_free: bool
-) -> tuple[GaussianNetwork, Ledger]:
-    ledger = replace(prior._ledger)
-    if (ledger.variances, ledger.tried) != (prior.hparams["variance"], prior.hparams["tried"]):
-        raise ValueError(
-            f"the prior's T was counted for variance={ledger.variances} and tried={ledger.tried}, "
-            "so it cannot be loaded with others. Pass a further search to certify, as tried=."
-        )
-    if ledger.picked_epoch is not None:
-        ledger.check_prior(prior.picked)
-        source = prior.picked.clone(trainable=False)
-    elif ledger.planned_epochs:
-        raise ValueError("the prior's training stopped before the end of any candidate epoch.")
-    elif data_free:
-        source, ledger.priors = prior.gaussian.clone(trainable=False), prior._per_epoch()
-    else:
-        raise ValueError(
-            "the prior is untrained. Call Trainer(max_epochs=...).fit(prior, data) first or, for "
-            "a prior that is meant to see no data, pass data_free=True."
-        )
-    if variance is not None:
-        if variance not in prior.hparams["variance"]:
-            raise ValueError(
-                f"variance={variance} was not counted in T. The prior's are "
-                f"{prior.hparams['variance']}."
-            )
-        source.variance = float(variance)
-    ledger.picked_digest = digest(source)
-    return source, ledger
+def electorate(posterior: PosteriorModule) -> Electorate:
+    """The voters of `posterior(x)`. This is the only way to them, and it goes on the record."""
+    record, name = posterior.ledger.vote, "stand-in vote"
+    size, seed = posterior.hparams["vote_size"], posterior.hparams["seed"]
+    if not is_hidden(posterior):
+        record.reveal(f"{digest(posterior.gaussian)}/{size}/{seed}")
+        name = record.stream
+    return Electorate(posterior.gaussian, posterior.prior.eval(), size, (name, seed))
+
+
+def certifiable_vote(posterior: PosteriorModule) -> Declared:
+    """The vote for a certificate, unless S may have influenced its noise."""
+    if is_hidden(posterior):
+        raise ValueError("the certified vote is hidden during fit. Certify it afterwards.")
+    record, settings = posterior.ledger.vote, _declared(posterior)
+    record.check_declared(settings)
+    voters = electorate(posterior)
+    record.check_unspoiled()
+    prints = [fingerprint(*voter.weights.values()) for voter in voters]
+    name = fingerprint(np.array(prints), *posterior.prior.constants().values())
+    return Declared(voters, settings["voters"], settings["kl_budget"], name)
+
+
+def _declared(posterior: PosteriorModule) -> dict[str, Any]:
+    return {name: posterior.hparams[name] for name in _DECLARED}

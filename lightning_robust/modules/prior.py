@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from lightning_robust.attacks.base import Attack
-from lightning_robust.certification.losses import Margins
 from lightning_robust.certification.perturbations import chunk_size
 from lightning_robust.checks import check_count
+from lightning_robust.data.seen import history_of, remember
+from lightning_robust.data.split import Split
 from lightning_robust.modules.ledger import digest
 from lightning_robust.modules.stage import (
     OptimizerFactory,
@@ -20,12 +21,16 @@ from lightning_robust.modules.stage import (
     as_defense,
     defense_to_dict,
     gaussian_over,
+    is_fitting,
 )
-from lightning_robust.networks.margins import cross_entropy, voter_loss
-from lightning_robust.seeds import stream
+from lightning_robust.modules.voiding import check_stage
+from lightning_robust.networks.margins import voter_loss
+from lightning_robust.seeds import seeded, stream
 from lightning_robust.stochastic.gaussian import GaussianNetwork
 from lightning_robust.threat import Threat
+from lightning_robust.training.drawn_margins import drawn_margins
 from lightning_robust.training.interval_training import IntervalTraining, scheduled
+from lightning_robust.training.losses import interval_loss, margin_loss
 
 # Among epochs with equally many errors on S, the lower soft loss wins.
 _TIE_BREAK = 1e-4
@@ -38,8 +43,8 @@ class PriorModule(StageModule):
     loss on S is kept. Calling the module gives the logits of its mean network.
 
     Args:
-        net: Any module from inputs to C logits. It is left unchanged. Parameters that do not
-            require gradients stay deterministic.
+        net: Any classifier. It is left unchanged, and must not have been trained on S.
+            Parameters that do not require gradients stay deterministic.
         variance: λ, or several to search. Training draws its networks with the smallest.
         defense: An attack to train on; a `Threat` or an `IntervalTraining` for certified
             training; or None.
@@ -51,9 +56,10 @@ class PriorModule(StageModule):
         tried: How many such priors you compare on S, all fixed in advance. It multiplies T.
         seed: It decides the drawn networks, the attack's randomness and dropout.
         frozen: The names of the deterministic parameters. Checkpoints fill it in.
+        outputs: "logits" or "probabilities", where the network leaves that open.
     """
 
-    _name, _trains_on = "prior", "prior"
+    _name, trains_on = "prior", "prior"
 
     def __init__(
         self,
@@ -69,6 +75,7 @@ class PriorModule(StageModule):
         tried: int = 1,
         seed: int = 0,
         frozen: list[str] | None = None,
+        outputs: str | None = None,
     ) -> None:
         super().__init__(optimizer)
         variances = np.asarray(variance, float).reshape(-1)
@@ -76,18 +83,17 @@ class PriorModule(StageModule):
             raise ValueError(f"variance must be one or more positive numbers, not {variance}.")
         if loss not in ("cross_entropy", "linear"):
             raise ValueError(f"loss must be 'cross_entropy' or 'linear', not {loss!r}.")
-        self.gaussian, frozen = gaussian_over(net, variances.min(), frozen)
+        self.gaussian, frozen = gaussian_over(net, variances.min(), frozen, outputs)
         # The picked prior is kept apart, so that training never continues from a choice made on S.
         self.picked = self.gaussian.clone(trainable=False)
-        self._defense = as_defense(defense)
-        self._threat = self._defense.threat if self._defense else None
-        if isinstance(self._defense, IntervalTraining):
-            Margins(self.gaussian.net, self._threat)  # Refuses an unsupported network at once.
+        self.defense = as_defense(defense)
+        self.threat = self.defense.threat if self.defense else None
         # Layers that the user put in eval mode stay there, unless the whole network was.
-        self._eval_layers = {n for n, m in net.named_modules() if net.training and not m.training}
+        layers = dict(self.gaussian.net.named_modules())
+        self._eval_layers = {n for n, m in layers.items() if net.training and not m.training}
         self._keep_settings(
             variance=variances.tolist(),
-            defense=defense_to_dict(self._defense),
+            defense=defense_to_dict(self.defense),
             loss=loss,
             learning_rate=learning_rate,
             decay=bool(decay),
@@ -95,16 +101,36 @@ class PriorModule(StageModule):
             tried=check_count("tried", tried),
             seed=int(seed),
             frozen=frozen,
+            **({"outputs": outputs} if outputs else {}),
         )
-        self._ledger.tried, self._ledger.variances = self.hparams["tried"], variances.tolist()
+        self.ledger.tried, self.ledger.variances = self.hparams["tried"], variances.tolist()
+        self.ledger.history = history_of(self.gaussian.net)
 
     def forward(self, x: Tensor) -> Tensor:
         """The mean network's logits: the current one during `fit`, the picked one after."""
-        fitting = self._trainer is not None and self.trainer.state.fn == "fit"
-        training = fitting and not self.trainer.state.stopped
-        current = training or self._ledger.picked_epoch is None
-        network = self.gaussian if current else self.picked.eval()
-        return network.net(network.prepare(x))
+        network = self._mean()
+        return network.logits(network.prepare(x))
+
+    def _mean(self) -> GaussianNetwork:
+        current = is_fitting(self) or self.ledger.picked_epoch is None
+        return self.gaussian if current else self.picked.eval()
+
+    def set_extra_state(self, state: Tensor) -> None:
+        super().set_extra_state(state)
+        self._remember()
+
+    def _admit(self, split: Split) -> None:
+        check_stage(self, split)
+        if self.ledger.split is None:  # Once training has begun, the split cannot change.
+            self.ledger.count_selection(split.check_unseen(self.ledger.history))
+        self.ledger.history |= split.history("prior")
+
+    def _remember(self) -> None:
+        ledger = self.ledger
+        remember(self.picked.net, ledger.history_of_mean())
+        # Training may have been stopped on a figure from S, at any planned epoch.
+        stops = max(ledger.planned_epochs * ledger.branches * ledger.tried, ledger.priors)
+        remember(self.gaussian.net, ledger.history_of_mean(stops))
 
     def _default_learning_rate(self) -> float:
         return 3e-3
@@ -118,12 +144,10 @@ class PriorModule(StageModule):
     def on_train_start(self) -> None:
         super().on_train_start()
         self._count_candidates()
-        self._margins = Margins(self.gaussian.net)
-        if isinstance(self._defense, IntervalTraining):
-            self._proved = Margins(self.gaussian.net, self._threat)
+        self._remember()
 
     def _count_candidates(self) -> None:
-        trainer, ledger = self.trainer, self._ledger
+        trainer, ledger = self.trainer, self.ledger
         if trainer.max_epochs is None or trainer.max_epochs < 1:
             raise ValueError("T counts the prior's planned epochs, so Trainer needs max_epochs.")
         if any(config.reduce_on_plateau for config in trainer.lr_scheduler_configs):
@@ -146,39 +170,25 @@ class PriorModule(StageModule):
                 stacklevel=2,
             )
         ledger.settings = settings
-        ledger.plan(
-            trainer.max_epochs, self.current_epoch, self.hparams["pick_last"], self._per_epoch()
-        )
-
-    def _per_epoch(self) -> int:
-        return len(self.hparams["variance"]) * self.hparams["tried"]
+        ledger.plan(trainer.max_epochs, self.current_epoch, self.hparams["pick_last"])
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         x, y = self.gaussian.prepare(batch[0]), batch[1]
-        seed = self._step_seed(batch_idx)
-        with self._seeded(seed):
-            if isinstance(self._defense, Attack):
-                x = self._defense(self.gaussian.voter(), x, y, seed=seed)
-            weights = self.gaussian.draw()
-            if isinstance(self._defense, IntervalTraining):
-                threat, clean = scheduled(self._defense, self._progress(batch_idx))
-                # Only a plain forward updates BatchNorm's statistics. It must come first, since
-                # it does so in place.
-                plain = clean > 0 or any(True for _ in self.gaussian.buffers())
-                loss = clean * self._loss(self._margins(weights, x, y)) if plain else 0.0
-                loss = loss + (1 - clean) * self._loss(self._proved(weights, x, y, threat))
+        seed, kind = self._step_seed(batch_idx), self.hparams["loss"]
+        with seeded(seed, device=self.device):
+            if isinstance(self.defense, Attack):
+                x = self.defense(self.gaussian.voter(), x, y, seed=seed)
+            if isinstance(self.defense, IntervalTraining):
+                threat, clean = scheduled(self.defense, self._progress(batch_idx))
+                loss = interval_loss(*drawn_margins(self.gaussian, x, y, threat), clean, kind)
             else:
-                loss = self._loss(self._margins(weights, x, y))
+                loss = margin_loss(drawn_margins(self.gaussian, x, y)[0], kind)
         self._log_epoch("loss", loss, len(y))
         return loss
 
-    def _loss(self, margins: Tensor) -> Tensor:
-        linear = self.hparams["loss"] == "linear"
-        return (voter_loss(margins, "soft") if linear else cross_entropy(margins)).mean()
-
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         # Not on_train_epoch_end, which also runs where a figure from S cut an epoch short.
-        to_go = self._ledger.planned_epochs - self.current_epoch
+        to_go = self.ledger.planned_epochs - self.current_epoch
         whole = batch_idx + 1 == self.trainer.num_training_batches
         if whole and to_go <= (self.hparams["pick_last"] or to_go):
             self._pick()
@@ -192,25 +202,25 @@ class PriorModule(StageModule):
         for candidate.variance in self.hparams["variance"]:
             losses[candidate.variance] = share(self._loss_on_s(candidate))
         candidate.variance = min(losses, key=losses.__getitem__)
-        ledger, loss = self._ledger, losses[candidate.variance]
+        ledger, loss = self.ledger, losses[candidate.variance]
         self._log_epoch("selection_loss", loss, 1)
         if ledger.picked_loss is None or loss < ledger.picked_loss:
             self.picked = candidate
             ledger.picked_epoch, ledger.picked_loss = self.current_epoch, loss
             ledger.picked_digest = digest(candidate)
+            self._remember()
 
     def _loss_on_s(self, candidate: GaussianNetwork) -> float:
         """Under the defense, with a network drawn for each chunk."""
-        inputs, labels = self._data()._bound_tensors()
-        certified = isinstance(self._defense, IntervalTraining)
-        margins = Margins(candidate.net, self._threat if certified else None)
+        inputs, labels = self._split().bound_tensors()
+        threat = self.threat if isinstance(self.defense, IntervalTraining) else None
         generator, size = stream("pick", self.hparams["seed"]), chunk_size(inputs)
         hard = soft = 0.0
         for x, y in zip(inputs.split(size), labels.split(size), strict=True):
             x, y = candidate.prepare(x), y.to(self.device)
-            if isinstance(self._defense, Attack):
-                x = self._defense(candidate.voter(generator), x, y)
-            found = margins(candidate.draw(generator), x, y)
+            if isinstance(self.defense, Attack):
+                x = self.defense(candidate.voter(generator), x, y)
+            found = drawn_margins(candidate, x, y, threat, generator)[1]
             hard += voter_loss(found, "hard").sum().item() / len(labels)
             soft += voter_loss(found, "soft").sum().item() / len(labels)
         return soft if self.hparams["loss"] == "linear" else hard + _TIE_BREAK * soft

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
 from dataclasses import asdict
 from typing import Any
 
@@ -13,33 +12,38 @@ from torch.optim import Optimizer
 from lightning_robust.attacks.base import Attack
 from lightning_robust.attacks.spec import attack_from_dict, attack_to_dict
 from lightning_robust.certification.perturbations import check_attack
-from lightning_robust.certification.validation import check_network
 from lightning_robust.data.pac_bayes import Batches, PacBayesDataModule
+from lightning_robust.data.split import Split
 from lightning_robust.modules.accuracy import CleanAccuracy
 from lightning_robust.modules.checkpoints import CheckpointedModule
 from lightning_robust.modules.ledger import Ledger
+from lightning_robust.modules.lightning_state import attached_trainer
+from lightning_robust.modules.strategies import check_strategy
+from lightning_robust.networks.labels import class_indices
 from lightning_robust.networks.margins import margins_of, voter_loss
-from lightning_robust.seeds import derive_seed, seeded
+from lightning_robust.seeds import derive_seed
 from lightning_robust.stochastic.gaussian import GaussianNetwork
-from lightning_robust.threat import Threat, check_inputs, threat_to_dict
+from lightning_robust.threat import Threat, threat_to_dict
 from lightning_robust.training.interval_training import IntervalTraining
 
 OptimizerFactory = Callable[[Iterable], Optimizer]
 Defense = Attack | IntervalTraining
+_COMPILED = "_orig_mod."
 
 
 class StageModule(CheckpointedModule):
     """Trains a `GaussianNetwork` on one part of a `PacBayesDataModule`, reproducibly."""
 
+    _format = 2
     _name: str
-    _trains_on: str
-    _threat: Threat | None
+    trains_on: str
+    threat: Threat | None
     gaussian: GaussianNetwork
 
     def __init__(self, optimizer: OptimizerFactory | None) -> None:
         super().__init__()
         self._optimizer = optimizer
-        self._ledger = Ledger()
+        self.ledger = Ledger()
 
     def _keep_settings(self, **settings: Any) -> None:
         rate = settings["learning_rate"]
@@ -50,10 +54,17 @@ class StageModule(CheckpointedModule):
         self.hparams.update(settings)
 
     def get_extra_state(self) -> Tensor:
-        return self._ledger.to_tensor()
+        return self.ledger.to_tensor()
 
     def set_extra_state(self, state: Tensor) -> None:
-        self._ledger = Ledger.from_tensor(state)
+        self.ledger = Ledger.from_tensor(state)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        # Format 1 kept torch.compile's wrapper around a network, and so in its weights' names.
+        state = checkpoint["state_dict"]
+        for name in [name for name in state if _COMPILED in name]:
+            state[name.replace(_COMPILED, "")] = state.pop(name)
 
     def _default_learning_rate(self) -> float:
         raise NotImplementedError
@@ -66,13 +77,19 @@ class StageModule(CheckpointedModule):
         return torch.optim.Adam(weights, self._default_learning_rate() if rate is None else rate)
 
     def setup(self, stage: str) -> None:
+        check_strategy(self.trainer, self)
+        if self.trainer.strategy.root_device.type == "mps":
+            raise ValueError(
+                "the KL and the proofs need float64, which Apple's MPS lacks. "
+                "Pass accelerator='cpu' to the Trainer."
+            )
         if stage == "fit":
-            self._data()
+            self._split()
 
     def on_fit_start(self) -> None:
-        data = self._data()
-        self._check_data(data)
-        self._ledger.split = data._fingerprint()
+        split = self._split()
+        self._admit(split)
+        self.ledger.split = split.fingerprint()
         for logger in self.loggers:
             logger.log_hyperparams({self._name: dict(self.hparams)})
         # Lightning is about to warn of every layer in eval mode. Training sets the true modes.
@@ -87,7 +104,7 @@ class StageModule(CheckpointedModule):
     def on_train_start(self) -> None:
         self._set_modes()
         served = getattr(self.trainer.train_dataloader, "dataset", None)
-        if not isinstance(served, Batches) or served.part != self._trains_on:
+        if not isinstance(served, Batches) or served.part != self.trains_on:
             raise self._needs_data_module()
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
@@ -105,7 +122,7 @@ class StageModule(CheckpointedModule):
 
     def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         x, y = batch
-        right = voter_loss(margins_of(self(x), y), "hard") == 0
+        right = voter_loss(margins_of(self(x), class_indices(y, len(x))), "hard") == 0
         self._accuracy.add(self.trainer, dataloader_idx, right.cpu().numpy())
 
     def on_test_epoch_end(self) -> None:
@@ -114,11 +131,11 @@ class StageModule(CheckpointedModule):
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         return self(batch if isinstance(batch, Tensor) else batch[0])
 
-    def _data(self) -> PacBayesDataModule:
+    def _split(self) -> Split:
         data = self.trainer.datamodule  # type: ignore[attr-defined]
         if not isinstance(data, PacBayesDataModule):
             raise self._needs_data_module()
-        return data
+        return data.split
 
     def _needs_data_module(self) -> ValueError:
         return ValueError(
@@ -126,10 +143,9 @@ class StageModule(CheckpointedModule):
             "only that keeps S apart from the prior's training set."
         )
 
-    def _check_data(self, data: PacBayesDataModule) -> None:
-        self._ledger.check_split(data._fingerprint())
-        check_inputs(data._x, self._threat)
-        check_network(self.gaussian.net, data._x, data._y)
+    def _admit(self, split: Split) -> None:
+        """Refuse what would void the bound, and record what the network is about to see."""
+        raise NotImplementedError
 
     def _progress(self, batch_idx: int) -> float:
         """The share of the planned training that is done."""
@@ -142,23 +158,32 @@ class StageModule(CheckpointedModule):
         position = (self.current_epoch, batch_idx, self.global_rank)
         return derive_seed(self._name, self.hparams["seed"], *position)
 
-    def _seeded(self, seed: int) -> AbstractContextManager[None]:
-        return seeded(seed, device=self.device)
-
     def _log_epoch(self, name: str, value: Tensor | float, batch_size: int) -> None:
-        options: dict[str, Any] = {"on_step": False, "on_epoch": True, "sync_dist": True}
-        self.log(f"{self._name}/{name}", value, batch_size=batch_size, prog_bar=True, **options)
+        log_epoch(self, f"{self._name}/{name}", value, batch_size)
+
+
+def log_epoch(module: StageModule, key: str, value: Tensor | float, batch_size: int) -> None:
+    """Log the mean over the epoch and the ranks."""
+    options: dict[str, Any] = {"on_step": False, "on_epoch": True, "sync_dist": True}
+    module.log(key, value, batch_size=batch_size, prog_bar=True, **options)
+
+
+def is_fitting(module: StageModule) -> bool:
+    """Whether the module's `fit` is running, with its validation and its callbacks."""
+    trainer = attached_trainer(module)
+    return trainer is not None and trainer.state.fn == "fit" and not trainer.state.stopped
 
 
 def gaussian_over(
-    net: nn.Module, variance: float, frozen: list[str] | None
+    net: nn.Module, variance: float, frozen: list[str] | None, outputs: str | None
 ) -> tuple[GaussianNetwork, list[str]]:
     """A Gaussian over `net`, and the names it leaves out. A checkpoint's `frozen` overrides."""
-    if isinstance(net, StageModule):
-        raise TypeError(f"net is a {type(net).__name__}, which has seen S. Pass a plain network.")
-    gaussian = GaussianNetwork(net, variance)
+    if isinstance(net, nn.Module) and any(isinstance(part, StageModule) for part in net.modules()):
+        raise TypeError("net holds a prior or a posterior, which has seen S. Pass a plain network.")
+    gaussian = GaussianNetwork(net, variance, outputs)
     weights = dict(gaussian.net.named_parameters())
     if frozen is not None:
+        frozen = [name.replace(_COMPILED, "") for name in frozen]
         gaussian.names = [name for name in weights if name not in frozen]
         for name, weight in weights.items():
             weight.requires_grad_(name not in frozen)

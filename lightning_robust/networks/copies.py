@@ -5,10 +5,12 @@ from types import CellType, FunctionType
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from lightning_robust.networks.references import children, put, reachable
 
 M = TypeVar("M", bound=nn.Module)
+_COPIED = WeakTensorKeyDictionary()
 
 
 def copy_network(net: M) -> M:
@@ -27,10 +29,17 @@ def copy_network(net: M) -> M:
         twin = copy.deepcopy(net, memo)
         for function in tied:
             _fill_twin(function, memo)
+        layers = (part for part in parts if isinstance(part, nn.Module))
+        _COPIED.update((held, True) for layer in layers for held in layer.buffers(recurse=False))
         return twin
     finally:
         for holder, key, compiled in undo:
             put(holder, key, compiled)
+
+
+def is_state_of_a_network(tensor: Tensor) -> bool:
+    """Whether it is a parameter, or a buffer of a network that was copied: training may move it."""
+    return isinstance(tensor, nn.Parameter) or tensor in _COPIED
 
 
 def _eager(value: Any) -> Any:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from lightning_robust.bounds.forms import BOUNDS
+from lightning_robust.printing import printable
 from lightning_robust.results.files import replacing
 from lightning_robust.results.wording import assumptions, describe
 from lightning_robust.threat import Threat, threat_to_dict
@@ -111,7 +112,7 @@ class Certificate:
         return assumptions(self)
 
     def __str__(self) -> str:
-        return describe(self)
+        return printable(describe(self))
 
     def to_json(self) -> str:
         """The text that `save` writes."""

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from lightning_robust.printing import printable
 from lightning_robust.threat import Threat
 
 
@@ -34,7 +35,7 @@ class VoteRisks:
         return self.averaged_max_by_n[-1]
 
     def __str__(self) -> str:
-        return (
+        return printable(
             f"Test risks of a vote of {self.voters} (estimates on {self.examples} examples, under "
             f"{self.threat}):\n  clean {self.clean:.4f}, averaged {self.averaged:.4f}, "
             f"averaged-max {self.averaged_max:.4f}, white-box attack on the vote "

@@ -1,6 +1,6 @@
 fashion: true
 radius: 0.1
-risks: [averaged, worst_case]
+risks: [worst_case]
 epochs: 15
 overshoot: 1.0
 augmentation: 0.0

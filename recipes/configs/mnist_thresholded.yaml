@@ -1,5 +1,5 @@
 radius: 0.1
-risks: [averaged, worst_case]
+risks: [worst_case]
 network: thresholded
 epochs: 80
 overshoot: 2.0

@@ -140,7 +140,6 @@ class Hooked(nn.Module):
         (Hooked(lambda self, x: x - x.mean(0)), "rest of the batch"),
         (Hooked(lambda self, x: x / x.max()), "rest of the batch"),
         (Hooked(lambda self, x: x - vars(self).setdefault("mu", x.mean(0))), "rest of the batch"),
-        (Hooked(lambda self, x: x.squeeze()), "batch of one"),
         (Hooked(lambda self, x: nn.functional.dropout(x)), "random in eval"),
         (Hooked(lambda self, x: x + 0 * self.seen.add_(1)), "changes '1.seen'"),
     ],
@@ -153,7 +152,6 @@ def test_networks_that_would_void_the_bound_are_refused(layer, cause):
 @pytest.mark.parametrize(
     ("prior", "options", "cause"),
     [
-        ({"net": toys.network(1)}, {}, "single logit"),
         ({}, {"data": toys.split(3)}, "highest is 2"),
         ({"defense": Threat("linf", 0.1, (0, 1))}, {}, "threat's bounds"),
         ({}, {"precision": "bf16-true"}, "half-precision"),

@@ -2,15 +2,10 @@ import pytest
 import torch
 from torch import nn
 
+from lightning_robust.networks.margins import cross_entropy, margins_of, voter_loss
 from lightning_robust.seeds import stream
 from lightning_robust.stochastic.gaussian import GaussianNetwork
-from lightning_robust.stochastic.votes import (
-    cross_entropy,
-    margins_of,
-    vote,
-    vote_scores,
-    voter_loss,
-)
+from lightning_robust.stochastic.votes import vote, vote_scores
 from tests.toys import network
 
 

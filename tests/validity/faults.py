@@ -9,9 +9,13 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 FAULTS = {
     "no factor 2": ("bounds/theorems.py", "VOTE_FACTOR = 2", "VOTE_FACTOR = 1"),
-    "no KL": ("certification/pac_bayes.py", "posterior.kl(prior).item()", "0.0"),
-    "T = 1": ("workflows/pac_bayes/certify.py", "posterior._ledger.priors * tried", "1"),
-    "a prior trained on S": ("data/pac_bayes.py", "data._rows[part]", "data._rows['bound']"),
+    "no KL": ("certification/exact_vote.py", "posterior.kl(prior).item()", "0.0"),
+    "T = 1": ("workflows/pac_bayes/certify.py", "posterior.ledger.candidates * tried", "1"),
+    "a prior trained on S": (
+        "data/pac_bayes.py",
+        "split.y, split.rows[part]",
+        "split.y, split.rows['bound']",
+    ),
     "no Monte Carlo term": ("bounds/theorems.py", "math.log(1 / delta) / terms", "0.0"),
     "a flipped interval": (
         "verification/interval_rules.py",

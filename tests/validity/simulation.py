@@ -23,7 +23,7 @@ from lightning_robust import (
     Threat,
     certify,
 )
-from lightning_robust.certification.pac_bayes import FORMS
+from lightning_robust.bounds.forms import RISKS, exact_forms
 from lightning_robust.seeds import stream
 from tests import toys
 
@@ -82,7 +82,7 @@ def repetition(scenario, seed):
     net = nn.Linear(scenario.features, 2, bias=False)
     prior = PriorModule(net, scenario.variance, ATTACK, learning_rate=0.5, seed=seed)
     toys.fitted(prior, data, 4, limit_val_batches=0)
-    for risk, voters in product(FORMS, ("hard", "soft")):
+    for risk, voters in product(RISKS, ("hard", "soft")):
         posterior = PosteriorModule(prior, risk, voters, learning_rate=0.01, seed=seed)
         if scenario.memorise:
             inputs, labels = data.bound_set[:]
@@ -91,7 +91,7 @@ def repetition(scenario, seed):
         else:
             toys.fitted(posterior, data, 1, limit_val_batches=0)
         truth = true_risks(posterior, x, y, seed)
-        for form in FORMS[risk]:
+        for form in exact_forms(risk):
             options = {"form": form, "n": N, "draws": 3000, "seed": seed, "progress": False}
             yield (risk, form, voters), certify(posterior, data, delta=DELTA, **options), *truth
 

@@ -275,15 +275,18 @@ def test_the_priors_mean_remembers_that_it_was_picked_on_s(posterior, data):
     )
 
 
-def test_a_trace_that_misses_the_drawn_weights_is_refused(data):
+def test_weights_that_are_read_from_parameters_are_the_drawn_ones(data):
     class Baked(nn.Linear):
         def forward(self, x):
             weight, bias = self.parameters()
             return nn.functional.linear(x, weight * 1.0, bias * 1.0)
 
-    posterior = PosteriorModule(PriorModule(Baked(4, 2), 1.0), data_free=True)
-    with pytest.raises(ValueError, match="other logits"):
-        quick(posterior, data, threat=toys.THREAT, risk="worst_case")
+    def certificate(kind):
+        torch.manual_seed(0)
+        posterior = PosteriorModule(PriorModule(kind(4, 2), 1.0), data_free=True)
+        return quick(posterior, data, threat=toys.THREAT, risk="worst_case")
+
+    assert certificate(Baked) == certificate(nn.Linear)
 
 
 def test_a_half_open_box_and_a_generous_delta(posterior, data):

@@ -1,22 +1,28 @@
 """Certificates for a trained vote."""
 
-from typing import Any
+from typing import Any, Literal
 
-import torch
 from pytorch_lightning.loggers import Logger
 
+from lightning_robust.adapters.base import Search
 from lightning_robust.attacks.base import Attack
 from lightning_robust.bounds import theorems
-from lightning_robust.certification.pac_bayes import certify_vote, check_risk
-from lightning_robust.certification.perturbations import Perturbations
-from lightning_robust.checks import check_count
+from lightning_robust.bounds.forms import check_risk
+from lightning_robust.certification.claim import Claim, Sharing
+from lightning_robust.certification.drawn_vote import certify_drawn_vote
+from lightning_robust.certification.exact_vote import Estimation, certify_exact_vote
+from lightning_robust.certification.perturbations import Perturbations, resolve_attack
+from lightning_robust.checks import check_count, check_seconds
 from lightning_robust.data.fingerprint import fingerprint
 from lightning_robust.data.pac_bayes import PacBayesDataModule
-from lightning_robust.modules.posterior import PosteriorModule, resolve_attack
+from lightning_robust.modules.posterior import PosteriorModule, certifiable_vote
+from lightning_robust.modules.voiding import check_posterior
 from lightning_robust.results.certificate import Certificate
 from lightning_robust.threat import Threat, check_inputs
 from lightning_robust.tracking.certificates import log_certificate
 from lightning_robust.tracking.logger import tracked
+from lightning_robust.verification.precision import ieee
+from lightning_robust.verification.verifiers import Intervals, resolve_verifier
 
 
 def certify(
@@ -35,6 +41,9 @@ def certify(
     logger: Logger | None = None,
     progress: bool = True,
     across_ranks: bool = True,
+    vote: Literal["exact", "drawn"] = "exact",
+    method: Any = "intervals",
+    time_budget: float | None = None,
 ) -> Certificate:
     """Bound the adversarial risk of the posterior's vote, with probability 1 - delta.
 
@@ -43,51 +52,77 @@ def certify(
         data: The split that it was trained with. Only S is used.
         attack: What the averaged risks hold against. The default is PGD_U for `threat`, else the
             posterior's own attack.
-        delta: The probability that the bound fails. A fifth goes to the Monte Carlo estimate.
+        delta: The probability that the bound fails. For the exact vote, a fifth goes to the
+            Monte Carlo estimate.
         threat: The default is that of the attack, else the posterior's.
         risk: "averaged", "averaged_max" or "worst_case". The default is the posterior's objective.
-        form: "kl" is the tightest. The paper's are "theorem6" and "theorem6_sqrt" for the
-            averaged risk, and "theorem7" and "theorem7_tv" for the averaged-max risk.
+        form: For the exact vote. "kl" is the tightest. The paper's are "theorem6" and
+            "theorem6_sqrt" for the averaged risk, and "theorem7" and "theorem7_tv" for the
+            averaged-max risk.
         n: The number of perturbations for each example.
-        draws: The least number of networks to draw. The default is 2,000 to 50,000, by the
-            network's size. More draws tighten the bound.
+        draws: For the exact vote, the least number of networks in the Monte Carlo estimate. The
+            default is 2,000 to 50,000, by the network's size. More draws tighten the bound.
         tried: How many certificates you compare, all fixed in advance. It multiplies T, and
             divides the Monte Carlo estimate's share of delta.
         seed: It fixes the attacked network, the perturbations and the draws.
         logger: A Lightning logger for the figures. MLflow gets the JSON too.
         progress: Show a progress bar.
         across_ranks: In a DDP job, share the work. Every rank must then make this call.
+        vote: "drawn" certifies `posterior(x)` itself, and is much tighter. "exact" is the paper's
+            vote of infinitely many networks.
+        method: The verifier of a drawn vote's worst case: "intervals", "linear" or "branch".
+        time_budget: Seconds for what that verifier does beyond intervals. What is open by then
+            counts as an error.
     """
     attack, threat = checked_setting(posterior, data, attack, threat)
     risk = risk or posterior.hparams["objective"]
     check_risk(risk, form)
+    check_vote(vote, form, method)
     theorems.check_delta(delta)
     tried = check_count("tried", tried)
-    x, y = data._bound_tensors()
+    search = Search(method=method, time_budget=check_seconds(time_budget))
+    x, y = data.split.bound_tensors()
     check_inputs(x, threat)
     omega = None if risk == "worst_case" else Perturbations(posterior.prior, attack, n, seed)
-    with tracked(logger), torch.autocast(posterior.device.type, enabled=False):
-        certificate = certify_vote(
-            posterior.gaussian,
-            posterior.prior,
-            x,
-            y,
-            risk=risk,
-            threat=threat,
-            perturbations=omega,
-            voters=posterior.hparams["voters"],
-            priors=posterior._ledger.priors * tried,
-            compared=posterior._ledger.tried * tried,
-            delta=float(delta),
-            form=form,
-            draws=draws,
-            seed=int(seed),
-            data=fingerprint(x, y),
-            progress=progress,
-            across_ranks=across_ranks,
-        )
+    claim = Claim(
+        x=x,
+        y=y,
+        data=fingerprint(x, y),
+        grouped=data.split.grouped,
+        risk=risk,
+        threat=threat,
+        perturbations=omega,
+        delta=float(delta),
+        priors=posterior.ledger.candidates * tried,
+        seed=int(seed),
+    )
+    sharing = Sharing(progress, across_ranks)
+    with tracked(logger), ieee():
+        if vote == "drawn":
+            certificate = certify_drawn_vote(certifiable_vote(posterior), claim, search, sharing)
+        else:
+            compared = posterior.ledger.tried * tried
+            estimation = Estimation(form, posterior.hparams["voters"], draws, compared)
+            certificate = certify_exact_vote(
+                posterior.gaussian, posterior.prior, claim, estimation, sharing
+            )
         log_certificate(logger, certificate)
     return certificate
+
+
+def check_vote(vote: str, form: str, method: Any) -> None:
+    """Refuse an unknown vote, and a setting that belongs to the other one."""
+    if vote not in ("exact", "drawn"):
+        raise ValueError(f"vote must be 'exact' or 'drawn', not {vote!r}.")
+    if vote == "drawn" and form != "kl":
+        raise ValueError(
+            f"form={form!r} is for the exact vote. A drawn vote's form follows from whether its "
+            "posterior has a kl_budget."
+        )
+    if not isinstance(resolve_verifier(method), Intervals) and vote == "exact":
+        raise ValueError(
+            f"the exact vote is proved by intervals. For {method!r}, pass vote='drawn'."
+        )
 
 
 def checked_setting(
@@ -101,9 +136,9 @@ def checked_setting(
     for value, kind in expected:
         if not isinstance(value, kind):
             raise TypeError(f"expected a {kind.__name__}, not a {type(value).__name__}.")
-    posterior._check_data(data)
-    if attack is None and threat in (None, posterior._threat):
-        attack = posterior._attack
+    check_posterior(posterior, data.split)
+    if attack is None and threat in (None, posterior.threat):
+        attack = posterior.attack
     attack, threat = resolve_attack(attack, threat)
     if attack is None or threat is None:
         raise ValueError("the posterior was trained without a threat. Pass attack= or threat=.")
@@ -123,6 +158,8 @@ def finite_vote_bound(certificate: Certificate, vote_size: int, delta: float = 0
     """
     theorems.check_delta(delta)
     if certificate.voter_bound is None:
-        raise ValueError("this certificate is for a single network, not for a vote.")
+        raise ValueError(
+            "this certificate is for a single network or a drawn vote, and needs no correction."
+        )
     size = check_count("vote_size", vote_size)
     return theorems.finite_vote_bound(certificate.voter_bound, size, delta)

@@ -6,17 +6,18 @@ from torch import Tensor
 
 from lightning_robust.attacks.base import Attack
 from lightning_robust.attacks.margin import MarginAttack
-from lightning_robust.certification.chunks import sum_over_chunks
-from lightning_robust.certification.perturbations import Perturbations, chunk_size
-from lightning_robust.certification.vote_risks import count_errors
+from lightning_robust.certification.claim import Sharing
+from lightning_robust.certification.perturbations import Perturbations, chunk_size, resolve_attack
+from lightning_robust.certification.vote_risks import PROOF_CHUNKS, Examiner
 from lightning_robust.checks import check_count
-from lightning_robust.data.pac_bayes import PacBayesDataModule
-from lightning_robust.modules.posterior import PosteriorModule, resolve_attack
+from lightning_robust.data.pac_bayes import PacBayesDataModule, read_test_set
+from lightning_robust.modules.posterior import PosteriorModule
 from lightning_robust.networks.checks import check_logits
 from lightning_robust.results.vote_risks import VoteRisks
 from lightning_robust.seeds import stream
 from lightning_robust.threat import Threat, check_inputs
 from lightning_robust.tracking.status import best_effort
+from lightning_robust.tracking.threats import log_under
 from lightning_robust.workflows.pac_bayes.certify import checked_setting
 
 
@@ -36,6 +37,8 @@ def evaluate_vote(
 ) -> VoteRisks:
     """Estimate the risks of `posterior(x)` on the test set, to show beside a certificate.
 
+    Examples that intervals prove have no error to find, so only the others are attacked.
+
     Args:
         posterior: The vote.
         data: The split that it was trained with, and the test set.
@@ -52,21 +55,20 @@ def evaluate_vote(
     attack, threat = checked_setting(posterior, data, attack, threat)
     white_box = white_box or MarginAttack(threat, seed=seed)
     resolve_attack(white_box, threat)
-    x, y = data._test_tensors()
+    x, y = read_test_set(data)
     check_inputs(x, threat)
     ids = torch.randperm(len(y), generator=stream("test", data.seed))
     if max_examples is not None:
         ids = ids[: check_count("max_examples", max_examples)]
-    check_logits(posterior(x[y.argmax()][None]), y.max()[None].to(posterior.device))
-    omega = Perturbations(posterior.prior, attack, n, seed)
+    vote = posterior.drawn_vote()
+    check_logits(vote(x[y.argmax()][None]), y.max()[None].to(posterior.device))
+    examiner = Examiner(vote, Perturbations(posterior.prior, attack, n, seed), white_box)
 
     def counts(rows: Tensor) -> Tensor:
-        inputs, labels = posterior.gaussian.prepare(x[ids[rows]]), y[ids[rows]].to(posterior.device)
-        return count_errors(
-            posterior, posterior.scores, inputs, labels, ids[rows], omega, white_box
-        )
+        return examiner(x[ids[rows]].to(vote.like), y[ids[rows]].to(posterior.device), ids[rows])
 
-    totals = sum_over_chunks(counts, len(ids), chunk_size(x, n), "Testing", progress, across_ranks)
+    size = PROOF_CHUNKS * chunk_size(x)
+    totals = Sharing(progress, across_ranks).total(counts, len(ids), size, "Testing")
     clean, averaged, broken, *by_n = (totals / len(ids)).tolist()
     risks = VoteRisks(
         threat=threat,
@@ -81,5 +83,5 @@ def evaluate_vote(
         figures = {"accuracy": 1 - clean, "astuteness_upper": 1 - broken}
         figures |= {"averaged_risk": averaged, "averaged_max_risk": risks.averaged_max}
         with best_effort("the test risks"):
-            logger.log_metrics({f"test/{name}": value for name, value in figures.items()})
+            log_under(logger, threat, {f"test/{name}": value for name, value in figures.items()})
     return risks
