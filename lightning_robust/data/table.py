@@ -173,7 +173,7 @@ def _interpret(
     if not keep.all():
         findings.notes.append(f"Left out rows with missing values: {listed(frame.index[~keep])}.")
     train_rows = int(keep[rows_read:].sum())
-    learned = options.needed is None or train_rows > 0
+    learned = options.learned or train_rows > 0
     y, classes = read_classes(labels[keep], label, findings, learned=learned)
     findings.raise_problems()
 
@@ -202,7 +202,7 @@ def _complete_rows(
             complete &= ~absent
         elif absent.any() and numeric and not options.fill_missing:
             findings.problems.append(_lacks_value(name, values.index[absent]))
-        elif absent.any() and not numeric and options.needed is None:
+        elif absent.any() and not numeric and options.learned:
             findings.notes.append(
                 f"Column {name!r} lacks {absent.sum():,} value(s). Missing counts as a category."
             )

@@ -1,7 +1,6 @@
 """Whether a column holds numbers or text, and its numbers however they are spelled."""
 
 import re
-from collections.abc import Iterable
 
 import numpy as np
 import pandas as pd

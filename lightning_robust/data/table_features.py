@@ -32,7 +32,7 @@ def read_features(columns: Columns, options: ReadOptions, findings: Findings) ->
         if needed is None and _named_as_id(name):
             findings.notes.append(f"Left out column {name!r}: its name marks an ID.")
             continue
-        is_text = name in options.text or (options.needed is None and _is_switch(cells, options))
+        is_text = len(features) in options.text or _is_switch(cells, options)
         numbers = None if is_text else read_numbers(cells, name, marks[name], findings)
         values = _as_text(cells) if numbers is None else numbers
         if needed is None and (reason := _no_feature(values, options)):

@@ -1,6 +1,9 @@
 """A column of labels as classes, refusing those that may be slips of the pen."""
 
+import math
 import re
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -30,6 +33,32 @@ def spelling_key(name: str) -> str:
     bare = re.sub(r"(?<=[^\W\d])[\s_-]+(?=\w)", " ", name.strip(" .,;:!'\"")) or name
     # Single letters keep their case: "a" and "A" are two classes of handwriting.
     return bare.casefold() if len(bare) > 1 else bare
+
+
+def value_text(value: Any) -> str:
+    """A model's label or category as a table would hold it."""
+    return str(value).strip().removesuffix(".0" if isinstance(value, float) else "")
+
+
+def as_number(value: Any) -> float | None:
+    """The finite number that a value spells, if any. True is 1."""
+    text = value_text(value).lower()
+    try:
+        number = float({"true": "1", "false": "0"}.get(text, text))
+    except ValueError:
+        return None
+    return number if math.isfinite(number) else None
+
+
+def find_value(value: Any, among: Sequence[Any], *, any_spelling: bool = False) -> int | None:
+    """The position of the one value with the same text, or else number, or else spelling."""
+    keys = [value_text, as_number, lambda each: spelling_key(value_text(each))]
+    for key in keys[: 2 + any_spelling]:
+        if (wanted := key(value)) is not None:
+            found = [at for at, each in enumerate(among) if key(each) == wanted]
+            if len(found) == 1:
+                return found[0]
+    return None
 
 
 def read_classes(

@@ -16,12 +16,13 @@ _SHOWN_PROBLEMS = 20
 
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions:
-    """How to read a table. `audit` documents all but the last two.
+    """How to read a table. `audit` documents all but the last three.
 
     Attributes:
         needed: The columns that a fitted model takes, by name or as their number. They are kept
-            whatever they hold. Such a table tests a model, so a class may have a single row.
-        text: The columns that this model takes as text, even where they hold only digits.
+            whatever they hold.
+        text: The positions, among those, of the categories, even where they hold only digits.
+        learned: Whether models train on the table. If not, a class may have a single row.
     """
 
     ignore: Sequence[str] = ()
@@ -33,7 +34,8 @@ class ReadOptions:
     header: bool | None = None
     sheet: str | None = None
     needed: Sequence[str] | int | None = None
-    text: Collection[str] = ()
+    text: Collection[int] = ()
+    learned: bool = True
 
     def __post_init__(self) -> None:
         if self.decimal not in (None, ".", ","):
@@ -78,14 +80,14 @@ def plain_name(name: object) -> str:
     return text if re.fullmatch(r"-\d+", text) else re.sub(r"[\s_-]+", " ", text).strip()
 
 
-def find_column(columns: Collection[str], wanted: str) -> str:
+def find_column(columns: Collection[str], wanted: str, kind: str = "columns with values") -> str:
     """The column that is named `wanted`, up to letter case and spacing."""
     if wanted in columns:
         return wanted
     matches = [name for name in columns if plain_name(name) == plain_name(wanted)]
     if len(matches) != 1:
         raise ValueError(
-            f"{len(matches) or 'no'} columns with values are named {wanted!r}. "
+            f"{len(matches) or 'no'} {kind} are named {wanted!r}. "
             f"Choose among {listed([repr(name) for name in matches or columns], 30)}."
         )
     return matches[0]

@@ -178,7 +178,7 @@ def test_a_total_without_a_label_is_left_out_before_it_spoils_a_column():
 
 def test_a_models_columns_are_kept_in_its_order_and_under_its_names():
     text = "ID,zip code,spare,kind\n1,0420,5,x\n2,8001,6,x\n"
-    table = read(text, needed=["Zip_Code", "ID"], text=["Zip_Code"])
+    table = read(text, needed=["Zip_Code", "ID"], text=[0], learned=False)
     assert table.frame(table.x).to_dict("list") == {"Zip_Code": ["0420", "8001"], "ID": [1, 2]}
     with pytest.raises(ValueError, match="takes the columns 'age', which it lacks"):
         read(text, needed=["age", "ID"])

@@ -1,68 +1,93 @@
-"""The models that an audit compares, each with a bracket on the same test rows."""
+"""The models that an audit trains for comparison."""
 
-import copy
-import math
-import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from sklearn.compose import ColumnTransformer
+from sklearn.dummy import DummyClassifier
+from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
+from sklearn.impute import SimpleImputer
+from sklearn.linear_model import LogisticRegression
+from sklearn.neighbors import KNeighborsClassifier
+from sklearn.pipeline import Pipeline, make_pipeline
+from sklearn.preprocessing import MinMaxScaler, OneHotEncoder, StandardScaler
 
-from lightning_robust.attacks.margin import MarginAttack
-from lightning_robust.attacks.network import MaskedGradientWarning
-from lightning_robust.data.independence import read_sample
-from lightning_robust.modules.nonparametric import KernelModule, KNNModule, NonParametricModule
-from lightning_robust.neighbors.index import NeighborIndex, lengths
-from lightning_robust.results.certificate import Certificate
-from lightning_robust.results.radii import Radii
-from lightning_robust.seeds import seeded
-from lightning_robust.threat import NORM_ORDERS, Threat
+from lightning_robust.modules.estimator import EstimatorModule
+from lightning_robust.modules.nonparametric import KernelModule, KNNModule
+from lightning_robust.neighbors.index import NeighborIndex
+from lightning_robust.threat import Threat
 from lightning_robust.tracking.status import best_effort
-from lightning_robust.verification.intervals import IntervalNetwork
+from lightning_robust.workflows.audit.measure import Trained
+from lightning_robust.workflows.audit.network import network_obstacle, train_network
 from lightning_robust.workflows.audit.split import Split
-from lightning_robust.workflows.pac_bayes.fit_and_certify import fit_and_certify
+from lightning_robust.workflows.audit.study import Study
 
-_HIDDEN_UNITS = 64
-_PRIOR_STEPS = 1000
-_BATCH_SIZE = 64
 _BANDWIDTH_FACTORS = (2, 1, 1 / 2, 1 / 4, 1 / 8)
 _TUNING_ROWS = 1000
-_TOLERANCE = 0.005  # In radii: the width at which a bracket is closed enough.
+
+Training = Callable[[Any], Trained]  # From a model's logger to the fitted model.
 
 
-@dataclass(frozen=True, eq=False)
-class Audited:
-    """A model, its predictions on the test rows and on their witnesses, and its bracket."""
+def comparison(study: Study, kinds: Collection[str], k: int, kept: int) -> dict[str, Training]:
+    """By name, how to train each model. Pruning keeps `kept` of the training rows."""
+    trainings: dict[str, Training] = {}
+    for name, (build, reach) in _neighbors(study, kinds, k, kept).items():
+        for suffix, prune in (("", None), (", pruned", study.threat)):
+            trainings[name + suffix] = partial(_train, build(prune), study, reach)
+    for name, estimator in _estimators(study, kinds).items():
+        trainings[name] = partial(_train, EstimatorModule(estimator), study, 0.0)
+    if "network" in kinds:
+        if obstacle := network_obstacle(study):
+            study.notes.append(f"There is no certified network, since {obstacle}.")
+        else:
+            trainings["network"] = partial(train_network, study)
+    return trainings
 
-    model: nn.Module
-    radii: Radii
-    predicted: np.ndarray
-    witness_predicted: np.ndarray
-    certificate: Certificate | None = None
+
+def constant_model(study: Study) -> Trained:
+    """Always answers the commonest class of the training rows, or without any of the test rows."""
+    rows = study.split.train if len(study.split.train) else study.split.test
+    model = DummyClassifier(strategy="most_frequent")
+    return Trained(model.fit(study.view.take(rows), study.table.y[rows]), study.view)
 
 
-def neighbor_models(
-    split: Split, threat: Threat, k: int, kinds: Sequence[str]
-) -> dict[str, NonParametricModule]:
-    """Unfitted 1-NN, k-NN and kernel classifiers, each without and with pruning.
+def _train(module: Any, study: Study, reach: float, logger: Any) -> Trained:
+    module.fit(study.view.take(study.split.train), study.table.y[study.split.train])
+    if logger is not None:
+        with best_effort("a fitted model"):
+            module.log_fit(logger)
+    return Trained(module, study.view, reach)
 
-    All are Euclidean, which makes the radii of 1-NN exact in any norm.
+
+def _neighbors(
+    study: Study, kinds: Collection[str], k: int, kept: int
+) -> dict[str, tuple[Callable[[Threat | None], Any], float]]:
+    """By name, a function from the pruning's threat to the model, and how far to search it.
+
+    All are Euclidean, which makes the radii of 1-NN exact in any norm, and at any distance.
     """
-    builders: dict[str, Callable[..., NonParametricModule]] = {}
+
+    def knn(count: int, prune: Threat | None) -> Any:
+        if study.is_plain:  # Pruning may leave fewer points than `count`.
+            return KNNModule(partial(min, count), prune=prune)
+        count = min(count, len(study.split.train) if prune is None else kept)
+        scaler = "passthrough" if study.split.is_scaled else MinMaxScaler()
+        return EstimatorModule(_pipeline(study, KNeighborsClassifier(count), scaler), prune)
+
+    models: dict[str, tuple[Callable[[Threat | None], Any], float]] = {}
     if "knn" in kinds:
-        for count in (1, k):  # Pruning may leave fewer points than that.
-            builders[f"{count}-NN"] = partial(KNNModule, partial(min, count))
-    if "kernel" in kinds:
-        builders["kernel"] = partial(KernelModule, _bandwidth(split))
-    return {
-        name + suffix: build(prune=prune)
-        for name, build in builders.items()
-        for suffix, prune in (("", None), (", pruned", threat))
-    }
+        diameter = float(np.ptp(study.split.x, axis=0).sum()) if study.is_plain else 0.0
+        models = {f"{n}-NN": (partial(knn, n), 2 * diameter * (n == 1)) for n in (1, k)}
+    if "kernel" in kinds and study.is_plain:
+        bandwidth = _bandwidth(study.split)
+        models["kernel"] = lambda prune: KernelModule(bandwidth, prune=prune), 0.0
+    elif "kernel" in kinds:
+        study.notes.append(
+            "There is no kernel classifier, since it takes no categories, gaps or budgets."
+        )
+    return models
 
 
 def _bandwidth(split: Split) -> float:
@@ -71,7 +96,7 @@ def _bandwidth(split: Split) -> float:
     held, rest = np.split(order, [min(len(order) // 4, _TUNING_ROWS)])
     x, y = split.x[rest], split.y[rest]
     nearest = NeighborIndex(x, "l2").search(split.x[held], 1)[:, 0]
-    distances = lengths(split.x[held] - x[nearest], "l2")
+    distances = np.linalg.norm(split.x[held] - x[nearest], axis=1)
     spacing = float(np.median(distances[distances > 0])) if distances.any() else 0.1
 
     def correct(bandwidth: float) -> int:
@@ -81,98 +106,32 @@ def _bandwidth(split: Split) -> float:
     return max((float(f"{spacing * factor:.2g}") for factor in _BANDWIDTH_FACTORS), key=correct)
 
 
-def audit_neighbors(
-    model: NonParametricModule, split: Split, threat: Threat, known: dict[str, Radii], logger: Any
-) -> Audited:
-    """Fit a classifier on the training rows, and bracket its radii on the test rows.
-
-    `known` keeps the brackets so far: where pruning drops nothing, two models are the same.
-    """
-    model.fit(split.x[split.train], split.y[split.train])
-    if logger is not None:
-        with best_effort("a fitted model"):
-            model._log_fit(logger)
-    x, y = split.x[split.test], split.y[split.test]
-    key = repr({**model.hparams, "prune": model.pruning.dropped if model.pruning else 0})
-    if key not in known:
-        tolerance = threat.radius * _TOLERANCE or None
-        known[key] = model.robust_radii(x, y, threat.norm, tolerance=tolerance)
-    radii = known[key]
-    witnesses = np.where(radii.witness.isnan(), x, radii.witness)
-    return Audited(model, radii, model.predict(x).numpy(), model.predict(witnesses).numpy())
-
-
-def audit_network(
-    split: Split, classes: int, threat: Threat, grid: np.ndarray, seed: int, logger: Any
-) -> Audited:
-    """Train and certify a small network, and bracket its radii to the steps of `grid`."""
-    epochs = math.ceil(_PRIOR_STEPS / math.ceil(len(split.prior) / _BATCH_SIZE))
-    run = fit_and_certify(
-        _fresh_network(split.x[split.prior], classes, seed),
-        split.train_set(),
-        None,  # The run's test figures are the network's bracket, not the vote's.
-        threat,
-        risk="worst_case",
-        bound_size=split.bound_size,
-        prior_epochs=epochs,
-        draws=10 * split.bound_size,  # More would tighten the bound little, beside the KL term.
-        seed=seed,
-        logger=logger or False,
-        prior_kwargs={"pick_last": 1, "learning_rate": 0.01},  # One candidate, so T = 1.
-        trainer_kwargs={"enable_progress_bar": False},
+def _estimators(study: Study, kinds: Collection[str]) -> dict[str, Pipeline]:
+    """The trees are few and shallow enough for the search to be exact on most tables."""
+    seed = study.seed % 2**32
+    forest = RandomForestClassifier(40, max_depth=6, min_samples_leaf=3, random_state=seed)
+    boosted = HistGradientBoostingClassifier(
+        max_iter=40, learning_rate=0.2, max_depth=3, early_stopping=False, random_state=seed
     )
-    # In float64, so that the balls are centred on the very rows that the other models get.
-    network = copy.deepcopy(run.posterior.prior_network()).cpu().double().eval()
-    x, y = torch.from_numpy(split.x[split.test]), torch.from_numpy(split.y[split.test])
-    # Certified training leaves flat regions, and here the proved end shows what an attack missed.
-    with warnings.catch_warnings(action="ignore", category=MaskedGradientWarning):
-        radii = network_radii(network, x, y, threat.norm, grid)
-    with torch.no_grad():
-        witnesses = x.where(radii.witness.isnan(), radii.witness)
-        predicted, fooled = (network(points).argmax(1).numpy() for points in (x, witnesses))
-    return Audited(network, radii, predicted, fooled, run.certificate)
+    choices = {
+        "forest": ("forest", forest, "passthrough"),
+        "boosted": ("boosted trees", boosted, "passthrough"),
+        "linear": ("linear", LogisticRegression(max_iter=1000), StandardScaler()),
+    }
+    chosen = [choice for kind, choice in choices.items() if kind in kinds]
+    if chosen and len(np.unique(study.table.y[study.split.train])) < 2:
+        study.notes.append("There are no trees and no linear model, since one class trains.")
+        return {}
+    return {name: _pipeline(study, model, scaler) for name, model, scaler in chosen}
 
 
-def _fresh_network(x: np.ndarray, classes: int, seed: int) -> nn.Module:
-    """One hidden layer behind a fixed centring, without which it trains badly on small ranges."""
-    features = x.shape[1]
-    centring = nn.BatchNorm1d(features, affine=False).eval()
-    centring.running_mean = torch.tensor(x.mean(axis=0)).float()
-    centring.running_var = torch.full((features,), x.var(axis=0).mean() or 1.0)
-    with seeded("audit", seed):
-        hidden, output = nn.Linear(features, _HIDDEN_UNITS), nn.Linear(_HIDDEN_UNITS, classes)
-    return nn.Sequential(centring, hidden, nn.ReLU(), output)
-
-
-def network_radii(net: nn.Module, x: Tensor, y: Tensor, norm: str, grid: np.ndarray) -> Radii:
-    """At each radius of a rising grid, prove rows by intervals and attack the rest."""
-    lower = torch.zeros(len(x), dtype=torch.float64)
-    upper, witness = torch.full_like(lower, math.inf), torch.full_like(x, math.nan)
-    intervals = IntervalNetwork(net)
-    for radius in grid:
-        threat = Threat(norm, radius)
-        with torch.no_grad():
-            proved = (intervals.margins(x, y, threat) > 0).all(1)
-        # The proof covers the closed ball, so the radius lies above this one.
-        lower[proved] = math.nextafter(radius, math.inf)
-        rows = (~proved & upper.isinf()).nonzero()[:, 0]
-        if len(rows):
-            found = MarginAttack(threat)(net, x[rows], y[rows]) if radius > 0 else x[rows]
-            wrong = net(found).argmax(1) != y[rows]
-            rows, found = rows[wrong], found[wrong]
-            witness[rows] = found
-            upper[rows] = (found - x[rows]).norm(NORM_ORDERS[norm], dim=1)
-    return Radii(lower, upper, witness, norm)
-
-
-def network_obstacle(split: Split, threat: Threat) -> str | None:
-    """Why no network can be certified, if that is so."""
-    if threat.norm == "l1":
-        return "networks are not certified under L1"
-    if split.bound_size == 0:
-        return "there are too few training rows"
-    try:
-        read_sample(split.train_set(), "the table", allow_duplicates=False)
-    except ValueError:
-        return "rows of continuous data repeat, so they are not independent. Remove the copies"
-    return None
+def _pipeline(study: Study, classifier: Any, scaler: Any) -> Pipeline:
+    """Medians for missing numbers, and a column for each category that trains or is freed."""
+    table, freed = study.table, {b.column: b.one_of for b in study.threat.budgets or ()}
+    seen = table.frame(table.x[study.split.train])
+    categories = [sorted({*seen[name], *freed.get(name, ())}) for name in table.categories]
+    numbers = make_pipeline(SimpleImputer(strategy="median", keep_empty_features=True), scaler)
+    encoder = OneHotEncoder(categories=categories, handle_unknown="ignore", sparse_output=False)
+    parts = ("numbers", numbers, table.numeric), ("categories", encoder, ~table.numeric)
+    steps = [(name, step, np.flatnonzero(at).tolist()) for name, step, at in parts if at.any()]
+    return make_pipeline(ColumnTransformer(steps), classifier)

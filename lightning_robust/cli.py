@@ -1,0 +1,127 @@
+"""The command `lightning-robust`. Nothing slow is imported until a job starts.
+
+It exits with 0, with 1 if an audit's gate fails, and with 2 on an error.
+"""
+
+import inspect
+import os
+import sys
+import tempfile
+import traceback
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from docstring_parser import parse
+from jsonargparse import ArgumentParser
+
+from lightning_robust import __version__
+from lightning_robust.printing import printable
+from lightning_robust.workflows.audit.job import Kind, audit
+from lightning_robust.workflows.demo import demo
+from lightning_robust.workflows.ui import ui
+
+# Where a flag takes less than its argument does, or starts from another default.
+_AUDIT_TYPES = {
+    "label": str | int | None,
+    "model": str | None,
+    "threat": str | None,
+    "train": str | None,
+    "norm": Literal["linf", "l2", "l1"],
+    "scale": Literal["minmax", "standard", "none"],
+    "models": str | list[str],
+    "classes": str | list[Any] | None,
+    "ignore": str | list[str | int],
+    "categories": bool,
+    "fill_missing": bool,
+}
+_AUDIT_DEFAULTS = {"models": list(get_args(Kind)), "ignore": [], "categories": True, "fill_missing": True}
+
+
+def main(args: Sequence[str] | None = None) -> int:
+    """Run the command line, or these words, and return the exit status."""
+    settings = _parser().parse_args(sys.argv[1:] if args is None else args).as_dict()
+    command = settings["command"]
+    flags = {name: value for name, value in settings[command].items() if name != "config"}
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _complain(f"warning: {message}")
+            return {"audit": _audit, "demo": _demo, "ui": ui}[command](**flags)
+    except KeyboardInterrupt:
+        return 130
+    except (ValueError, TypeError, OSError) as error:
+        _complain(f"error: {error}")
+    except (Exception, SystemExit):  # Python's own status, 1, would read as a failed gate.
+        traceback.print_exc()
+    return 2
+
+
+def _complain(text: str) -> None:
+    print(printable(text), file=sys.stderr)
+
+
+def _audit(out: str, track: bool, **flags: Any) -> int:
+    from lightning_robust.workflows.audit.wording import brief
+
+    for name in ("models", "classes", "ignore"):
+        flags[name] = [flags[name]] if isinstance(flags[name], str) else flags[name]
+    _require_writable(folder := Path(out).expanduser())
+    report = audit(**flags, logger=track)
+    report.save(folder)
+    print(printable(f"{brief(report.results)}\n\nOpen {folder / 'report.html'} for the report."))
+    return 0 if report.passed else 1
+
+
+def _require_writable(folder: Path) -> None:
+    """Found now, and not once the work is done."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
+    try:
+        tempfile.TemporaryFile(dir=existing).close()
+    except OSError as error:
+        raise OSError(f"cannot write the report into {folder}: {error.strerror}.") from error
+
+
+def _demo(**flags: Any) -> int:
+    demo(**flags)
+    return 0
+
+
+def _parser() -> ArgumentParser:
+    parser = ArgumentParser(
+        prog="lightning-robust",
+        description="How robust a classifier is, and how sure that answer is.",
+        version=__version__,
+    )
+    audits = _command(audit, _AUDIT_TYPES, _AUDIT_DEFAULTS, skip=("logger",))
+    _add_flag(audits, "out", str, "outputs/audit", "The folder for report.html and the other files.")
+    _add_flag(audits, "track", bool, True, "Record the audit in MLflow.")
+    audits.epilog = "The exit status is 0, 1 if --min-astuteness is not proved, and 2 on an error."
+    commands = parser.add_subcommands(dest="command")
+    for name, command in (("audit", audits), ("demo", _command(demo)), ("ui", _command(ui))):
+        commands.add_subcommand(name, command, help=command.description)
+    return parser
+
+
+def _command(
+    job: Callable[..., Any], types: Any = None, defaults: Any = None, skip: Sequence[str] = ()
+) -> ArgumentParser:
+    """A flag for each argument. jsonargparse's own reader would import all that a type names."""
+    doc = parse(inspect.getdoc(job) or "")
+    helps = {param.arg_name: param.description or "" for param in doc.params}
+    parser = ArgumentParser(description=doc.short_description)
+    parser.add_argument("--config", action="config", help="A YAML file of these settings.")
+    for name, parameter in inspect.signature(job).parameters.items():
+        if parameter.default is parameter.empty:
+            parser.add_argument(name, type=str, help=helps[name])
+        elif name not in skip:
+            kind = (types or {}).get(name, parameter.annotation)
+            _add_flag(parser, name, kind, (defaults or {}).get(name, parameter.default), helps[name])
+    return parser
+
+
+def _add_flag(parser: ArgumentParser, name: str, kind: Any, default: Any, text: str) -> None:
+    """The underscore works too, and is what YAML uses. A switch alone means true."""
+    spellings = dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"])
+    switch = {"nargs": "?", "const": True} if bool in (kind, *get_args(kind)) else {}
+    parser.add_argument(*spellings, dest=name, type=kind, default=default, help=text, **switch)
