@@ -36,7 +36,12 @@ _AUDIT_TYPES = {
     "categories": bool,
     "fill_missing": bool,
 }
-_AUDIT_DEFAULTS = {"models": list(get_args(Kind)), "ignore": [], "categories": True, "fill_missing": True}
+_AUDIT_DEFAULTS = {
+    "models": list(get_args(Kind)),
+    "ignore": [],
+    "categories": True,
+    "fill_missing": True,
+}
 
 
 def main(args: Sequence[str] | None = None) -> int:
@@ -94,7 +99,9 @@ def _parser() -> ArgumentParser:
         version=__version__,
     )
     audits = _command(audit, _AUDIT_TYPES, _AUDIT_DEFAULTS, skip=("logger",))
-    _add_flag(audits, "out", str, "outputs/audit", "The folder for report.html and the other files.")
+    _add_flag(
+        audits, "out", str, "outputs/audit", "The folder for report.html and the other files."
+    )
     _add_flag(audits, "track", bool, True, "Record the audit in MLflow.")
     audits.epilog = "The exit status is 0, 1 if --min-astuteness is not proved, and 2 on an error."
     commands = parser.add_subcommands(dest="command")
@@ -116,7 +123,9 @@ def _command(
             parser.add_argument(name, type=str, help=helps[name])
         elif name not in skip:
             kind = (types or {}).get(name, parameter.annotation)
-            _add_flag(parser, name, kind, (defaults or {}).get(name, parameter.default), helps[name])
+            _add_flag(
+                parser, name, kind, (defaults or {}).get(name, parameter.default), helps[name]
+            )
     return parser
 
 

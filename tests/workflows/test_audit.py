@@ -12,11 +12,10 @@ from scipy.stats import beta
 from sklearn.neighbors import KNeighborsClassifier
 from torch import nn
 
-from lightning_robust import PacBayesDataModule, audit, mlflow_logger
+from lightning_robust import PacBayesDataModule, Threat, audit, mlflow_logger, robust_radii
 from lightning_robust.data.fingerprint import fingerprint
 from lightning_robust.data.table import read_table
-from lightning_robust.workflows.audit import models as audit_models
-from lightning_robust.workflows.audit.models import network_radii
+from lightning_robust.workflows.audit import network as audit_network
 from lightning_robust.workflows.audit.split import split_table
 from lightning_robust.workflows.runs import load_results, load_run
 from tests.tracking.stores import new_store
@@ -49,7 +48,7 @@ def full(tmp_path_factory):
     central = split.train[np.abs(split.x[split.train] - 0.2).sum(axis=1).argmin()]
     frame.loc[frame.index[central], "kind"] = "yes"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(audit_models, "_PRIOR_STEPS", 60)
+        patch.setattr(audit_network, "_PRIOR_STEPS", 60)
         report = audit(frame, label="kind", radius=0.05, logger=mlflow_logger("e", store))
     return report, frame, store, frame.index[central]
 
@@ -165,7 +164,7 @@ def test_a_linear_networks_bracket_holds_its_true_radii_to_one_step(norm, dual):
     net, x, y = nn.Linear(3, 2).double(), torch.randn(40, 3).double(), torch.zeros(40).long()
     logits = net(x).detach()
     true = (logits[:, 0] - logits[:, 1]).relu() / (net.weight[0] - net.weight[1]).norm(dual).item()
-    radii = network_radii(net, x, y, norm, np.arange(13) / 2)
+    radii = robust_radii(net, x, y, Threat(norm, 6))
     assert (true == 0).any()
     assert (radii.lower <= true).all()
     assert (true <= radii.upper).all()

@@ -43,13 +43,39 @@ def _draw(axes: Axes, name: str, results: Mapping[str, Any]) -> None:
     curves = results["curves"]
     radii, bracket = curves["radii"], curves["models"][name]
     marker = "o" if len(radii) == 1 else ""
-    axes.plot(radii, bracket["lower"], color=_PROVED, marker=marker, zorder=4, label="proved (lower bound)")
-    axes.plot(radii, bracket["upper"], "--", color=_ATTACKED, marker=marker, zorder=3, label="attacked (upper bound)")
-    axes.fill_between(radii, bracket["lower"], bracket["upper"], color=_GREY, alpha=0.18, lw=0, label="undecided")
-    axes.plot(radii, curves["ceiling"], ":", color="black", marker=marker, label="ceiling for any classifier")
+    axes.plot(
+        radii,
+        bracket["lower"],
+        color=_PROVED,
+        marker=marker,
+        zorder=4,
+        label="proved (lower bound)",
+    )
+    axes.plot(
+        radii,
+        bracket["upper"],
+        "--",
+        color=_ATTACKED,
+        marker=marker,
+        zorder=3,
+        label="attacked (upper bound)",
+    )
+    axes.fill_between(
+        radii, bracket["lower"], bracket["upper"], color=_GREY, alpha=0.18, lw=0, label="undecided"
+    )
+    axes.plot(
+        radii,
+        curves["ceiling"],
+        ":",
+        color="black",
+        marker=marker,
+        label="ceiling for any classifier",
+    )
     constant = results["models"][CONSTANT]["accuracy"]
     axes.axhline(constant, color=_GREY, ls="-.", lw=1, label="constant classifier")
-    axes.axvline(results["threat"]["radius"], color="#e0b100", alpha=0.5, lw=3, zorder=0, label="the threat")
+    axes.axvline(
+        results["threat"]["radius"], color="#e0b100", alpha=0.5, lw=3, zorder=0, label="the threat"
+    )
     axes.set(ylim=(-0.03, 1.03))
     axes.margins(x=0)
     axes.yaxis.set_major_formatter(PercentFormatter(1))

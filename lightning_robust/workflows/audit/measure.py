@@ -1,6 +1,7 @@
 """A model's bracket on the test rows, and the ceiling above every model's."""
 
 import math
+import sys
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -26,11 +27,12 @@ _TOLERANCE = 0.02  # In radii: the width at which a bracket is closed enough for
 
 @dataclass(frozen=True, eq=False)
 class Trained:
-    """A fitted model and its view of the table. `reach` is how far to search, if not as usual."""
+    """A fitted model and its view. `reach` and `method` change how far and how it is searched."""
 
     model: Any
     view: View
     reach: float = 0.0
+    method: str | None = None
     certificate: Certificate | None = None
 
 
@@ -53,7 +55,8 @@ def measure(trained: Trained, study: Study, time_budget: float | None) -> Audite
     """Bracket each row's radius, and then spend more on the rows still open at the threat's."""
     view, rows = trained.view, study.split.test
     threat, x, y = view.threat, view.take(rows), view.labels[study.table.y[rows]]
-    options: dict[str, Any] = {"across_ranks": False}
+    options: dict[str, Any] = {"method": trained.method, "across_ranks": False}
+    options["progress"] = sys.stderr.isatty()
     options["time_budget"] = None if time_budget is None else time_budget / 2
     widest = threat.with_radius(max(study.grid[-1], trained.reach))
     tolerance = threat.radius * _TOLERANCE or None

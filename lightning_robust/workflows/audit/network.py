@@ -64,7 +64,8 @@ def train_network(study: Study, logger: Any) -> Trained:
     )
     # In float64, so that the regions are centred on the very rows that the other models get.
     network = copy.deepcopy(run.posterior.prior_network()).double().eval()
-    return Trained(network, view, certificate=run.certificate)
+    # It was trained for intervals, so a slower verifier would prove little more.
+    return Trained(network, view, method="intervals", certificate=run.certificate)
 
 
 def _view(study: Study) -> View:
@@ -74,7 +75,9 @@ def _view(study: Study) -> View:
     table, split, threat = study.table, study.split, study.threat
     numbers = pd.DataFrame(split.x[:, table.numeric])
     parts = [numbers.fillna(numbers.iloc[split.prior].median()).fillna(0).to_numpy()]
-    parts += [codes[:, None] == np.unique(codes[split.prior]) for codes in split.x.T[~table.numeric]]
+    parts += [
+        codes[:, None] == np.unique(codes[split.prior]) for codes in split.x.T[~table.numeric]
+    ]
     names = [name for name in table.features if name not in table.categories]
     if threat.is_ball:
         threat = as_budgets(threat, dict.fromkeys(names, 1.0))

@@ -114,7 +114,9 @@ def _model_values(
             values[text] = text if number is None else number
             unseen.append(repr(text[:40]))
     if unseen:
-        notes.append(f"Column {name!r} holds categories that the model never saw: {listed(unseen)}.")
+        notes.append(
+            f"Column {name!r} holds categories that the model never saw: {listed(unseen)}."
+        )
     return values
 
 

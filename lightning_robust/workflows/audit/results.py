@@ -103,7 +103,9 @@ def _model(audited: Audited, study: Study) -> dict[str, Any]:
 
 def _bracket(verdicts: Verdicts, label: int | None) -> dict[str, Any]:
     rows = np.ones(len(verdicts), bool) if label is None else verdicts.labels == label
-    counts = {name: int(getattr(verdicts, name)[rows].sum()) for name in ("correct", "proved", "refuted")}
+    counts = {
+        name: int(getattr(verdicts, name)[rows].sum()) for name in ("correct", "proved", "refuted")
+    }
     interval = list(verdicts.interval(DELTA, label))
     return figures_of(verdicts, rows) | {"interval": interval, "rows": int(rows.sum())} | counts
 
@@ -144,7 +146,9 @@ def _allowance(budget: Budget, radius: float) -> str | None:
     if budget.one_of:
         choices = ", ".join(map(repr, budget.one_of))
         return f"may switch among {choices}" if radius >= 1 else None
-    ways = [(way, by) for way, by in (("fall", budget.down), ("rise", budget.up)) if by.size * radius]
+    ways = [
+        (way, by) for way, by in (("fall", budget.down), ("rise", budget.up)) if by.size * radius
+    ]
     if not ways:
         return None
     ways = [("move either way", budget.up)] if budget.down == budget.up else ways

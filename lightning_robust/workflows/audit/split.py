@@ -61,7 +61,9 @@ def split_table(
     if trains and not table.train_rows:
         test, train = _random_parts(len(table.y), test_size, seed)
     elif test_size is not None:
-        raise ValueError("with your own model or a training table, every row is a test row. Leave out test_size.")
+        raise ValueError(
+            "with your own model or a training table, every row is a test row. Leave out test_size."
+        )
     else:
         test, train = np.split(np.arange(len(table.y)), [len(table.y) - table.train_rows])
     if not len(test) or 0 < len(train) < MIN_ROWS // 2:
@@ -115,6 +117,8 @@ def typical_margin(split: Split, columns: np.ndarray, norm: str) -> float:
     if held == 0:
         return np.nan
     model = KNNModule(1).fit(x[held:], y[held:])
-    margins = model.robust_radii(x[:held], model.predict(x[:held]), norm).lower.numpy()
+    margins = model.robust_radii(
+        x[:held], model.predict(x[:held]), norm, progress=False
+    ).lower.numpy()
     margins = margins[(margins > 0) & np.isfinite(margins)]
     return float(np.median(margins)) if len(margins) else np.nan

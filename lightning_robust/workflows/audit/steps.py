@@ -51,7 +51,9 @@ def run_audit(study: Study, request: Request, logger: Any, experiment: str) -> A
 
     audited: dict[str, Audited] = {}
     with runs.parent(), quiet_lightning():
-        for name in tqdm(trainings, desc="Auditing", unit="model", delay=2, leave=False, disable=None):
+        for name in tqdm(
+            trainings, desc="Auditing", unit="model", delay=2, leave=False, disable=None
+        ):
             with runs.child(name if name in listed else None) as child:
                 trained = trainings[name](child)
                 audited[name] = _measure(name, trained, study, request, audited)
@@ -122,11 +124,15 @@ def _report(
         summary=summary,
         ceiling=ceilings,
         separation=separation(split.x, split.y, study.threat.norm) if separable else math.nan,
-        rows=rows_table(study, {n: audited[n].radii for n in summary.index}, subject, witnesses, kept),
+        rows=rows_table(
+            study, {n: audited[n].radii for n in summary.index}, subject, witnesses, kept
+        ),
         radii={name: audited[name].radii for name in summary.index},
         models={name: audited[name].trained.model for name in summary.index},
         scaling=study.scaling,
-        certificate=next((a.trained.certificate for a in audited.values() if a.trained.certificate), None),
+        certificate=next(
+            (a.trained.certificate for a in audited.values() if a.trained.certificate), None
+        ),
         figure=draw_brackets(results),
         notes=tuple(study.notes),
         run_id=run_id,

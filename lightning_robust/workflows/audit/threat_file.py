@@ -31,7 +31,7 @@ class _TextLoader(yaml.BaseLoader):
 
 
 def choose_threat(source: Any, norm: str, radius: float | None) -> Threat | str:
-    """The threat that the audit's arguments give, or the norm alone if they leave the radius open."""
+    """The threat that the audit's arguments give, or just the norm if the radius is open."""
     ball = Threat(norm, 0.0 if radius is None else radius)
     if source is None:
         return norm if radius is None else ball

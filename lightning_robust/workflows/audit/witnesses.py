@@ -44,7 +44,9 @@ def witnesses_of(audited: Audited, study: Study) -> Witnesses:
     before = table.frame(table.x[rows])
     answers = (view.class_names(audited.predict(p), table) for p in (audited.region.values, points))
     order = np.lexsort((audited.radii.lower.numpy(), audited.radii.upper.numpy()))
-    return Witnesses(audited, before, view.changed(before, audited.region, points), *answers, order=order)
+    return Witnesses(
+        audited, before, view.changed(before, audited.region, points), *answers, order=order
+    )
 
 
 def _trimmed(audited: Audited, y: np.ndarray) -> np.ndarray:
@@ -62,7 +64,7 @@ def _trimmed(audited: Audited, y: np.ndarray) -> np.ndarray:
 
 
 def moved_columns(witnesses: Witnesses) -> list[dict[str, Any]]:
-    """How often each column moves in the witnesses that overturn a right answer, commonest first."""
+    """How often each column moves in the witnesses that overturn a right answer."""
     verdicts, moves = witnesses.audited.verdicts, []
     overturned = (verdicts.refuted & verdicts.correct).numpy()
     for name, moved in witnesses.moved.items():
@@ -90,7 +92,11 @@ def weakest_rows(witnesses: Witnesses, study: Study) -> list[dict[str, Any]]:
             "radius": float(audited.radii.upper[at]),
             "within_threat": bool(audited.verdicts.refuted[at]),
             "changes": [
-                {"column": name, "before": witnesses.before.at[at, name], "after": witnesses.after.at[at, name]}
+                {
+                    "column": name,
+                    "before": witnesses.before.at[at, name],
+                    "after": witnesses.after.at[at, name],
+                }
                 for name in moved.columns[moved.iloc[at]]
             ],
         }

@@ -43,18 +43,22 @@ def answer(results: Results) -> list[str]:
     rows = f"{model['rows']:,} test rows"
     undecided = model["rows"] - model["proved"] - model["refuted"]
     sentences = [
-        f"{subject_title(results)} is proved right on {at_least(model['astuteness_lower'])} of the "
-        f"{rows}, however the threat changes them."
+        f"{subject_title(results)} is proved right on {at_least(model['astuteness_lower'])} of "
+        f"the {rows}, however the threat changes them."
     ]
     if model["method"] == "none":
         sentences[0] = (
-            f"Nothing can be proved about this kind of model, but attacks show that it stays right "
-            f"on at most {at_most(model['astuteness_upper'])} of the {rows}."
+            "Nothing can be proved about this kind of model, but attacks show that it stays "
+            f"right on at most {at_most(model['astuteness_upper'])} of the {rows}."
         )
     sentences.append(
         f"Its accuracy on the unchanged rows is {about(model['accuracy'])}, and attacks overturn "
         f"{model['refuted'] - model['rows'] + model['correct']:,} of its {model['correct']:,} right "
-        + (f"answers, while {undecided:,} stay undecided." if undecided else "answers. No row is undecided.")
+        + (
+            f"answers, while {undecided:,} stay undecided."
+            if undecided
+            else "answers. No row is undecided."
+        )
     )
     always = f"Always answering {results['constant_class'][:40]!r}"
     score = about(constant["accuracy"])
