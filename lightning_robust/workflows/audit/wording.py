@@ -39,42 +39,57 @@ def subject_title(results: Results) -> str:
 
 def answer(results: Results) -> list[str]:
     """The answer in one sentence, and then what a reader must know beside it."""
-    model, constant = results["models"][results["subject"]], results["models"][CONSTANT]
-    rows = f"{model['rows']:,} test rows"
-    undecided = model["rows"] - model["proved"] - model["refuted"]
-    sentences = [
-        f"{subject_title(results)} is proved right on {at_least(model['astuteness_lower'])} of "
-        f"the {rows}, however the threat changes them."
-    ]
+    model = results["models"][results["subject"]]
+    sentences = [_headline(results, model), _threat(results), _attacks(model)]
+    return [*sentences, _against_constant(results, model), *_weakest_class(model)]
+
+
+def _headline(results: Results, model: Results) -> str:
+    title, rows = subject_title(results), f"the {model['rows']:,} test rows"
     if model["method"] == "none":
-        sentences[0] = (
-            "Nothing can be proved about this kind of model, but attacks show that it stays "
-            f"right on at most {at_most(model['astuteness_upper'])} of the {rows}."
-        )
-    sentences.append(
-        f"Its accuracy on the unchanged rows is {about(model['accuracy'])}, and attacks overturn "
-        f"{model['refuted'] - model['rows'] + model['correct']:,} of its {model['correct']:,} right "
-        + (
-            f"answers, while {undecided:,} stay undecided."
-            if undecided
-            else "answers. No row is undecided."
-        )
+        upper = at_most(model["astuteness_upper"])
+        return f"{title} admits no proof, and withstands attacks on at most {upper} of {rows}."
+    lower = at_least(model["astuteness_lower"])
+    return f"{title} is proved right on {lower} of {rows}, however the threat changes them."
+
+
+def _threat(results: Results) -> str:
+    threat, count = results["threat"], len(results["features"])
+    if not threat["columns"]:
+        return "The threat changes nothing, so this is only its accuracy."
+    limit = "their budgets" if "budgets" in threat else f"{threat['title']}, in {threat['units']}"
+    return f"The threat may change {len(threat['columns']):,} of {count:,} columns, within {limit}."
+
+
+def _attacks(model: Results) -> str:
+    overturned = model["refuted"] - (model["rows"] - model["correct"])
+    undecided = model["rows"] - model["proved"] - model["refuted"]
+    return (
+        f"The model's accuracy on the unchanged rows is {about(model['accuracy'])}. Attacks "
+        f"overturn {overturned:,} of its {model['correct']:,} right answers, and leave "
+        f"{f'{undecided:,}' if undecided else 'none'} undecided."
     )
-    always = f"Always answering {results['constant_class'][:40]!r}"
-    score = about(constant["accuracy"])
+
+
+def _against_constant(results: Results, model: Results) -> str:
+    constant = results["models"][CONSTANT]
+    text = (
+        f"Always answering {results['constant_class'][:40]!r} scores {about(constant['accuracy'])}"
+    )
     if model["proved"] > constant["proved"]:
-        sentences.append(f"{always} scores {score}.")
-    elif model["rows"] - model["refuted"] > constant["proved"]:
-        sentences.append(f"{always} scores {score}, and the model is not proved to do better.")
-    else:
-        sentences.append(f"{always} scores {score}, so under this threat the model does no better.")
+        return f"{text}."
+    if model["rows"] - model["refuted"] > constant["proved"]:
+        return f"{text}, and the model is not proved to do better."
+    return f"{text}, so under this threat the model does no better than that."
+
+
+def _weakest_class(model: Results) -> list[str]:
     name, weakest = min(model["classes"].items(), key=lambda item: item[1]["astuteness_lower"])
-    if weakest["astuteness_lower"] < model["astuteness_lower"]:
-        sentences.append(
-            f"It is weakest on class {name[:40]!r}, where it is proved on {weakest['proved']:,} of "
-            f"{weakest['rows']:,} rows."
-        )
-    return sentences
+    text = (
+        f"The model is weakest on class {name[:40]!r}, where it is proved on "
+        f"{weakest['proved']:,} of {weakest['rows']:,} rows."
+    )
+    return [text] if weakest["astuteness_lower"] < model["astuteness_lower"] else []
 
 
 def gate(results: Results) -> str | None:
@@ -113,9 +128,8 @@ def brackets_table(results: Results) -> str:
     lines["ceiling"] = ["", "", at_most(results["ceiling"]), ""]
     columns = ["accuracy", "proved ≥", "attacked ≤", f"new rows ({results['confidence']:.0%})"]
     table = pd.DataFrame.from_dict(lines, orient="index", columns=columns)
-    threat = results["threat"]
-    title = f"Astuteness on the {results['test_rows']:,} test rows, under {threat['title']}"
-    title += "" if "budgets" in threat else f", in {threat['units']}"
+    title = f"Astuteness on the {results['test_rows']:,} test rows, under "
+    title += textwrap.shorten(results["threat"]["title"], 400, placeholder=" ...")
     return f"{paragraph(title)}:\n\n{table.to_string(col_space=[10, 10, 12, 17])}"
 
 
