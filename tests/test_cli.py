@@ -1,0 +1,170 @@
+import html.parser
+import inspect
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import skops.io
+from sklearn.linear_model import LogisticRegression
+from sklearn.tree import DecisionTreeClassifier
+
+from lightning_robust import audit, cli
+from lightning_robust.workflows.runs import load_results
+from tests.tracking.stores import new_store
+from tests.workflows.loans import THREAT, astute, fitted, loans
+
+FIXTURE = Path(__file__).parent / "fixtures" / "report_v1.json"
+FRAME, TREE = loans(), fitted(DecisionTreeClassifier(max_depth=4, random_state=0))
+OWN = "audit test.csv --label outcome --model tree.skops --threat threat.yaml --out report"
+
+
+@pytest.fixture
+def files():
+    FRAME.to_csv("test.csv", index=False)
+    skops.io.dump(TREE, "tree.skops")
+    Path("threat.yaml").write_text(THREAT)
+
+
+def run(line):
+    return cli.main([*line.split(), *["--track", "false"] * line.startswith("audit")])
+
+
+def written(folder="report"):
+    return json.loads(Path(folder, "report.json").read_text())
+
+
+def test_help_imports_nothing_slow_and_has_a_flag_for_each_argument():
+    command = [sys.executable, "-X", "importtime", "-m", "lightning_robust", "audit", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[1])
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "jsonargparse" in imported
+    assert not imported & {"torch", "numpy", "pandas", "sklearn", "mlflow"}
+    for name in inspect.signature(audit).parameters.keys() - {"data", "logger"}:
+        assert f"--{name.replace('_', '-')}" in done.stdout
+
+
+def test_the_gate_passes_at_the_proved_share_and_fails_just_above_it(files, capsys):
+    share = astute(TREE.predict, FRAME.drop(columns="outcome"), FRAME.outcome).mean()
+    assert run(f"{OWN} --min-astuteness {share}") == 0
+    passed, shown = written(), capsys.readouterr()
+    assert run(f"{OWN} --min-astuteness {share + 1e-9}") == 1
+    assert "The gate fails" in capsys.readouterr().out
+    assert passed["models"]["model"]["astuteness_lower"] == share
+    assert written() | {"gate": passed["gate"]} == passed
+    assert shown.out.startswith("Your model is proved right on")
+    assert (len(shown.out.splitlines()) < 30, shown.err) == (True, "")
+
+
+def kinds(value):
+    """The keys and the types of a JSON value."""
+    if isinstance(value, dict):
+        return {key: kinds(part) for key, part in value.items()}
+    return [kinds(part) for part in value[:1]] if isinstance(value, list) else type(value)
+
+
+def test_the_json_keeps_every_field_of_its_format(files):
+    run(f"{OWN} --min-astuteness 0.5")
+    now, stored = written(), json.loads(FIXTURE.read_text())
+    assert now["format"] == stored["format"] == 1
+    assert {key: kinds(now[key]) for key in stored} == kinds(stored)
+    assert (now["rows"], now["features"]) == (60, list(FRAME)[:-1])
+
+
+def test_the_command_has_the_better_defaults(monkeypatch):
+    def record(**given):
+        seen.update(given)
+        raise KeyboardInterrupt
+
+    seen = {}
+    record.__signature__, record.__doc__ = inspect.signature(audit), audit.__doc__
+    monkeypatch.setattr(cli, "audit", record)
+    Path("settings.yaml").write_text("min_astuteness: 0.5\nk: 9\n")
+    line = "audit t.csv --config settings.yaml --k 3 --label -1 --header false --ignore zip"
+    assert run(f"{line} --allow-code-execution") == 130
+    assert {"forest", "boosted", "linear", "constant", "knn", "network"} <= set(seen["models"])
+    assert seen["categories"] is seen["fill_missing"] is seen["allow_code_execution"] is True
+    assert (str(seen["label"]), seen["header"], seen["ignore"]) == ("-1", False, ["zip"])
+    assert (seen["k"], seen["min_astuteness"]) == (3, 0.5)
+    for label in ("no", "010", "1e3", "null", "a:b"):
+        run(f"audit t.csv --label {label} --ignore {label}")
+        assert (seen["label"], seen["ignore"]) == (label, [label])
+
+
+def test_a_file_without_a_header_takes_its_threat_by_position():
+    FRAME.to_csv("t.csv", index=False, header=False)
+    Path("t.yaml").write_text("0: 2\n3: {one_of: [yes, no]}\n")
+    assert run("audit t.csv --header false --label -1 --threat t.yaml --models linear") == 0
+    report = written("outputs/audit")
+    assert (report["rows"], list(report["threat"]["columns"])) == (60, ["0", "3"])
+    assert list(report["models"]) == ["linear", "constant"]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("audit nothing.csv --label a", "nothing.csv"),
+        ("audit test.csv --label sort", "no header names a column 'sort'"),
+        (f"{OWN} --out test.csv/report", "cannot write the report"),
+        (f"{OWN} --models tree", "models must list"),
+        ("demo --radius -1", "radius"),
+        ("ui", "there are no runs"),
+    ],
+)
+def test_an_error_is_one_message_and_the_status_2(files, capsys, line, cause):
+    assert run(line) == 2
+    error = capsys.readouterr().err
+    assert error.startswith("error: ")
+    assert cause in error
+
+
+def test_a_crash_is_never_taken_for_a_failed_gate(files, capsys, monkeypatch):
+    monkeypatch.setattr("lightning_robust.workflows.audit.steps.ceiling", lambda *_, **__: 1 / 0)
+    assert run(OWN) == 2
+    assert "ZeroDivisionError" in capsys.readouterr().err
+
+
+class Page(html.parser.HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.attributes, self.text = set(), [], ""
+        self.feed(Path(path).read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.attributes += attributes
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_users_text_stays_text_in_a_page_that_fetches_nothing():
+    column, label, name = "<script>a()</script>", '"><iframe src=x>', "<u>$\\x$"
+    frame = FRAME[["months", "outcome"]].replace("bad", label).rename(columns={"months": column})
+    frame.index = [f"<s onclick=b>{row}" for row in frame.index]
+    model = LogisticRegression().fit(frame[[column]], frame.outcome)
+    audit(frame, "outcome", model={name: model}, threat={column: 2}, logger=False).save("report")
+    page = Page("report/report.html")
+    assert all(text in page.text for text in (column, label, name, "<s onclick=b>"))
+    assert not page.tags & {"script", "iframe", "u", "s", "link"}
+    links = [value for key, value in page.attributes if key in ("src", "href")]
+    assert [link[:10] for link in links] == ["data:image"]
+
+
+def test_the_demo_certifies_the_drawn_vote_quietly_and_the_ui_opens_its_store(capfd, monkeypatch):
+    new_store()
+    assert run("demo --epochs 2") == 0
+    shown = capfd.readouterr()
+    assert "drawn" in shown.out
+    assert "GPU available" not in shown.out + shown.err
+    assert load_results("demo").status.tolist() == ["FINISHED"]
+
+    def serve(command):
+        started.extend(command)
+        return subprocess.CompletedProcess(command, 0)
+
+    started = []
+    monkeypatch.setattr(subprocess, "run", serve)
+    assert run("ui --port 5055") == 0
+    assert {f"sqlite:///{Path('mlruns/mlflow.db').resolve().as_posix()}", "5055"} <= set(started)
