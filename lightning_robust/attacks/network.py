@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -157,6 +157,12 @@ class Target:
             )
             gradient = torch.zeros_like(points)
         return logits.detach(), gradient.nan_to_num(0.0, 1e30, -1e30)
+
+    def rehearse(self, points: Tensor) -> None:
+        """Take up the workarounds that a gradient needs, before other code differentiates it."""
+        with warnings.catch_warnings(), suppress(RuntimeError):  # It may have no gradient at all.
+            warnings.simplefilter("ignore", MaskedGradientWarning)
+            self[:2].gradient(points[:2], torch.sum)
 
     def _work_around(self, error: RuntimeError) -> None:
         """Take up the workaround for this error, or raise it if there is no new one."""

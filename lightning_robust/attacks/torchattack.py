@@ -108,6 +108,7 @@ class TorchAttack(Attack):
         check_logits(logits, target.y)
         if self.threat.radius == 0:
             return region.center
+        target.rehearse(region.center)
         parts = [slice(i, i + 1) for i in range(len(region))] if self._alone else [slice(None)]
         return torch.cat(
             [self._run(target[p], region[p], randomness[p], logits.shape[1]) for p in parts]
