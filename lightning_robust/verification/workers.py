@@ -11,6 +11,12 @@ T = TypeVar("T")
 R = TypeVar("R")
 # More workers would wait for the interpreter, so further cores go to each one's matrix products.
 _MAX_WORKERS = 8
+_SHARED_BYTES = 2**30
+
+
+def workers_within(bytes_each: int) -> int:
+    """The most workers that fit the memory that they share."""
+    return _SHARED_BYTES // bytes_each
 
 
 def in_parallel(
@@ -34,7 +40,7 @@ def in_parallel(
     try:
         for item in items:
             running[pool.submit(work, item, stop)] = item
-            while len(running) >= 2 * workers:
+            while len(running) > workers:
                 yield from finished()
         while running:
             yield from finished()

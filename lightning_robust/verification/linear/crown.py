@@ -7,7 +7,7 @@ import torch
 
 from lightning_robust.threat.enclosure import Enclosure
 from lightning_robust.verification.linear import kernels, relaxations
-from lightning_robust.verification.linear.layers import Layer, Layers
+from lightning_robust.verification.linear.layers import LANES, Layer, Layers
 from lightning_robust.verification.linear.relaxations import Lines
 
 # The multiplications that one example may spend on its hidden layers' bounds: a few seconds.
@@ -42,6 +42,11 @@ class Crown:
             for index, layer in enumerate(net.layers, 1):
                 self._bound(index, layer)
 
+    @property
+    def magnitudes(self) -> np.ndarray:
+        """(V,): bounds on the absolute value of each variable."""
+        return self._box[:, 2]
+
     def margins(self, label: int) -> torch.Tensor:
         """(C,): lower bounds on the label's logit minus each other one."""
         logits = self.net.layers[-1]
@@ -54,7 +59,7 @@ class Crown:
     def express(
         self, index: int, targets: np.ndarray, kept: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The targets, which are rows of layer `index`, in terms of the variables in `kept`.
+        """The targets, which are rows of layer `index`, in terms of the earlier variables `kept`.
 
         It returns their coefficients (K, len(kept)), and the ends of what the others add. Those
         are enclosed by parallel lines, so that both ends have the same coefficients.
@@ -67,11 +72,12 @@ class Crown:
         lines[own] = self._with_offsets(own, 1.0, 0.0, 1.0, 0.0)
         columns = self._nothing_kept.copy()
         columns[kept] = np.arange(len(kept))
-        columns[layer.start :] = -1
         recorded = np.zeros((2 * len(targets), len(kept)))
         both = np.stack([targets, targets[:, ::-1]], 1).reshape(-1, 2)
         ends = self._substitute(index, both, lines, np.inf, (columns, recorded))
-        return recorded[::2], ends[::2], -ends[1::2]
+        # The two passes may have rounded their coefficients differently.
+        mismatch = 2 * np.abs(recorded[::2] + recorded[1::2]) @ self.magnitudes[kept]
+        return recorded[::2], ends[::2], mismatch - ends[1::2]
 
     def _bound(self, index: int, layer: Layer) -> None:
         part, rows = slice(layer.start, layer.stop), self.net.rows
@@ -128,7 +134,7 @@ class Crown:
         # Taken away while in use, since an interrupted call leaves it unclean.
         scratch = vars(_THREAD).pop("scratch", None)
         if scratch is None or len(scratch) < len(lines):
-            scratch = np.zeros((len(lines), kernels.LANES))
+            scratch = np.zeros((len(lines), LANES))
         ball = np.empty((2, 0)) if recording else self._ball
         kept, recorded = recording or (self._nothing_kept, np.empty((0, 0)))
         wiring = self.net.wiring

@@ -3,9 +3,8 @@
 import numpy as np
 
 from lightning_robust.jit import jit
-from lightning_robust.verification.linear.layers import Wiring
+from lightning_robust.verification.linear.layers import LANES, Wiring
 
-LANES = 64  # Targets are substituted side by side, so that each weight is read once for all.
 _GROUP = 4
 # The allowance for rounding holds for any order of summation.
 _REORDER = {"reassoc", "contract"}

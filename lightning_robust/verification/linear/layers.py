@@ -21,6 +21,7 @@ from lightning_robust.verification.linear.relaxations import Relaxation
 from lightning_robust.verification.precision import EPS
 
 MAX_VARIABLES = 300_000
+LANES = 64  # Targets are substituted side by side, so that each weight is read once for all.
 
 
 class Layer(NamedTuple):
@@ -49,6 +50,11 @@ class Layers:
     rows: Affine
     wiring: Wiring
     error: float
+
+    @property
+    def scratch_bytes(self) -> int:
+        """What one worker needs for the linear pass."""
+        return 8 * (LANES + 16) * len(self.rows)
 
     @classmethod
     def of(cls, graph: Graph, like: Tensor) -> "Layers":

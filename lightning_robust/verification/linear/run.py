@@ -9,13 +9,10 @@ from torch import Tensor
 from lightning_robust.jit import interruptible
 from lightning_robust.verification.linear.crown import Crown
 from lightning_robust.verification.linear.examples import Example, Examples, FallbackWarning
-from lightning_robust.verification.linear.kernels import LANES
 from lightning_robust.verification.subject import Subject
 from lightning_robust.verification.task import Findings
-from lightning_robust.verification.workers import in_parallel
+from lightning_robust.verification.workers import in_parallel, workers_within
 from lightning_robust.work import progress_bar
-
-_SCRATCH_BYTES = 2**29
 
 
 def run_linear(subject: Subject, findings: Findings) -> None:
@@ -33,7 +30,7 @@ def run_linear(subject: Subject, findings: Findings) -> None:
         examples = Examples(subject).of(rows)
         if (first := next(examples, None)) is None:
             return
-        workers = _SCRATCH_BYTES // (8 * LANES * len(first.net.rows))
+        workers = workers_within(2 * first.net.scratch_bytes)
         for example, (margins, whole) in in_parallel(bound, chain([first], examples), workers):
             if margins is not None:
                 findings.raise_to(example.row, margins)
