@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from lightning_robust import Threat, load_mnist, prune
 from lightning_robust.neighbors.conflicts.graph import conflict_graph
+from lightning_robust.threat.footprints import Footprints
 from lightning_robust.neighbors.conflicts.matching import maximum_matching
 
 MOONS = Threat("linf", 0.1)
@@ -74,7 +75,7 @@ def many_moons(job: Job) -> Outcome:
     """Too large for any baseline, so check the proof: one disjoint conflict per dropped point."""
     x, y = half_moons(job.scaled(200_000))
     pruning = timed_pruning(job, x, y, MOONS)
-    graph = conflict_graph(x, y, np.inf, 2 * MOONS.radius, progress=False)
+    graph = conflict_graph(Footprints.of_points(x, MOONS), y, progress=False)
     mates, _ = maximum_matching(graph, graph.labels == 1, graph.labels == 0, tqdm(disable=True))
     first, second = graph.order[mates >= 0], graph.order[mates[mates >= 0]]
     proved = (

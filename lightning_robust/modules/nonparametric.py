@@ -73,7 +73,11 @@ class NonParametricModule(LazyLearner):
         if len(points) == 0:
             raise ValueError("there are no training points to fit on.")
         labels = as_labels(y, len(points))
-        pruning = None if self._prune is None else adversarial.prune(points, labels, self._prune)
+        pruning = None
+        if self._prune is not None:
+            # Budgets may name a DataFrame's columns. A ball moves all that the model reads.
+            rows = points.reshape(np.shape(x)) if self._prune.is_ball else x
+            pruning = adversarial.prune(rows, labels, self._prune)
         self._remember(points, labels, pruning)
         return self
 

@@ -30,6 +30,12 @@ def as_points(x: Any, copy: bool = False) -> np.ndarray:
             "Use fewer points or features."
         )
     points = _as_float64(x).reshape(rows, features)
+    check_magnitude(points)
+    return points.copy() if copy and x.dtype in (np.float64, torch.float64) else points
+
+
+def check_magnitude(points: np.ndarray) -> None:
+    """Refuse points whose distances could not be computed."""
     largest = max(points.max(initial=0), -points.min(initial=0))
     if not math.isfinite(largest):
         row = np.flatnonzero(~np.isfinite(points).all(axis=1))[0]
@@ -38,7 +44,6 @@ def as_points(x: Any, copy: bool = False) -> np.ndarray:
         )
     if largest > MAX_MAGNITUDE:
         raise ValueError(f"the inputs reach {largest:.3g}, above {MAX_MAGNITUDE:g}. Rescale them.")
-    return points.copy() if copy and x.dtype in (np.float64, torch.float64) else points
 
 
 def as_labels(y: Any, n: int) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -24,6 +24,19 @@ def lengths(vectors: np.ndarray, norm: str) -> np.ndarray:
     return np.linalg.norm(vectors, NORM_ORDERS[norm], axis=-1)
 
 
+def require_inside(points: np.ndarray, threat: Threat, given: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The threat's flat bounds. `given` is the user's input, if `points` is a flat copy of it."""
+    shape = np.shape(points if given is None else given)[1:]
+    floor, ceiling = feature_bounds(threat, shape)
+    if threat.bounds is not None and len(points):
+        ends = torch.from_numpy(np.stack([points.min(axis=0), points.max(axis=0)]))
+        inputs = given if torch.is_tensor(given) else ends.reshape(2, *shape)
+        # Scaling to the box, or float32, can leave a value one rounding error outside it.
+        sizes = np.nan_to_num(np.abs([floor, ceiling]), posinf=0).max(axis=0)
+        check_inputs(inputs, threat, np.finfo(np.float32).eps * sizes)
+    return floor, ceiling
+
+
 @dataclass(frozen=True)
 class Balls:
     """Around each of N points, the balls of one norm, cut by a box. The arrays are (N, d)."""
@@ -37,14 +50,7 @@ class Balls:
     def around(cls, points: np.ndarray, threat: Threat, given: object = None) -> Self:
         """The threat's balls. `given` is the user's input, if `points` is a flat copy of it."""
         require_ball(threat, "this search")
-        shape = np.shape(points if given is None else given)[1:]
-        floor, ceiling = feature_bounds(threat, shape)
-        if threat.bounds is not None and len(points):
-            ends = torch.from_numpy(np.stack([points.min(axis=0), points.max(axis=0)]))
-            inputs = given if torch.is_tensor(given) else ends.reshape(2, *shape)
-            # Scaling to the box, or float32, can leave a value one rounding error outside it.
-            sizes = np.nan_to_num(np.abs([floor, ceiling]), posinf=0).max(axis=0)
-            check_inputs(inputs, threat, np.finfo(np.float32).eps * sizes)
+        floor, ceiling = require_inside(points, threat, given)
         return cls(
             points, threat.norm, *(np.broadcast_to(e, points.shape) for e in (floor, ceiling))
         )
@@ -58,6 +64,14 @@ class Balls:
     @property
     def order(self) -> float:
         return NORM_ORDERS[self.norm]
+
+    @property
+    def dual_order(self) -> float:
+        return DUAL_ORDERS[self.order]
+
+    @property
+    def are_boxes(self) -> bool:
+        return self.norm == "linf"
 
     def limits(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
         """The box, widened to hold a center that rounding put just outside."""
@@ -78,7 +92,7 @@ class Balls:
 
     def gain(self, slopes: np.ndarray) -> np.ndarray:
         """The most that a step of length 1 adds to each linear function, with no box."""
-        return np.linalg.norm(slopes, DUAL_ORDERS[self.order], axis=-1)
+        return np.linalg.norm(slopes, self.dual_order, axis=-1)
 
     def stretch(self, metric: str) -> float:
         """The longest that a step of length 1 can be in `metric`."""

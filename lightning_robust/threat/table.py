@@ -12,6 +12,7 @@ from lightning_robust.threat.columns import Columns, as_table, is_frame
 from lightning_robust.threat.model import NORM_ORDERS, Threat, feature_bounds
 
 Radius = float | np.ndarray | None
+_FLOAT32_EPS = 2.0**-23
 
 
 class TableRegion:
@@ -168,9 +169,8 @@ class TableRegion:
 
     def _check(self, floor: np.ndarray, ceiling: np.ndarray, slack: float | np.ndarray) -> None:
         values = self.values
-        # float32's 0.1 is above the float64 bound 0.1.
-        with np.errstate(over="ignore"):
-            low, high = np.fmin(floor, np.float32(floor)), np.fmax(ceiling, np.float32(ceiling))
+        # Scaling to the box, or float32, can leave a value one rounding error outside it.
+        low, high = floor - _FLOAT32_EPS * np.abs(floor), ceiling + _FLOAT32_EPS * np.abs(ceiling)
         faults = {
             "but values must be finite": np.isinf(values),
             "but its budget says integer": self.integer & (np.floor(values) < values),

@@ -1,1 +1,1 @@
-"""The conflict graph: it joins differently labelled points whose balls meet."""
+"""The conflict graph: it joins differently labelled points whose regions meet."""

@@ -63,13 +63,14 @@ def _solve_small(graph: Graph, members: np.ndarray) -> np.ndarray | None:
     copies: dict[tuple[int, bytes], int] = {}
     group = np.empty(len(members), np.int64)
     for i, u in enumerate(members):
-        group[i] = copies.setdefault((graph.labels[u], graph.points[u].tobytes()), len(copies))
+        corners = graph.footprints.low[u].tobytes() + graph.footprints.high[u].tobytes()
+        group[i] = copies.setdefault((graph.labels[u], corners), len(copies))
         if len(copies) > SMALL_COMPONENT:
             return None
     _, firsts, weights = np.unique(group, return_index=True, return_counts=True)
     pairs = np.array(np.triu_indices(len(weights), 1))
     u, v = members[firsts][pairs]
-    close = search.pair_distances(graph.points, u, v, graph.power) <= graph.reach
+    close = search.pairs_meet(graph.footprints, u, v)
     ends = pairs[:, close & (graph.labels[u] != graph.labels[v])].T.ravel()
     incidence = coo_array((np.ones(len(ends)), (np.arange(len(ends)) // 2, ends)))
     solution = milp(

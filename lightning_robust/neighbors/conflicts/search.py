@@ -15,6 +15,7 @@ from numba import njit
 
 from lightning_robust.jit import jit
 from lightning_robust.neighbors.conflicts.tree import Tree
+from lightning_robust.threat.footprints import Footprints
 
 NOBODY = -1
 
@@ -32,12 +33,18 @@ class Edges(NamedTuple):
 
 @inlined
 def _distance(
-    points: np.ndarray, u: int, low: np.ndarray, high: np.ndarray, box: int, power: float
+    points: np.ndarray,
+    tops: np.ndarray,
+    u: int,
+    low: np.ndarray,
+    high: np.ndarray,
+    box: int,
+    power: float,
 ) -> float:
-    """From point u to a box. Rounding is monotone, so no point of the box comes out nearer."""
+    """From u's footprint to a box. Rounding is monotone, so nothing in the box comes out nearer."""
     total = largest = 0.0
     for j in range(points.shape[1]):
-        gap = max(low[box, j] - points[u, j], points[u, j] - high[box, j], 0.0)
+        gap = max(low[box, j] - tops[u, j], points[u, j] - high[box, j], 0.0)
         largest = max(largest, gap)
         total += gap * gap if power == 2 else gap
     if power == 2:
@@ -45,15 +52,26 @@ def _distance(
     return total if power == 1 else largest
 
 
-@compiled
 def pair_distances(
     points: np.ndarray, first: np.ndarray, second: np.ndarray, power: float
 ) -> np.ndarray:
     """The float64 distance of each listed pair: the one figure that decides a conflict."""
-    distances = np.empty(len(first))
+    return _gaps(points, points, first, second, power)
+
+
+def pairs_meet(footprints: Footprints, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    low, high, power, reach = footprints
+    return _gaps(low, high, first, second, power) <= reach
+
+
+@compiled
+def _gaps(
+    low: np.ndarray, high: np.ndarray, first: np.ndarray, second: np.ndarray, power: float
+) -> np.ndarray:
+    gaps = np.empty(len(first))
     for i in range(len(first)):
-        distances[i] = _distance(points, first[i], points, points, second[i], power)
-    return distances
+        gaps[i] = _distance(low, high, first[i], low, high, second[i], power)
+    return gaps
 
 
 @compiled
@@ -105,17 +123,17 @@ def _take(
                 keys[v], cursors[u] = 0, i + 1
                 return v
     if tree is not None:
-        points, labels, starts, low, high, summary, power, reach = tree
+        points, tops, labels, starts, low, high, summary, power, reach = tree
         leaves, node = len(starts) - 1, cursors[u]
         while node:
             best = summary[node, 2 if summary[node, 1] == labels[u] else 0]
-            if best >= need and _distance(points, u, low, high, node, power) <= reach:
+            if best >= need and _distance(points, tops, u, low, high, node, power) <= reach:
                 if node < leaves:
                     node *= 2
                     continue
                 for v in range(starts[node - leaves], starts[node - leaves + 1]):
                     wanted = keys[v] >= need and labels[v] != labels[u]
-                    if wanted and _distance(points, u, points, points, v, power) <= reach:
+                    if wanted and _distance(points, tops, u, points, tops, v, power) <= reach:
                         keys[v], cursors[u] = 0, node
                         while node and _summarise(summary, starts, labels, keys, node):
                             node //= 2

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lightning_robust.threat.footprints import Footprints
+
 LEAF_SIZE = 16
 
 
@@ -14,6 +16,7 @@ class Tree(NamedTuple):
     """
 
     points: np.ndarray
+    tops: np.ndarray  # with `points`, the corners of each footprint
     labels: np.ndarray
     starts: np.ndarray
     low: np.ndarray
@@ -25,23 +28,23 @@ class Tree(NamedTuple):
     reach: float
 
 
-def build_tree(
-    points: np.ndarray, labels: np.ndarray, power: float, reach: float
-) -> tuple[np.ndarray, Tree]:
+def build_tree(footprints: Footprints, labels: np.ndarray) -> tuple[np.ndarray, Tree]:
     """The order that the tree puts the points in, and the tree."""
-    n, features = points.shape
+    n, features = footprints.low.shape
     depth = ((n - 1) // LEAF_SIZE).bit_length()
     low, high = np.zeros((2, 2 << depth, features))
+    # Budgets give each column its own unit, in which a spread is worth splitting or not.
+    widths = (footprints.high - footprints.low).mean(axis=0)
     order = np.arange(n, dtype=np.int64)
     for level in range(depth + 1):
         starts = (np.arange((1 << level) + 1, dtype=np.int64) * n) >> level
         nodes = slice(1 << level, 2 << level)
-        ordered = points[order]
-        low[nodes] = np.minimum.reduceat(ordered, starts[:-1])
-        high[nodes] = np.maximum.reduceat(ordered, starts[:-1])
+        ordered = footprints.rows(order)
+        low[nodes] = np.minimum.reduceat(ordered.low, starts[:-1])
+        high[nodes] = np.maximum.reduceat(ordered.high, starts[:-1])
         if level < depth:
             owner = np.repeat(np.arange(1 << level), np.diff(starts))
-            widest = (high[nodes] - low[nodes]).argmax(axis=1)
-            order = order[np.lexsort((ordered[np.arange(n), widest[owner]], owner))]
+            widest = ((high[nodes] - low[nodes]) / widths.clip(min=1e-100)).argmax(axis=1)
+            order = order[np.lexsort((ordered.low[np.arange(n), widest[owner]], owner))]
     summary = np.zeros((2 << depth, 3), np.int64)
-    return order, Tree(ordered, labels[order], starts, low, high, summary, power, reach)
+    return order, Tree(*ordered[:2], labels[order], starts, low, high, summary, *ordered[2:])

@@ -15,6 +15,7 @@ from lightning_robust.neighbors.radii import attack, boxes, euclidean_knn
 from lightning_robust.neighbors.radii.brackets import Brackets, Goal
 from lightning_robust.neighbors.radii.closed_form import closed_form_bounds
 from lightning_robust.neighbors.radii.histogram_cells import histogram_radii
+from lightning_robust.neighbors.radii.kernels import KernelSearch
 from lightning_robust.neighbors.radii.one_nn import one_nn_radii
 from lightning_robust.neighbors.weights import KernelWeights, KNNWeights
 from lightning_robust.results.radii import Radii
@@ -68,6 +69,11 @@ def _bracket(brackets: Brackets, rows: np.ndarray) -> None:
         histogram_radii(brackets, weighting, rows)
     elif isinstance(weighting, KNNWeights) and (weighting.k, weighting.metric) == (1, "l2"):
         one_nn_radii(brackets, weighting, rows)
+    elif isinstance(weighting, KernelWeights) and weighting.power and weighting.metric == "l2":
+        s = KernelSearch(brackets, weighting)
+        s.bracket(rows)
+        if brackets.balls.are_boxes:
+            s.split(rows, s.default_boxes())
     else:
         if bounded := _bounded(brackets):
             closed_form_bounds(brackets, bounded, rows)
