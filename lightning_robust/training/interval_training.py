@@ -32,8 +32,13 @@ class IntervalTraining:
             )
 
 
+def ramped(training: IntervalTraining, progress: float) -> float:
+    """How much of the ramp is done, at a share of training in [0, 1]."""
+    return min(1.0, progress / training.ramp)
+
+
 def scheduled(training: IntervalTraining, progress: float) -> tuple[Threat, float]:
     """The threat to train on, and the clean loss's weight, at a share of training in [0, 1]."""
-    grown = min(1.0, progress / training.ramp)
+    grown = ramped(training, progress)
     threat = training.threat.with_radius(grown * training.overshoot * training.threat.radius)
     return threat, training.clean_weight + (1 - grown) * (1 - training.clean_weight)

@@ -8,22 +8,27 @@ from lightning_robust.networks.margins import cross_entropy, voter_loss
 
 def margin_loss(margins: Tensor, kind: str = "cross_entropy") -> Tensor:
     """The mean "cross_entropy", or the mean "linear" loss 1 - softmax_y."""
-    return (voter_loss(margins, "soft") if kind == "linear" else cross_entropy(margins)).mean()
+    return _losses(margins, kind).mean()
 
 
 def interval_loss(
-    clean: Tensor | None, proved: Tensor, clean_weight: float, kind: str = "cross_entropy"
+    clean: Tensor, proved: Tensor, clean_weight: float, kind: str = "cross_entropy"
 ) -> Tensor:
-    """The loss of Gowal et al. (2018). Without a clean weight, `clean` may be None."""
-    loss = 0.0 if clean is None else clean_weight * margin_loss(clean, kind)
-    return loss + (1 - clean_weight) * margin_loss(proved, kind)
+    """The mean of `interval_losses`."""
+    return interval_losses(clean, proved, clean_weight, kind).mean()
 
 
-def mixed_margins(first: Tensor, second: Tensor, weight: float) -> Tensor:
-    """(1 - weight) × first + weight × second, as in CC-IBP (De Palma et al., 2024)."""
-    own = second.isposinf()
-    mixed = torch.lerp(first.masked_fill(own, 0), second.masked_fill(own, 0), weight)
-    return mixed.masked_fill(own, torch.inf)
+def interval_losses(
+    clean: Tensor, proved: Tensor, clean_weight: float, kind: str = "cross_entropy"
+) -> Tensor:
+    """(N,): the loss of Gowal et al. (2018), from the clean margins and their lower bounds."""
+    if clean_weight == 0:  # It saves a part of the backward pass.
+        return _losses(proved, kind)
+    return clean_weight * _losses(clean, kind) + (1 - clean_weight) * _losses(proved, kind)
+
+
+def _losses(margins: Tensor, kind: str) -> Tensor:
+    return voter_loss(margins, "soft") if kind == "linear" else cross_entropy(margins)
 
 
 def consistency_loss(margins: Tensor, weight: float, entropy: float) -> Tensor:

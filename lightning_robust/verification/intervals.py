@@ -15,8 +15,10 @@ from lightning_robust.verification.nodes import Interval, Move, Node, Weighted, 
 _HEAD_VALUES = 2**22
 
 
-def interval_bounds(net: Net, region: Region, y: Tensor) -> tuple[Tensor, Tensor]:
-    """The clean logits, and differentiable lower bounds on the margins over the region.
+def interval_bounds(
+    net: Net, region: Region, y: Tensor, part: Enclosure | None = None
+) -> tuple[Tensor, Tensor]:
+    """The clean logits, and differentiable lower bounds on the margins over the region or a part.
 
     This is for training: it runs in the network's own mode and precision, and does not allow for
     rounding. BatchNorm in training mode uses the clean batch's statistics, and dropout is skipped.
@@ -24,7 +26,7 @@ def interval_bounds(net: Net, region: Region, y: Tensor) -> tuple[Tensor, Tensor
     require_network_norm(region.threat)
     like = region.center  # Half precision would round the bounds by more than a margin is worth.
     graph = trace(net, like.to(region.dtype).view(-1, *region.shape), like, training=True)
-    enclosure = region.enclosure(like.dtype).map(lambda part: part.to(like))
+    enclosure = (part or region.enclosure(like.dtype)).map(lambda values: values.to(like))
     with torch.autocast(like.device.type, enabled=False):
         return graph.logits, interval_margins(graph, enclosure, y, unit=0.0)
 
