@@ -11,106 +11,120 @@ from lightning_robust.trees.loops import entry, inner
 from lightning_robust.trees.state import (
     AGREED_HIGH,
     AGREED_LOW,
+    CHANGES,
     HIGH,
     LOW,
+    ORIGIN,
     OWN,
+    UNLINKED,
+    WORK,
     Question,
     State,
     prepare,
 )
 
 SAFE, FOUND, UNKNOWN = range(3)
+_EMPTY, _SAME_BEST, _OTHER_BEST = range(3)
 
 
 def solve(
-    boxes: Boxes, gains: np.ndarray, question: Question, work: float, stop: np.ndarray
+    boxes: Boxes, question: Question, work: float, stop: np.ndarray
 ) -> tuple[int, np.ndarray, int]:
     """The outcome, the point if one was found, and the work spent. Setting `stop[0]` ends it."""
-    state, variables, nearest = prepare(boxes, gains, question)
-    outcome = _search(state, question.needed, question.budget, float(work), stop)
+    state, nearest = prepare(boxes, question)
+    stack = np.empty((len(state.trail), 5), np.int64)
+    outcome = _search(state, stack, int(question.needed), question.budget, float(work), stop)
     point = question.own.copy()
     if outcome == FOUND:
         ranges = state.ranges.T
-        point[variables] = nearest[ranges[OWN].clip(ranges[AGREED_LOW], ranges[AGREED_HIGH])]
-    return outcome, point, int(state.counts[1]) + len(boxes.sides)
+        cells = np.minimum(np.maximum(ranges[OWN], ranges[AGREED_LOW]), ranges[AGREED_HIGH])
+        point[ranges[ORIGIN]] = nearest[cells]
+    return outcome, point, int(state.counts[WORK]) + len(boxes.sides)
 
 
 @entry
-def _search(state: State, needed: int, budget: float, work: float, stop: np.ndarray) -> int:
-    """Depth first. Each entry of the trail and of the stack takes a cell from some variable."""
-    ranges, counts, unlinked = state.ranges, state.counts, state.unlinked
-    trail = np.empty((len(state.losses) + 1, 3), np.int64)
-    stack = np.empty((len(state.losses) + 1, 5), np.int64)
-    changes = top = 0
-    while counts[1] <= work and not stop[0]:
-        spare = budget - _price(state, LOW, HIGH)
+def _search(
+    state: State, stack: np.ndarray, needed: int, budget: float, work: float, stop: np.ndarray
+) -> int:
+    """Depth first. The stack holds the other half of each split, and the counts to go back to."""
+    ranges, counts, top = state.ranges, state.counts, 0
+    while counts[WORK] <= work and not stop[0]:
+        spare = budget - _prices(state)[0]
         slack = _best_sum(state, spare) - needed
-        v = low = high = -1
         if spare >= 0 and slack >= 0:
             _record_losses(state, spare, slack)
-            changes, outcome = _trim(state, slack, trail, changes)
-            if outcome > 0 or (outcome == 0 and _price(state, LOW, HIGH) > budget):
+            outcome = _trim(state, slack)
+            cheapest, agreed = _prices(state)
+            if outcome == _OTHER_BEST or (outcome == _SAME_BEST and cheapest > budget):
                 continue
-            if outcome == 0:
-                too_dear = _price(state, AGREED_LOW, AGREED_HIGH) > budget
-                v, cut, below_first = _choose_split(state, too_dear)
+            if outcome == _SAME_BEST:
+                v, cut, below_first = _choose_split(state, agreed > budget)
                 if v < 0:
                     return FOUND
-                low, high = (ranges[v, LOW], cut) if below_first else (cut + 1, ranges[v, HIGH])
-                later = stack[top]
-                later[0], later[1], later[2] = changes, counts[0], v
-                later[3], later[4] = (
-                    (cut + 1, ranges[v, HIGH]) if below_first else (ranges[v, LOW], cut)
-                )
+                now, later = (ranges[v, LOW], cut), (cut + 1, ranges[v, HIGH])
+                if not below_first:
+                    now, later = later, now
+                stack[top, 0], stack[top, 1], stack[top, 2] = v, later[0], later[1]
+                stack[top, 3], stack[top, 4] = counts[CHANGES], counts[UNLINKED]
                 top += 1
-        if v < 0:
-            if top == 0:
-                return SAFE
-            top -= 1
-            while changes > stack[top, 0]:
-                changes -= 1
-                v = trail[changes, 0]
-                ranges[v, LOW], ranges[v, HIGH] = trail[changes, 1], trail[changes, 2]
-            while counts[0] > stack[top, 1]:
-                counts[0] -= 1
-                state.following[unlinked[counts[0], 0]] = unlinked[counts[0], 1]
-            v, low, high = stack[top, 2], stack[top, 3], stack[top, 4]
-        trail[changes, 0], trail[changes, 1], trail[changes, 2] = v, ranges[v, LOW], ranges[v, HIGH]
-        changes += 1
-        ranges[v, LOW], ranges[v, HIGH] = low, high
+                _narrow(state, v, now[0], now[1])
+                continue
+        if top == 0:
+            return SAFE
+        top -= 1
+        _go_back(state, stack[top, 3], stack[top, 4])
+        _narrow(state, stack[top, 0], stack[top, 1], stack[top, 2])
     return UNKNOWN
 
 
 @inner
-def _price(state: State, low: int, high: int) -> float:
-    """The price of the cheapest point between two columns of `ranges`."""
-    ranges, total = state.ranges, 0.0
-    if len(state.prices):
-        for v in range(len(ranges)):
-            total += state.prices[min(max(ranges[v, OWN], ranges[v, low]), ranges[v, high])]
-    return total
+def _narrow(state: State, v: int, low: int, high: int) -> None:
+    ranges, trail, at = state.ranges, state.trail, state.counts[CHANGES]
+    trail[at, 0], trail[at, 1], trail[at, 2] = v, ranges[v, LOW], ranges[v, HIGH]
+    ranges[v, LOW], ranges[v, HIGH], state.counts[CHANGES] = low, high, at + 1
+
+
+@inner
+def _go_back(state: State, changes: int, links: int) -> None:
+    ranges, trail, counts = state.ranges, state.trail, state.counts
+    for at in range(counts[CHANGES] - 1, changes - 1, -1):
+        ranges[trail[at, 0], LOW], ranges[trail[at, 0], HIGH] = trail[at, 1], trail[at, 2]
+    for at in range(counts[UNLINKED] - 1, links - 1, -1):
+        state.following[state.unlinked[at, 0]] = state.unlinked[at, 1]
+    counts[CHANGES], counts[UNLINKED] = changes, links
+
+
+@inner
+def _prices(state: State) -> tuple[float, float]:
+    """The price of the cheapest allowed point, and of the cheapest in all best boxes."""
+    ranges, prices, cheapest, agreed = state.ranges, state.prices, 0.0, 0.0
+    for v in range(len(ranges) if len(prices) else 0):
+        own = ranges[v, OWN]
+        cheapest += prices[min(max(own, ranges[v, LOW]), ranges[v, HIGH])]
+        agreed += prices[min(max(own, ranges[v, AGREED_LOW]), ranges[v, AGREED_HIGH])]
+    return cheapest, agreed
 
 
 @inner
 def _next_box(state: State, after: int, spare: float) -> int:
     """The next box of a list that an allowed point lies in, or -1. Others are unlinked."""
-    while state.following[after] >= 0:
-        box, fits, extra = state.following[after], True, 0.0
+    ranges, sides, prices, counts = state.ranges, state.sides, state.prices, state.counts
+    while (box := state.following[after]) >= 0:
+        extra = 0.0
         for side in range(state.first_side[box], state.first_side[box + 1]):
-            v = state.sides[side, 0]
-            low = max(state.sides[side, 1], state.ranges[v, LOW])
-            high = min(state.sides[side, 2], state.ranges[v, HIGH])
+            v = sides[side, 0]
+            low, high = max(sides[side, 1], ranges[v, LOW]), min(sides[side, 2], ranges[v, HIGH])
             if low > high:
-                fits = False
+                extra = np.inf
                 break
-            if len(state.prices):
-                now = min(max(state.ranges[v, OWN], state.ranges[v, LOW]), state.ranges[v, HIGH])
-                extra += state.prices[min(max(now, low), high)] - state.prices[now]
-        state.counts[1] += 4
-        if fits and extra <= spare:
+            if len(prices):
+                now = min(max(ranges[v, OWN], ranges[v, LOW]), ranges[v, HIGH])
+                extra += prices[min(max(now, low), high)] - prices[now]
+        counts[WORK] += 4
+        if extra <= spare:
             return box
-        state.unlinked[state.counts[0], 0], state.unlinked[state.counts[0], 1] = after, box
-        state.counts[0] += 1
+        state.unlinked[counts[UNLINKED], 0], state.unlinked[counts[UNLINKED], 1] = after, box
+        counts[UNLINKED] += 1
         state.following[after] = state.following[box]
     return -1
 
@@ -137,7 +151,7 @@ def _record_losses(state: State, spare: float, slack: int) -> None:
         ranges[v, AGREED_LOW], ranges[v, AGREED_HIGH] = ranges[v, LOW], ranges[v, HIGH]
         for cell in range(ranges[v, LOW], ranges[v, HIGH] + 1):
             losses[cell, LOW] = losses[cell, HIGH] = 0
-        state.counts[1] += 1 + ranges[v, HIGH] - ranges[v, LOW]
+        state.counts[WORK] += 1 + ranges[v, HIGH] - ranges[v, LOW]
     for start in range(len(state.gains), len(state.following)):
         box = best = state.following[start]
         count = lost = 0
@@ -169,18 +183,14 @@ def _record_losses(state: State, spare: float, slack: int) -> None:
                             ends[kept, 0], ends[kept, 1], ends[kept, 2] = v, end, cell
                             kept += 1
                         break
-            state.counts[1] += 4 * count
+            state.counts[WORK] += 4 * count
             count, lost = kept, loss
 
 
 @inner
-def _trim(state: State, slack: int, trail: np.ndarray, changes: int) -> tuple[int, int]:
-    """Sum the losses, and drop each variable's outer cells that lose more than the slack.
-
-    Returns:
-        The trail's new length, and -1 if no cell is left, 1 if a best box went, or else 0.
-    """
-    ranges, losses, outcome = state.ranges, state.losses, 0
+def _trim(state: State, slack: int) -> int:
+    """Sum the losses, and drop each variable's outer cells that lose more than the slack."""
+    ranges, losses, outcome = state.ranges, state.losses, _SAME_BEST
     for v in range(len(ranges)):
         low, high = ranges[v, LOW], ranges[v, HIGH]
         if ranges[v, AGREED_LOW] == low and ranges[v, AGREED_HIGH] == high:
@@ -191,22 +201,16 @@ def _trim(state: State, slack: int, trail: np.ndarray, changes: int) -> tuple[in
         while low <= high and losses[low, LOW] + losses[low, HIGH] > slack:
             low += 1
         if low > high:
-            return changes, -1
+            return _EMPTY
         while losses[high, LOW] + losses[high, HIGH] > slack:
             high -= 1
         if low > ranges[v, LOW] or high < ranges[v, HIGH]:
-            trail[changes, 0], trail[changes, 1], trail[changes, 2] = (
-                v,
-                ranges[v, LOW],
-                ranges[v, HIGH],
-            )
-            changes += 1
-            ranges[v, LOW], ranges[v, HIGH] = low, high
+            _narrow(state, v, low, high)
             if low > ranges[v, AGREED_HIGH] or high < ranges[v, AGREED_LOW]:
-                outcome = 1
+                outcome = _OTHER_BEST
             ranges[v, AGREED_LOW] = max(ranges[v, AGREED_LOW], low)
             ranges[v, AGREED_HIGH] = min(ranges[v, AGREED_HIGH], high)
-    return changes, outcome
+    return outcome
 
 
 @inner

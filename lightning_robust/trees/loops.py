@@ -1,8 +1,11 @@
-"""How the search's loops are compiled. Each thing left out shortens the first call."""
+"""How the search's loops are compiled. Each thing left out shortens the first call.
+
+No loop makes an array: callers hand in the room. So Numba need not count references, which for
+a tuple of arrays would take most of the time.
+"""
 
 from lightning_robust.jit import jit
 
-entry = jit(no_cfunc_wrapper=True, error_model="numpy")
-# For a loop that only other loops call, and that makes no array. Counting references to each
-# array of a tuple would take most of its time.
-inner = jit(no_cfunc_wrapper=True, no_cpython_wrapper=True, error_model="numpy", _nrt=False)
+_OPTIONS = {"_nrt": False, "no_cfunc_wrapper": True, "error_model": "numpy"}
+entry = jit(**_OPTIONS)
+inner = jit(**_OPTIONS, no_cpython_wrapper=True)  # Python cannot call these.

@@ -13,6 +13,7 @@ from lightning_robust.trees.grid import Grid
 from lightning_robust.trees.state import Question
 
 MAX_CLOSE_CALLS = 64  # cells in one decision that only the model itself can settle
+ASK_WORK = 20_000  # what the Python around one question costs
 _NO_PRICES = np.empty(0)
 
 
@@ -134,25 +135,29 @@ class RowSearch:
     ) -> int:
         """Is a point of this box, and of the ball of that radius, misclassified?"""
         grid = self.grid
-        first_box, leaves, sides = walks.reachable(grid, self.features, low, high)
-        parts = [Boxes(first_box, leaves[:, 1].copy(), sides)]
+        trees, leaves = walks.reachable(grid, self.features, low, high)
+        parts = [trees]
         for first in np.flatnonzero((grid.width > 0) & (low < high)):
             parts.append(one_category(first + np.arange(grid.width[first]), grid.first_cell))
-        prices, budget = _NO_PRICES, math.inf
+        prices, budget = _NO_PRICES, 0.0
         if ball is not None and costs is not None:
             # The allowance covers the rounding of a sum of prices.
             prices, budget = (costs / (ball or 1.0)) ** self.order, 1 + 1e-11
         boxes, answer, close_calls = joined(parts), SAFE, 0
         floor = self.work * (1 - share)
         for turn, rival in enumerate(self.rivals):
-            gains = walks.gains(grid, first_box, leaves, self.label, rival)
-            needed = grid.base[self.label] - grid.base[rival] - grid.base_doubt
-            question = Question(self.own, low, high, prices, budget, needed + (rival > self.label))
-            while True:
-                padded = np.append(gains, np.zeros(boxes.first_box[-1] - len(gains), np.int64))
+            most, gains, groups = walks.gains(grid, trees, leaves, self.label, rival)
+            # A tie goes to the lower class.
+            needed = grid.base[self.label] - grid.base[rival] + (rival > self.label)
+            needed -= most + grid.base_doubt
+            self.work -= len(gains) + ASK_WORK
+            while needed <= 0:
+                question = Question(self.own, low, high, prices, budget, groups, gains, needed)
                 allowed = (self.work - floor) / (1 if turn == len(self.rivals) - 1 else 2)
-                outcome, point, spent = solve(boxes, padded, question, allowed, self.stop)
-                self.work -= spent + 1000
+                outcome, point, spent = solve(
+                    boxes, _with_rules(question, trees, boxes), allowed, self.stop
+                )
+                self.work -= spent
                 if outcome != FOUND or close_calls == MAX_CLOSE_CALLS:
                     answer = answer if outcome == SAFE else UNKNOWN
                     break
@@ -183,3 +188,12 @@ class RowSearch:
         if distance < self.upper:
             self.upper, self.point = distance, point
         return True
+
+
+def _with_rules(question: Question, trees: Boxes, boxes: Boxes) -> Question:
+    """The groups after the trees gain nothing, but a point must lie in a box of each."""
+    if boxes is trees:
+        return question
+    rules = np.arange(len(trees.first_box), len(boxes.first_box)) - 1
+    gains = np.pad(question.gains, (0, boxes.first_box[-1] - trees.first_box[-1]))
+    return question._replace(groups=np.append(question.groups, rules), gains=gains)

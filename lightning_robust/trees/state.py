@@ -7,7 +7,8 @@ import numpy as np
 from lightning_robust.trees.boxes import Boxes
 from lightning_robust.trees.loops import entry, inner
 
-LOW, HIGH, OWN, AGREED_LOW, AGREED_HIGH = range(5)
+LOW, HIGH, OWN, AGREED_LOW, AGREED_HIGH, ORIGIN = range(6)
+UNLINKED, CHANGES, WORK = range(3)
 
 
 class Question(NamedTuple):
@@ -17,6 +18,8 @@ class Question(NamedTuple):
         own, low, high: (V,). Each variable's own cell, and its first and last allowed one.
         prices: (cells,). They rise away from the own cell, and a point's must sum to at most
             `budget`. Empty if there is no such limit.
+        groups: The groups of boxes that matter.
+        gains: (B,). What each box gains.
     """
 
     own: np.ndarray
@@ -24,6 +27,8 @@ class Question(NamedTuple):
     high: np.ndarray
     prices: np.ndarray
     budget: float
+    groups: np.ndarray
+    gains: np.ndarray
     needed: int
 
 
@@ -31,12 +36,14 @@ class State(NamedTuple):
     """The question on the variables and cuts that some box uses.
 
     Attributes:
-        ranges: (V, 5). A variable's allowed and own cells, and those that all best boxes hold.
+        ranges: (V, 6). A variable's allowed and own cells, those that all best boxes hold, and its
+            number in the grid.
         following: Each group's boxes as a linked list, best first. Entry B + g starts group g.
         unlinked: (B, 2). The links that were changed, to restore on the way back.
+        trail: The (variable, low, high) of the ranges that were narrowed, likewise.
         losses: (cells, 2). What the bound loses if a variable is at most, or at least, a cell.
         open_ends: Room for the (variable, end, cell) of the sides of one best box.
-        counts: The entries of `unlinked` in use, and the work done.
+        counts: The entries of `unlinked` and of `trail` that are in use, and the work done.
     """
 
     first_side: np.ndarray
@@ -46,65 +53,89 @@ class State(NamedTuple):
     prices: np.ndarray
     following: np.ndarray
     unlinked: np.ndarray
+    trail: np.ndarray
     losses: np.ndarray
     open_ends: np.ndarray
     counts: np.ndarray
 
 
-@entry
-def prepare(
-    boxes: Boxes, gains: np.ndarray, question: Question
-) -> tuple[State, np.ndarray, np.ndarray]:
-    """The state, each of its variables in the grid, and each of its cells' nearest grid cell."""
-    sides, own, low, high = boxes.sides.copy(), question.own, question.low, question.high
-    renamed, end = np.full(len(own), -1, np.int64), 0
-    for v in range(len(own)):
-        end = max(end, high[v] + 2)
-    merged = np.zeros(end, np.int64)
-    for side in range(len(sides)):
-        renamed[sides[side, 0]] = 0
-        merged[sides[side, 1]] = merged[sides[side, 2] + 1] = 1
-    variables, ranges = np.empty(len(own), np.int64), np.empty((len(own), 5), np.int64)
-    nearest, prices, used, cells = np.empty(end, np.int64), np.zeros(end), 0, 0
-    for v in range(len(own)):
-        if renamed[v] < 0:
-            continue
-        for cell in range(low[v], high[v] + 1):
-            begins = cell == low[v] or merged[cell] == 1
-            cells += begins
-            if begins or cell <= own[v]:
-                nearest[cells - 1] = cell
-                prices[cells - 1] = question.prices[cell] if len(question.prices) else 0.0
-            merged[cell] = cells - 1
-        ranges[used, LOW], ranges[used, HIGH] = merged[low[v]], merged[high[v]]
-        ranges[used, OWN], variables[used], renamed[v] = merged[own[v]], v, used
-        used += 1
-    for side in range(len(sides)):
-        sides[side, 0] = renamed[sides[side, 0]]
-        sides[side, 1], sides[side, 2] = merged[sides[side, 1]], merged[sides[side, 2]]
+def prepare(boxes: Boxes, question: Question) -> tuple[State, np.ndarray]:
+    """The state, and for each of its cells the grid's cell that is nearest to the row."""
+    count, room = len(question.gains), question.high.max(initial=0) + 2
+    sides, ranges = np.empty_like(boxes.sides), np.empty((len(question.own), 6), np.int64)
+    following = np.empty(count + len(question.groups), np.int64)
+    renamed, merged, nearest = (np.zeros(size, np.int64) for size in (len(ranges), room, room))
+    _link(boxes, question, following, np.empty(count, np.int64), renamed, merged)
+    used, cells = _merge(boxes, question, renamed, merged, nearest, ranges, sides)
+    state = State(
+        first_side=boxes.first_side,
+        sides=sides,
+        gains=question.gains,
+        ranges=ranges[:used],
+        prices=question.prices[nearest[:cells]] if len(question.prices) else question.prices,
+        following=following,
+        unlinked=np.empty((count, 2), np.int64),
+        # Each entry takes at least one cell from some variable.
+        trail=np.empty((cells + 1, 3), np.int64),
+        losses=np.zeros((cells, 2), np.int64),
+        open_ends=np.empty((2 * used, 3), np.int64),
+        counts=np.zeros(3, np.int64),
+    )
+    return state, nearest
 
-    count, groups = len(gains), len(boxes.first_box) - 1
-    following, order = np.full(count + groups, -1, np.int64), np.empty(count, np.int64)
-    for group in range(groups):
-        start, stop = boxes.first_box[group], boxes.first_box[group + 1]
-        _sort(gains, order, start, stop)
-        last = count + group
+
+@entry
+def _link(
+    boxes: Boxes,
+    question: Question,
+    following: np.ndarray,
+    order: np.ndarray,
+    tested: np.ndarray,
+    begins: np.ndarray,
+) -> None:
+    """List each group's boxes, and mark the variables and the cuts that their sides use."""
+    first_box, first_side, sides = boxes
+    for turn in range(len(question.groups)):
+        start, stop = first_box[question.groups[turn]], first_box[question.groups[turn] + 1]
+        _sort(question.gains, order, start, stop)
+        last = len(order) + turn
         for place in range(start, stop):
             following[last] = order[place]
             last = order[place]
-    state = State(
-        boxes.first_side,
-        sides,
-        gains,
-        ranges[:used],
-        prices[: cells if len(question.prices) else 0],
-        following,
-        np.empty((count, 2), np.int64),
-        np.zeros((cells, 2), np.int64),
-        np.empty((2 * used, 3), np.int64),
-        np.zeros(2, np.int64),
-    )
-    return state, variables[:used], nearest
+        following[last] = -1
+        for side in range(first_side[start], first_side[stop]):
+            tested[sides[side, 0]] = begins[sides[side, 1]] = begins[sides[side, 2] + 1] = 1
+
+
+@entry
+def _merge(
+    boxes: Boxes,
+    question: Question,
+    renamed: np.ndarray,
+    merged: np.ndarray,
+    nearest: np.ndarray,
+    ranges: np.ndarray,
+    sides: np.ndarray,
+) -> tuple[int, int]:
+    """Turn the marks into new numbers, and count the variables and the cells that are left."""
+    own, low, high, used, cells = question.own, question.low, question.high, 0, 0
+    for v in range(len(own)):
+        if renamed[v]:
+            merged[low[v]] = 1
+            for cell in range(low[v], high[v] + 1):
+                cells += merged[cell]
+                if merged[cell] or cell <= own[v]:
+                    nearest[cells - 1] = cell
+                merged[cell] = cells - 1
+            ranges[used, LOW] = ranges[used, AGREED_LOW] = merged[low[v]]
+            ranges[used, HIGH] = ranges[used, AGREED_HIGH] = merged[high[v]]
+            ranges[used, OWN], ranges[used, ORIGIN], renamed[v] = merged[own[v]], v, used
+            used += 1
+    old = boxes.sides
+    for side in range(len(old)):
+        sides[side, 0] = renamed[old[side, 0]]
+        sides[side, 1], sides[side, 2] = merged[old[side, 1]], merged[old[side, 2]]
+    return used, cells
 
 
 @inner

@@ -6,6 +6,7 @@ cannot switch, and the row's own `features` decide its nodes.
 
 import numpy as np
 
+from lightning_robust.trees.boxes import Boxes
 from lightning_robust.trees.grid import Grid
 from lightning_robust.trees.loops import entry, inner
 
@@ -50,27 +51,40 @@ def _descend(grid: Grid, features: np.ndarray, low: np.ndarray, high: np.ndarray
     return node
 
 
-@entry
-def _doubled(rows: np.ndarray) -> np.ndarray:
-    longer = np.empty((2 * len(rows), rows.shape[1]), np.int64)
-    for row in range(len(rows)):
-        for column in range(rows.shape[1]):
-            longer[row, column] = rows[row, column]
-    return longer
-
-
-@entry
 def reachable(
     grid: Grid, features: np.ndarray, low: np.ndarray, high: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The leaves that meet a box: each tree's first, their (node, first side), and the sides."""
-    low, high = low.copy(), high.copy()
+) -> tuple[Boxes, np.ndarray]:
+    """The leaves that meet a box, as one group of boxes for each tree, and their nodes."""
     first_box = np.zeros(len(grid.roots) + 1, np.int64)
-    leaves, sides = np.empty((1024, 2), np.int64), np.empty((4096, 3), np.int64)
     # Every split that is entered takes at least one cell from the box.
-    depth = grid.first_cell[-1] + 2
-    trail, waiting = np.empty((depth, 3), np.int64), np.empty((depth, 3), np.int64)
-    written = np.full(len(low), -1, np.int64)
+    trail, waiting = np.empty((2, grid.first_cell[-1] + 2, 3), np.int64)
+    room = 4096
+    while True:
+        first_side, leaves = np.zeros((2, room), np.int64)
+        boxes = Boxes(first_box, first_side, np.empty((6 * room, 3), np.int64))
+        box, written = np.stack([low, high]), np.full(len(low), -1, np.int64)
+        if _collect(grid, features, box[0], box[1], boxes, leaves, trail, waiting, written):
+            count = first_box[-1]
+            return Boxes(
+                first_box, first_side[: count + 1], boxes.sides[: first_side[count]]
+            ), leaves
+        room *= 6
+
+
+@entry
+def _collect(
+    grid: Grid,
+    features: np.ndarray,
+    low: np.ndarray,
+    high: np.ndarray,
+    boxes: Boxes,
+    leaves: np.ndarray,
+    trail: np.ndarray,
+    waiting: np.ndarray,
+    written: np.ndarray,
+) -> bool:
+    """Fill `boxes` and `leaves` depth first, and say if they had enough room."""
+    first_box, first_side, sides = boxes
     count = used = 0
     for tree in range(len(grid.roots)):
         node, top, changes = grid.roots[tree], 0, 0
@@ -81,17 +95,15 @@ def reachable(
                 waiting[top, 0], waiting[top, 1] = node, changes
                 top += 1
             else:
-                if count + 2 > len(leaves):
-                    leaves = _doubled(leaves)
-                while used + changes > len(sides):
-                    sides = _doubled(sides)
-                leaves[count, 0], leaves[count, 1] = node, used
+                if count + 2 > len(leaves) or used + changes > len(sides):
+                    return False
                 for change in range(changes):
                     v = trail[change, 0]
                     if written[v] != count:
                         written[v] = count
                         sides[used, 0], sides[used, 1], sides[used, 2] = v, low[v], high[v]
                         used += 1
+                leaves[count], first_side[count + 1] = node, used
                 count += 1
                 top -= 1
                 while changes > (waiting[top, 1] if top >= 0 else 0):
@@ -101,62 +113,94 @@ def reachable(
                 if top < 0:
                     break
                 node = waiting[top, 0]
-
-            first = grid.variable[node]
-            for v in range(first, first + max(1, grid.width[first])):
-                start, end = (low[v], grid.cut[node]) if left else (grid.cut[node] + 1, high[v])
-                if grid.width[first] > 0:
-                    value = grid.category_features[v, grid.feature[node]]
-                    if high[v] == low[v] or _goes_left(grid, node, value) == left:
-                        continue
-                    start = end = low[v]
-                trail[changes, 0], trail[changes, 1], trail[changes, 2] = v, low[v], high[v]
-                changes += 1
-                low[v], high[v] = start, end
+            changes += _enter(grid, low, high, node, left, trail[changes:])
             node = grid.left[node] if left else grid.right[node]
         first_box[tree + 1] = count
-    leaves[count, 1] = used
-    return first_box, leaves[: count + 1], sides[:used]
+    return True
 
 
 @inner
-def _score(scores: np.ndarray, leaf: int, place: int) -> int:
-    return scores[leaf, place] if 0 <= place < scores.shape[1] else 0
+def _enter(
+    grid: Grid, low: np.ndarray, high: np.ndarray, node: int, left: bool, trail: np.ndarray
+) -> int:
+    """Narrow the box to one side of a node. The old ranges go on the trail, and are counted."""
+    first, changes = grid.variable[node], 0
+    for v in range(first, first + max(1, grid.width[first])):
+        start, end = (low[v], grid.cut[node]) if left else (grid.cut[node] + 1, high[v])
+        if grid.width[first] > 0:
+            value = grid.category_features[v, grid.feature[node]]
+            if high[v] == low[v] or _goes_left(grid, node, value) == left:
+                continue
+            start = end = low[v]
+        trail[changes, 0], trail[changes, 1], trail[changes, 2] = v, low[v], high[v]
+        changes += 1
+        low[v], high[v] = start, end
+    return changes
 
 
-@entry
+@inner
+def _lead(grid: Grid, tree: int, leaf: int, label: int, rival: int) -> int:
+    """What a leaf adds to the rival's lead over the label."""
+    first, width = grid.first_class[tree], grid.scores.shape[1]
+    lead = grid.scores[leaf, rival - first] if 0 <= rival - first < width else 0
+    return lead - (grid.scores[leaf, label - first] if 0 <= label - first < width else 0)
+
+
 def gains(
-    grid: Grid, first_box: np.ndarray, leaves: np.ndarray, label: int, rival: int
-) -> np.ndarray:
-    """The most that each reachable leaf can add to the rival's lead over the label."""
-    found, scores = np.empty(first_box[-1], np.int64), grid.scores
-    for tree in range(len(grid.roots)):
-        first = grid.first_class[tree]
+    grid: Grid, boxes: Boxes, leaves: np.ndarray, label: int, rival: int
+) -> tuple[int, np.ndarray, np.ndarray]:
+    """The most that the trees can add to the rival's lead over the label.
+
+    Returns:
+        That sum, what each leaf adds less its tree's best, and the trees in which leaves differ.
+    """
+    found, differ = np.empty(boxes.first_box[-1], np.int64), np.zeros(len(grid.roots), bool)
+    most = _gains(grid, boxes.first_box, leaves, label, rival, found, differ)
+    return most, found, differ.nonzero()[0]
+
+
+@entry
+def _gains(
+    grid: Grid,
+    first_box: np.ndarray,
+    leaves: np.ndarray,
+    label: int,
+    rival: int,
+    found: np.ndarray,
+    differ: np.ndarray,
+) -> int:
+    most = 0
+    for tree in range(len(differ)):
+        best = -(2**62)
         for box in range(first_box[tree], first_box[tree + 1]):
-            leaf = leaves[box, 0]
-            lead = _score(scores, leaf, rival - first) - _score(scores, leaf, label - first)
-            found[box] = lead + grid.doubt[leaf]
-    return found
+            found[box] = _lead(grid, tree, leaves[box], label, rival) + grid.doubt[leaves[box]]
+            best = max(best, found[box])
+        for box in range(first_box[tree], first_box[tree + 1]):
+            found[box] -= best
+            differ[tree] |= found[box] < 0
+        most += best
+    return most
+
+
+def totals(grid: Grid, features: np.ndarray, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each class's score at each point, (N, C), and the doubt about their differences, (N,)."""
+    scores, doubt = np.tile(grid.base, (len(points), 1)), np.full(len(points), grid.base_doubt)
+    _add_leaves(grid, features, np.ascontiguousarray(points), scores, doubt)
+    return scores, doubt
 
 
 @entry
-def totals(grid: Grid, features: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """(N, C + 1): each class's score at each point, and then the doubt about their differences."""
-    found = np.empty((len(points), len(grid.base) + 1), np.int64)
+def _add_leaves(
+    grid: Grid, features: np.ndarray, points: np.ndarray, scores: np.ndarray, doubt: np.ndarray
+) -> None:
     for row in range(len(points)):
-        own, point = features[row], points[row]
-        for label in range(len(grid.base)):
-            found[row, label] = grid.base[label]
-        found[row, -1] = grid.base_doubt
         for tree in range(len(grid.roots)):
-            leaf = _descend(grid, own, point, point, grid.roots[tree])
-            found[row, -1] += grid.doubt[leaf]
+            leaf = _descend(grid, features[row], points[row], points[row], grid.roots[tree])
+            doubt[row] += grid.doubt[leaf]
             for place in range(grid.scores.shape[1]):
-                found[row, grid.first_class[tree] + place] += grid.scores[leaf, place]
-    return found
+                scores[row, grid.first_class[tree] + place] += grid.scores[leaf, place]
 
 
-@entry
 def pull_back(
     grid: Grid,
     features: np.ndarray,
@@ -172,18 +216,29 @@ def pull_back(
         classes: The label and the rival.
     """
     label, rival = classes
-    trees, scores = len(grid.roots), grid.scores
-    needed = grid.base[label] - grid.base[rival] + grid.base_doubt + (rival > label)
-    trial, v, near, far, turn = point.copy(), 0, 0, 0, -1
+    needed = int(grid.base[label] - grid.base[rival]) + grid.base_doubt + (rival > label)
+    return _pull_back(grid, features, own, point, point.copy(), order, label, rival, needed)
+
+
+@entry
+def _pull_back(
+    grid: Grid,
+    features: np.ndarray,
+    own: np.ndarray,
+    point: np.ndarray,
+    trial: np.ndarray,
+    order: np.ndarray,
+    label: int,
+    rival: int,
+    needed: int,
+) -> bool:
+    """Bisect each variable between a cell that is `near` the row and one that wins."""
+    v, near, far, turn = 0, 0, 0, -1
     while True:
         lead = 0
-        for tree in range(trees):
-            leaf, first = (
-                _descend(grid, features, trial, trial, grid.roots[tree]),
-                grid.first_class[tree],
-            )
-            lead += _score(scores, leaf, rival - first) - _score(scores, leaf, label - first)
-            lead -= grid.doubt[leaf]
+        for tree in range(len(grid.roots)):
+            leaf = _descend(grid, features, trial, trial, grid.roots[tree])
+            lead += _lead(grid, tree, leaf, label, rival) - grid.doubt[leaf]
         wins = lead >= needed
         if turn < 0 and not wins:
             return False
@@ -203,17 +258,22 @@ def pull_back(
             trial[each] = own[each]
 
 
-@entry
 def same_leaves(
     grid: Grid, features: np.ndarray, point: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The box around a point in which every tree reaches the same leaf as there."""
-    low, high = point.copy(), point.copy()
-    for v in range(len(grid.category_features), len(point)):
-        if point[v] >= 0:
-            low[v], high[v] = grid.first_cell[v], grid.first_cell[v + 1] - 1
-    for root in grid.roots:
-        node = _descend(grid, features, low, high, root)
+    free = (np.arange(len(point)) >= len(grid.category_features)) & (point >= 0)
+    low, high = np.where(free, [grid.first_cell[:-1], grid.first_cell[1:] - 1], point)
+    _close_in(grid, features, point, low, high)
+    return low, high
+
+
+@entry
+def _close_in(
+    grid: Grid, features: np.ndarray, point: np.ndarray, low: np.ndarray, high: np.ndarray
+) -> None:
+    for tree in range(len(grid.roots)):
+        node = _descend(grid, features, low, high, grid.roots[tree])
         while grid.left[node] >= 0:
             v = grid.variable[node]
             if point[v] <= grid.cut[node]:
@@ -221,4 +281,3 @@ def same_leaves(
             else:
                 low[v] = grid.cut[node] + 1
             node = _descend(grid, features, low, high, node)
-    return low, high

@@ -44,7 +44,7 @@ def search_trees(convert: Callable[[Any], Conversion], job: Job) -> None:
     own, low, high = cells.ranges()
     with interruptible():
         _check(job, conversion, cells, numbers)
-        scores = totals(cells.grid, numbers, own)[:, :-1]
+        scores, _ = totals(cells.grid, numbers, own)
 
     stop, lock = np.zeros(1, bool), threading.Lock()
 
@@ -121,8 +121,7 @@ def _check(job: Job, conversion: Conversion, cells: Cells, numbers: np.ndarray) 
     rows = np.append(rows, np.arange(len(region)))
     points = np.concatenate([points, region.values])
 
-    found = totals(grid, numbers[rows], cells.of(points))
-    ours, doubt = found[:, :-1] * grid.unit, found[:, -1] * grid.unit
+    ours, doubt = (part * grid.unit for part in totals(grid, numbers[rows], cells.of(points)))
     theirs = per_class(conversion.scores(job.inputs(rows, points)))
     slack = 2 * conversion.ensemble.rounding_error() + (len(grid.roots) + 1) * grid.unit
     agrees = theirs.shape == ours.shape and (np.abs(ours - theirs) <= slack).all()
