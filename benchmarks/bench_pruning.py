@@ -14,8 +14,8 @@ from tqdm import tqdm
 
 from lightning_robust import Threat, load_mnist, prune
 from lightning_robust.neighbors.conflicts.graph import conflict_graph
-from lightning_robust.threat.footprints import Footprints
 from lightning_robust.neighbors.conflicts.matching import maximum_matching
+from lightning_robust.threat.footprints import Footprints
 
 MOONS = Threat("linf", 0.1)
 DIGITS = Threat("l2", 3.0)

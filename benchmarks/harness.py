@@ -28,7 +28,7 @@ class Job:
 
     Args:
         scale: The share of the full size to run.
-        data_dir: The folder that holds `mnist/` and `tabular/`.
+        data_dir: The folder that holds `mnist/`, `networks/` and `tabular/`.
         figures: `seconds`, `gigabytes`, and with a baseline `baseline_seconds` and `speedup`. A
             row may add its own, for its targets to read.
     """
@@ -73,10 +73,10 @@ def timed(work: Callable[[], T], repeats: int = 1) -> tuple[T, float]:
 
 @dataclass(frozen=True)
 class Outcome:
-    """The size in words, whether the answer passed its independent check, and any remark."""
+    """The size in words, whether the answer passed an independent check if any, and a remark."""
 
     size: str
-    agrees: bool
+    agrees: bool | None
     note: str = ""
 
 

@@ -25,7 +25,7 @@ def main() -> int:
         "--data-dir",
         type=Path,
         default=os.environ.get("LIGHTNING_ROBUST_DATA", "data"),
-        help="holds mnist/ and tabular/ (default: $LIGHTNING_ROBUST_DATA, else data)",
+        help="holds mnist/, networks/ and tabular/ (default: $LIGHTNING_ROBUST_DATA, else data)",
     )
     parser.add_argument(
         "--scales", type=float, nargs="+", default=[0.1, 1], help="shares of the full size"
@@ -80,7 +80,7 @@ def _cells(row: Row, job: Job, outcome: Outcome) -> dict[str, str]:
         "Size": outcome.size,
         "Ours": f"{_rounded(figures['seconds'])} s",
         "Peak": f"{figures['gigabytes']:.2f} GB",
-        "Answer": "agrees" if outcome.agrees else "WRONG",
+        "Answer": {True: "agrees", False: "WRONG", None: "unchecked"}[outcome.agrees],
         "Notes": outcome.note,
     }
     if "speedup" in figures:
@@ -93,7 +93,8 @@ def _cells(row: Row, job: Job, outcome: Outcome) -> dict[str, str]:
 
 
 def _verdict(target: Target, figures: dict[str, float]) -> str:
-    value = figures[target.figure]
+    if (value := figures.get(target.figure)) is None:
+        return f"{target.text}: skipped"
     met = target.at_least <= value <= target.at_most
     return f"{target.text}: " + ("met" if met else f"MISSED ({target.figure} {_rounded(value)})")
 

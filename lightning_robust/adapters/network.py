@@ -59,14 +59,17 @@ class NetworkModel(RobustModel):
             return batch.predicted
 
     def verdicts(self, x: Any, y: Any, threat: Threat, search: Search) -> Verdicts:
+        threat = _by_position(threat, x)
         return self._verdicts(x, y, threat, search, self._attacks(threat, search))
 
     def proofs(self, x: Any, y: Any, threat: Threat, search: Search) -> Verdicts:
+        threat = _by_position(threat, x)
         # Branching would spend most of its time on examples that an attack settles at once.
         slow = self._prover(search).verifier.searches
         return self._verdicts(x, y, threat, search, self._attacks(threat, search) if slow else {})
 
     def radii(self, x: Any, y: Any, threat: Threat, search: Search) -> Radii:
+        threat = _by_position(threat, x)
         deadline, attacks = _deadline(search), self._attacks(threat, search)
         with self._batch(x, y) as batch:
             found = Witnesses(batch, threat, self._normalization(attacks))
@@ -151,6 +154,11 @@ class NetworkModel(RobustModel):
         except RuntimeError:
             call: Net = self._call
             self._net = read_as(lambda points: call(points.to(dtype)), self._outputs)
+
+
+def _by_position(threat: Threat, x: Any) -> Threat:
+    """A network sees a DataFrame as a tensor, whose columns have no names."""
+    return threat.for_columns(x.columns) if hasattr(x, "columns") else threat
 
 
 def _as_inputs(x: Any) -> Tensor:

@@ -1,7 +1,6 @@
 """A network on a batch of any size, and the witnesses that its own predictions have confirmed."""
 
 import math
-import threading
 import time
 import warnings
 
@@ -80,7 +79,6 @@ class Witnesses:
         self.batch, self.normalized = batch, normalized
         self.region, self.points = Region(batch.x, threat, normalized), batch.x.clone()
         self.distances = torch.where(batch.correct, math.inf, 0).double()
-        self._lock = threading.Lock()
 
     @property
     def refuted(self) -> Tensor:
@@ -111,9 +109,9 @@ class Witnesses:
         return wrong
 
     def offer(self, row: int, point: Tensor) -> bool:
-        """Try a verifier's guess, from any thread, after projecting it into the region."""
+        """Try a verifier's guess, after projecting it into the region."""
         rows = torch.tensor([row])
-        with self._lock, torch.no_grad():
+        with torch.no_grad():
             region = self.region[rows]
             return bool(self.keep(rows, region.project(point[None].to(region.center.device))))
 

@@ -12,8 +12,6 @@ from lightning_robust.adapters.network_batch import Witnesses
 from lightning_robust.attacks.base import Attack
 from lightning_robust.attacks.network import rivals
 from lightning_robust.results.radii import Radii
-from lightning_robust.threat.enclosure import Enclosure
-from lightning_robust.threat.region import Region
 from lightning_robust.verification.prover import Prover
 from lightning_robust.verification.task import Task
 from lightning_robust.work import progress_bar
@@ -89,7 +87,11 @@ def _follow_gradient(found: Witnesses, rows: Tensor, points: Tensor, aim: Tensor
         lambda logits: rivals(logits, target.y).gather(1, aim[:, None]),
     )
     length = found.distances[rows].clamp(max=region.threat.radius).to(region.center)[:, None]
-    _search_ray(found, rows, lambda share: region.step(region.center, gradient, share * length))
+
+    def ray(share: Tensor) -> Tensor:
+        return region.at((share * length)[:, 0]).step(region.center, gradient, share * length)
+
+    _search_ray(found, rows, ray)
 
 
 def _search_ray(found: Witnesses, rows: Tensor, ray: Callable[[Tensor], Tensor]) -> None:
@@ -131,41 +133,28 @@ class _Bisection:
         steps = 1 + math.ceil(math.log2(max(1, radius / self._tolerance))) if radius else 1
         with progress_bar(f"Radii ({prover.name})", steps, self._progress) as advance:
             for step in range(steps):
-                floor = proved.clamp(min=0)
-                # First the far end, which is where tight proofs and robust examples finish.
-                trial = (
-                    (floor + failed) / 2
-                    if step
-                    else (failed - self._tolerance / 2).clamp(0, radius)
-                )
-                is_open = (failed - floor > self._tolerance if step else trial > proved) & (
-                    proved < radius
-                )
+                if step == 0:  # The far end, where tight proofs and robust examples finish.
+                    trial = (failed - self._tolerance / 2).clamp(0, radius)
+                    is_open = trial > proved
+                else:
+                    trial = ((proved.clamp(min=0) + failed) / 2).clamp(max=radius)
+                    is_open = failed - proved.clamp(min=0) > self._tolerance
+                is_open &= (proved < radius) & found.batch.correct
                 now = time.monotonic()
                 share = (deadline - now) / (steps - step if prover.verifier.searches else 1)
-                task = self._task(
-                    trial.clamp(max=radius), is_open & found.batch.correct, now + share
-                )
-                held = prover.solve(task).proved & is_open & found.batch.correct
-                clashes = found.reconcile(prover, task, held & (found.distances <= trial))
-                proved[held & ~clashes] = trial[held & ~clashes]
-                failed = torch.where(is_open & (clashes | ~held), trial, failed).minimum(
-                    found.distances
-                )
+                task = self._task(trial, is_open, now + share)
+                held = prover.solve(task).proved & is_open
+                held &= ~found.reconcile(prover, task, held & (found.distances <= trial))
+                proved[held] = trial[held]
+                failed = torch.where(is_open & ~held, trial, failed).minimum(found.distances)
                 advance(1)
 
     def _task(self, radii: Tensor, is_open: Tensor, deadline: float) -> Task:
-        found, batch = self._found, self._found.batch
-
-        def region(row: int) -> Region:
-            threat = found.region.threat.with_radius(float(radii[row]))
-            return Region(batch.x[row : row + 1], threat, found.normalized)
-
-        def enclose(rows: Tensor, precision: torch.dtype) -> Enclosure:
-            return Enclosure.joined([region(row).enclosure(precision) for row in rows.tolist()])
+        found, region = self._found, self._found.region.at(radii)
 
         def refutes(row: int, point: Tensor) -> bool:
-            return found.offer(row, region(row).project(point[None].to(batch.x.device))[0])
+            inside = region[row : row + 1].project(point[None].to(region.center.device))
+            return found.offer(row, inside[0])
 
         options = {"refutes": refutes, "deadline": deadline, "effort": _SEARCH_EFFORT}
-        return Task(batch.x, batch.y, enclose, rows=is_open.nonzero()[:, 0], **options)  # type: ignore[arg-type]
+        return Task.over(region, found.batch.y, rows=is_open.nonzero()[:, 0], **options)

@@ -1,6 +1,5 @@
 """A drawn vote behind the common interface, alone or inside a user's module."""
 
-import threading
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from typing import Any
@@ -40,8 +39,6 @@ class VoteModel(NetworkModel):
         outputs: str | None = None,
     ) -> None:
         (self._holder,), self._outer = votes_in(module), forward or module
-        # A verifier's threads try points on the vote while its voters, in one network, are traced.
-        self._lock = threading.Lock()
         self._takes_rows = isinstance(forward, BatchNet)
         attacked = BatchNet(self._attacked) if self._takes_rows else self._attacked
         super().__init__(module, attacked, normalized, outputs)
@@ -51,9 +48,8 @@ class VoteModel(NetworkModel):
         return self._holder.drawn_vote()
 
     def _attacked(self, *args: Any) -> Any:
-        with self._lock:
-            scores = self._through(self._vote.scores, *args)
-            return self._outer(*args) if scores is None else scores
+        scores = self._through(self._vote.scores, *args)
+        return self._outer(*args) if scores is None else scores
 
     def _prover(self, search: Search) -> Prover:
         return self.prover(search.method)
@@ -70,8 +66,7 @@ class VoteModel(NetworkModel):
 
     def _one_voter(self, network: nn.Module, *args: Any) -> Tensor:
         like = self._vote.like
-        with self._lock:
-            logits = self._through(lambda x: network(x.to(like)), *args)
+        logits = self._through(lambda x: network(x.to(like)), *args)
         if logits is None:
             reason = "a module that holds a vote must call it once, and return its output unchanged"
             raise refusal("forward", type(self._module).__name__, reason)

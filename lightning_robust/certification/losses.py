@@ -15,7 +15,7 @@ from lightning_robust.threat.enclosure import Enclosure
 from lightning_robust.threat.region import Region
 from lightning_robust.verification.graph import trace, trace_for_proof
 from lightning_robust.verification.intervals import interval_bounds, interval_margins
-from lightning_robust.verification.precision import EPS, proof_device
+from lightning_robust.verification.precision import EPS, proof_like
 
 
 class Margins:
@@ -45,7 +45,7 @@ class Margins:
         """The same for a certificate: over a region, they hold in exact arithmetic."""
         if self._threat is None:
             return self(weights, x, y)
-        like = _float64_near(x)
+        like = proof_like(x)
         with self._slots.holding(weights), eval_mode(self._net), torch.no_grad():
             graph = trace_for_proof(self._net, x, like)
             enclosure = Region(x, self._threat).enclosure(graph.precision)
@@ -67,7 +67,7 @@ class Margins:
         return torch.stack([self.proved(*args) for args in zip(singles, x, y, strict=True)])
 
     def _side_by_side(self, weights: Weights, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
-        like = _float64_near(x)
+        like = proof_like(x)
 
         def one(weights: Weights, x: Tensor, y: Tensor, parts: list[Tensor]) -> Tensor:
             with self._slots.holding(weights):
@@ -80,7 +80,3 @@ class Margins:
             enclosure = Region(x.flatten(0, 1), threat).enclosure(precision)
             parts = [p.to(like).unflatten(0, x.shape[:2]) for p in enclosure if p is not None]
             return vmap(one)(weights, x, y.to(like.device), parts)
-
-
-def _float64_near(x: Tensor) -> Tensor:
-    return torch.zeros((), dtype=torch.float64, device=proof_device(x.device))

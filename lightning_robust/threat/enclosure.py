@@ -26,12 +26,6 @@ class Enclosure(NamedTuple):
         center, axes = (None if part is None else function(part) for part in self[2:])
         return Enclosure(function(self.low), function(self.high), center, axes)
 
-    @classmethod
-    def joined(cls, parts: list["Enclosure"]) -> "Enclosure":
-        """The enclosures of several batches as one. It keeps ellipsoids only if all have one."""
-        columns = zip(*parts, strict=True)
-        return cls(*(torch.cat(c) for c in columns if all(part is not None for part in c)))
-
     def standardized(self) -> tuple[Tensor, Tensor, "UnitSet"]:
         """For one input's parts: (origin, scale, unit), with each point origin + scale * u."""
         if self.center is None or self.axes is None:

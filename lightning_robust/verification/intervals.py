@@ -90,14 +90,3 @@ def _head_margins(head: Weighted, x: Interval, y: Tensor, unit: float) -> Tensor
     bias = None if head.bias is None else head.bias.abs()
     sizes = head.function(x.middle.abs() + x.spread, weight.abs(), bias)
     return margins - error * (sizes.gather(1, y[:, None]) + sizes)
-
-
-class IntervalNetwork:  # TEMPORARY, until its callers use Prover
-    def __init__(self, net):
-        self.net = net
-
-    def margins(self, x, y, threat, normalized=None):
-        from lightning_robust.networks.modes import eval_mode
-
-        with eval_mode(self.net):
-            return interval_bounds(self.net, Region(x, threat, normalized), y)[1]

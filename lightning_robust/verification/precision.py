@@ -4,6 +4,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 import torch
+from torch import Tensor
+
+from lightning_robust.threat.units import float64_device
 
 # The spacing of float64 values near 1. One operation errs by at most half of it, relatively.
 EPS = torch.finfo(torch.float64).eps
@@ -37,6 +40,6 @@ def ieee() -> Iterator[None]:
         yield
 
 
-def proof_device(device: torch.device) -> torch.device:
-    """The device itself if it has float64, which Apple's GPUs lack, and otherwise the CPU."""
-    return torch.device("cpu") if device.type == "mps" else device
+def proof_like(x: Tensor) -> Tensor:
+    """A tensor of the dtype and device in which proofs about x are computed."""
+    return torch.zeros((), dtype=torch.float64, device=float64_device(x.device))

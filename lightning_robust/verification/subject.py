@@ -11,7 +11,7 @@ from lightning_robust.networks.sizes import values_per_example
 from lightning_robust.threat.enclosure import Enclosure
 from lightning_robust.verification.graph import Graph, trace_for_proof
 from lightning_robust.verification.intervals import interval_margins
-from lightning_robust.verification.precision import EPS, proof_device
+from lightning_robust.verification.precision import EPS, proof_like
 from lightning_robust.verification.task import Task
 from lightning_robust.verification.tracing import refusal
 
@@ -39,7 +39,7 @@ class Subject:
     @cached_property
     def like(self) -> Tensor:
         """A tensor of the dtype and device that bounds are computed in."""
-        return torch.zeros((), dtype=torch.float64, device=proof_device(self.task.x.device))
+        return proof_like(self.task.x)
 
     @cached_property
     def chunk_size(self) -> int:

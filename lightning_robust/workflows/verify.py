@@ -1,19 +1,21 @@
 """The bracket on any model's astuteness: at one radius, or as each example's robust radius."""
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import fields, replace
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor
 
 from lightning_robust.adapters.base import Search
 from lightning_robust.adapters.choose import adapt
 from lightning_robust.attacks.base import Attack
+from lightning_robust.certification.ranks import Ranks
 from lightning_robust.checks import check_seconds
 from lightning_robust.data.fingerprint import fingerprint
+from lightning_robust.results.joining import joined
 from lightning_robust.results.radii import Radii
 from lightning_robust.results.verdicts import Verdicts
 from lightning_robust.threat import Threat
@@ -55,7 +57,7 @@ def verify(
         across_ranks: In a DDP job every rank must make this call, and ranks with the same model
             and examples share the work. Pass False to call it on one rank alone.
 
-    >>> net = nn.Linear(1, 2)
+    >>> net = torch.nn.Linear(1, 2)
     >>> net.weight.data, net.bias.data = torch.tensor([[-1.0], [1.0]]), torch.zeros(2)
     >>> x, y = torch.tensor([[-1.0], [0.05], [2.0]]), torch.tensor([0, 1, 1])
     >>> verify(net, x, y, Threat("linf", 0.1), method="intervals")
@@ -135,48 +137,16 @@ def _run(
     x, y, threat = question
     if len(x) != len(y):
         raise ValueError(f"there are {len(x)} inputs but {len(y)} labels.")
-    if not (across_ranks and distributed.is_available() and distributed.is_initialized()):
+    ranks = Ranks(across_ranks)
+    if ranks.count == 1:
         return measure(x, y, threat, search)
-    state = model.state_dict().values() if isinstance(model, nn.Module) else ()
-    arrays = (v if isinstance(v, Tensor) else np.asarray(v) for v in (x, y))
-    content = fingerprint(*arrays, *(v for v in state if isinstance(v, Tensor)))
-    rank, ranks = distributed.get_rank(), distributed.get_world_size()
-    if len(set(_gathered((content, threat)))) > 1 or len(x) < ranks:
+    content = fingerprint(*(v if isinstance(v, Tensor) else np.asarray(v) for v in (x, y)))
+    same_question = len(set(ranks.gather((content, threat)))) == 1
+    if not (same_question and len(x) >= ranks.count and ranks.hold_same_model(model)):
         return measure(x, y, threat, search)
-    own = slice(len(x) * rank // ranks, len(x) * (rank + 1) // ranks)
+    own = slice(len(x) * ranks.rank // ranks.count, len(x) * (ranks.rank + 1) // ranks.count)
     search = replace(
-        search, positions=torch.arange(len(x))[own], progress=search.progress and not rank
+        search, positions=torch.arange(len(x))[own], progress=search.progress and not ranks.rank
     )
-    try:
-        part: Any = measure(*(getattr(v, "iloc", v)[own] for v in (x, y)), threat, search)
-    except Exception as error:
-        _gathered(f"rank {rank} failed: {error}")  # The other ranks are waiting.
-        raise
-    parts = _gathered(part)
-    if failure := next((part for part in parts if isinstance(part, str)), None):
-        raise RuntimeError(failure)
-    return replace(
-        part, **{f.name: _joined([getattr(p, f.name) for p in parts]) for f in fields(part)}
-    )
-
-
-def _gathered(value: Any) -> list[Any]:
-    values: list[Any] = [None] * distributed.get_world_size()
-    with torch.inference_mode(False):
-        distributed.all_gather_object(values, value)
-    return values
-
-
-def _joined(parts: list[Any]) -> Any:
-    first = parts[0]
-    if isinstance(first, Tensor):
-        return torch.cat(parts)
-    if isinstance(first, np.ndarray):
-        return np.concatenate(parts)
-    if isinstance(first, Mapping):
-        return {key: _joined([part[key] for part in parts]) for key in first}
-    if hasattr(first, "iloc"):
-        import pandas as pd
-
-        return pd.concat(parts)
-    return first
+    x, y = (getattr(v, "iloc", v)[own] for v in (x, y))
+    return joined(ranks.run(lambda: measure(x, y, threat, search)))

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from lightning_robust import IFGSM, PGD, MarginAttack, Threat, TorchAttack
+from lightning_robust import IFGSM, PGD, MarginAttack, TorchAttack
 from lightning_robust.networks.outputs import Logits
 from tests.attacks.linear import linear_case, survivors
 

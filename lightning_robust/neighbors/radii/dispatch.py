@@ -69,19 +69,20 @@ def _bracket(brackets: Brackets, rows: np.ndarray) -> None:
         histogram_radii(brackets, weighting, rows)
     elif isinstance(weighting, KNNWeights) and (weighting.k, weighting.metric) == (1, "l2"):
         one_nn_radii(brackets, weighting, rows)
-    elif isinstance(weighting, KernelWeights) and weighting.power and weighting.metric == "l2":
-        s = KernelSearch(brackets, weighting)
-        s.bracket(rows)
-        if brackets.balls.are_boxes:
-            s.split(rows, s.default_boxes())
+    elif smooth := _smooth_kernel(brackets):
+        kernel = KernelSearch(brackets, smooth)
+        kernel.bracket(rows)
+        if dimensions <= FEW_DIMENSIONS:
+            _cover_with_boxes(brackets, smooth, rows)
+        elif brackets.balls.are_boxes:
+            kernel.split(rows, kernel.default_boxes())
     else:
         if bounded := _bounded(brackets):
             closed_form_bounds(brackets, bounded, rows)
         attack.walk_to_rivals(brackets, brackets.open(rows))
         euclidean = _euclidean_knn(brackets)
         if bounded and dimensions <= FEW_DIMENSIONS:
-            for row in brackets.open(rows):
-                boxes.branch_and_bound(brackets, bounded, row, Effort(BOXES[dimensions]))
+            _cover_with_boxes(brackets, bounded, rows)
         if euclidean:
             for row in brackets.open(rows):
                 euclidean_knn.search_cells(brackets, euclidean, row, Effort(CELLS))
@@ -98,10 +99,21 @@ def _bracket(brackets: Brackets, rows: np.ndarray) -> None:
     brackets.offer(edge, brackets.x[edge] + brackets.balls.shorten(steps, radii))
 
 
+def _cover_with_boxes(
+    brackets: Brackets, weighting: KNNWeights | KernelWeights, rows: np.ndarray
+) -> None:
+    for row in brackets.open(rows):
+        boxes.branch_and_bound(brackets, weighting, row, Effort(BOXES[brackets.x.shape[1]]))
+
+
 def _narrow(brackets: Brackets, seconds: float, progress: bool) -> None:
     """Share the time among the open brackets. What one leaves over goes to the rest."""
     deadline, rows = time.monotonic() + seconds, brackets.open(np.flatnonzero(~brackets.solved))
     bounded, euclidean, dimensions = _bounded(brackets), _euclidean_knn(brackets), len(brackets.x.T)
+    smooth = _smooth_kernel(brackets)
+    if smooth and brackets.balls.are_boxes and dimensions > FEW_DIMENSIONS:
+        KernelSearch(brackets, smooth).split_until(rows, deadline)
+        return
     with progress_bar("Narrowing", len(rows), progress) as advance:
         for done, row in enumerate(rows):
             share = (deadline - time.monotonic()) / (len(rows) - done)
@@ -126,6 +138,14 @@ def _bounded(brackets: Brackets) -> KNNWeights | KernelWeights | None:
     if isinstance(weighting, KernelWeights):
         return weighting if weighting.non_increasing else None
     return weighting if isinstance(weighting, KNNWeights) else None
+
+
+def _smooth_kernel(brackets: Brackets) -> KernelWeights | None:
+    """The weight function, if it is a Euclidean Gaussian or exponential kernel."""
+    weighting = brackets.vote.weighting
+    if isinstance(weighting, KernelWeights) and weighting.power and weighting.metric == "l2":
+        return weighting
+    return None
 
 
 def _euclidean_knn(brackets: Brackets) -> KNNWeights | None:

@@ -80,7 +80,11 @@ def margins(
     Also gives the direction (B, d) in which the bound is worst, and the side that is best to halve.
     """
     count, d = patches.origins.shape
-    bounds, slopes, sides = np.full(count, math.inf), np.zeros((count, d)), np.zeros(count, np.int64)
+    bounds, slopes, sides = (
+        np.full(count, math.inf),
+        np.zeros((count, d)),
+        np.zeros(count, np.int64),
+    )
     squares, starts, h = np.empty(len(kernel.order)), kernel.starts, kernel.bandwidth
     for b in range(count):
         patch = _Patch(

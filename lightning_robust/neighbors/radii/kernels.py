@@ -44,7 +44,11 @@ class KernelSearch:
         order = vote.labels.argsort(kind="stable")
         classes, starts = np.unique(vote.labels[order], return_index=True)
         self._kernel = Kernel(
-            vote.points, order, np.append(starts, len(order)), weighting.bandwidth, weighting.power == 2
+            vote.points,
+            order,
+            np.append(starts, len(order)),
+            weighting.bandwidth,
+            weighting.power == 2,
         )
         self._y = classes.searchsorted(brackets.y)
         self._cost = len(order) * (vote.points.shape[1] + POINT_COST)
@@ -84,6 +88,13 @@ class KernelSearch:
             brackets.raise_lower(rows[proved], radii[proved])
             failed[rows[~proved]] = radii[~proved]
 
+    def split_until(self, rows: np.ndarray, deadline: float) -> None:
+        """Ever more boxes for each input, so that the easy ones are finished first."""
+        boxes = BOXES[-1]
+        while len(self.brackets.open(rows)) and time.monotonic() < deadline:
+            self.split(rows, boxes, deadline)
+            boxes = min(4 * boxes, 2**40)
+
     def _goals(self, rows: np.ndarray) -> np.ndarray:
         """The radii worth proving. Where nothing limits them, a few times the data's range."""
         brackets = self.brackets
@@ -101,7 +112,8 @@ class KernelSearch:
         best, nearest = np.zeros_like(x), np.full(len(rows), math.inf)
         for stride in (*STRIDES, None):
             lead, slopes = self._in_parts(
-                len(rows), lambda part, at=x + steps: leads(self._kernel, at[part], self._y[rows[part]])
+                len(rows),
+                lambda part, at=x + steps: leads(self._kernel, at[part], self._y[rows[part]]),
             )
             lengths = balls.lengths(steps)
             nearer = (lead > 1e-10) & (lengths < nearest)
@@ -113,7 +125,9 @@ class KernelSearch:
             scale = np.maximum(lengths, need / balls.gain(slopes).clip(min=1e-100))
             scale = np.minimum(scale, 100 * self.brackets.extent) * stride
             push = slopes_left * (scale / balls.lengths(slopes_left).clip(min=1e-100))[:, None]
-            steps = self._reaching((2 * steps if stride == 0 else steps + push).clip(low, high), slopes, need)
+            steps = self._reaching(
+                (2 * steps if stride == 0 else steps + push).clip(low, high), slopes, need
+            )
         found = np.isfinite(nearest)
         self.brackets.offer(rows[found], x[found] + best[found])
 
@@ -130,7 +144,11 @@ class KernelSearch:
         """Find the largest radius that one bound proves, by the Illinois secant method."""
         radii = self._goals(rows)
         ends, values = np.stack([0 * radii, radii]), np.stack([radii, self._prove(rows, radii)])
-        rows, ends, values = rows[values[1] <= 0], ends[:, values[1] <= 0], values[:, values[1] <= 0]
+        rows, ends, values = (
+            rows[values[1] <= 0],
+            ends[:, values[1] <= 0],
+            values[:, values[1] <= 0],
+        )
         values[0], last = self._prove(rows, ends[0]), np.full(len(rows), -1)
         for _ in range(SECANT_STEPS):
             share = np.nan_to_num(values[0] / (values[0] - values[1]).clip(min=1e-300))
@@ -180,7 +198,12 @@ class KernelSearch:
             stack, boxes = stack[:-size], stack[-size:]
             found, slopes, sides = self._margins(boxes)
             failed = ~(found > 0)
-            boxes, found, slopes, sides = boxes[failed], found[failed], slopes[failed], sides[failed]
+            boxes, found, slopes, sides = (
+                boxes[failed],
+                found[failed],
+                slopes[failed],
+                sides[failed],
+            )
             boxes = boxes._replace(aims=np.where(slopes > 0, boxes.high, boxes.low))
             np.subtract.at(left, boxes.owners, 2)
             order = found.argsort(kind="stable")

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
+from operator import itemgetter
 
 import numpy as np
 import torch
@@ -65,9 +66,7 @@ class Examples:
                 exact = subject.exact_margins(chunk.rows, chunk.graph) if exact is None else exact
                 if not close(exact[index], ours, 1e-4):
                     return self._fall_back("The network gives other logits on a batch of one.")
-            yield Example(
-                row, label, net, Enclosure.map(chunk.enclosure, lambda t, i=index: t[i].cpu())
-            )  # type: ignore[misc]
+            yield Example(row, label, net, chunk.enclosure.map(itemgetter(index)).map(Tensor.cpu))
         return None
 
     def _fall_back(self, reason: str) -> None:
