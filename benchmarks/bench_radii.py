@@ -7,10 +7,11 @@ import numpy as np
 from harness import Job, Outcome, Row, Target, gigabytes, seconds, speedup, within
 from scipy import sparse
 from scipy.optimize import linprog, nnls
+from scipy.spatial.distance import cdist
 from sklearn.datasets import load_svmlight_file
 from sklearn.preprocessing import MinMaxScaler
 
-from lightning_robust import KNNModule, load_mnist
+from lightning_robust import KernelModule, KNNModule, Threat, load_mnist, verify
 
 
 def table(job, name):
@@ -137,7 +138,31 @@ def three_neighbors(job: Job) -> Outcome:
     return Outcome(f"{len(x_test)} × {len(x)} points", agrees, note)
 
 
+def gaussian_kernel(name, bandwidth, radius, job: Job) -> Outcome:
+    x, y, x_test, y_test = table(job, name)
+    model, threat = KernelModule("gaussian", bandwidth).fit(x, y), Threat("linf", radius)
+    verify(model, x_test[:20], y_test[:20], threat)
+    found = job.ours(lambda: verify(model, x_test, y_test, threat))
+    job.figures["width"] = 100 * (found.upper - found.lower)
+    weights = np.exp(-cdist(found.witness, x, "sqeuclidean") / 2 / bandwidth**2)
+    wrong = (weights @ (2 * y - 1) > 0) != y_test
+    note = f"{found.lower:.1%} proved, and {found.upper:.1%} not broken"
+    return Outcome(
+        f"{len(x_test)} × {len(x)} points", bool((wrong == found.refuted.numpy()).all()), note
+    )
+
+
 ROWS = [
+    *(
+        Row(
+            f"kernel-{name}",
+            f"A Gaussian kernel at L∞ {radius}, {name}",
+            partial(gaussian_kernel, name, bandwidth, radius),
+            [Target("under 3 points wide", "width", at_most=2.99)],
+            [f"tabular/{name}.libsvm"],
+        )
+        for name, bandwidth, radius in [("diabetes", 0.15, 0.03), ("australian", 0.4, 0.1)]
+    ),
     *(
         Row(
             f"radii-{name}",

@@ -5,6 +5,8 @@ from .attacks.margin import MarginAttack as MarginAttack
 from .attacks.torchattack import TorchAttack as TorchAttack
 from .attacks.uniform import Uniform as Uniform
 from .bounds.kl import kl_inverse as kl_inverse
+from .bounds.theorems import theorem6_bound as theorem6_bound
+from .bounds.theorems import theorem7_bound as theorem7_bound
 from .callbacks.adversarial_training import AdversarialTraining as AdversarialTraining
 from .callbacks.attack import AttackCallback as AttackCallback
 from .callbacks.bound_logger import BoundLogger as BoundLogger
@@ -47,6 +49,7 @@ from .workflows.audit.embeddings import audit_embeddings as audit_embeddings
 from .workflows.audit.job import audit as audit
 from .workflows.audit.report import AuditReport as AuditReport
 from .workflows.certify_network import certify_network as certify_network
+from .workflows.demo import demo as demo
 from .workflows.pac_bayes.certify import certify as certify
 from .workflows.pac_bayes.certify import finite_vote_bound as finite_vote_bound
 from .workflows.pac_bayes.evaluate import evaluate_vote as evaluate_vote

@@ -107,17 +107,19 @@ class Row:
         )
         return self._fit(posterior, s.posterior_epochs, self.logger, [BoundLogger()])
 
-    def measure(self, method: str, attack: str, logger) -> None:
-        """Log one cell's test risk and, for a vote, its certificate."""
+    def measure(self, method: str, attack: str, tracked) -> None:
+        """Log one cell's model, its test risk and, for a vote, its certificate."""
         s = self.settings
         if method == "baseline":
             net, (x, y) = self.prior(True), self.data.test_set.tensors
             attacked = ATTACKS[attack](self.threat, s.attack_steps)(net, x, y)
             right = (net(attacked).argmax(1) == y).float().mean().item()
-            logger.log_metrics({"test/astuteness_upper": right})
+            tracked.log_metrics({"test/astuteness_upper": right})
+            tracked.log_model(net)
             return
         omega = ATTACKS[attack](self.threat, s.attack_steps, noise=NOISE)
-        shared = {"n": s.n, "seed": s.seed, "logger": logger, "progress": False}
+        shared = {"n": s.n, "seed": s.seed, "logger": tracked.logger, "progress": False}
         posterior = self.posterior(method)
+        tracked.log_model(posterior)
         certify(posterior, self.data, omega, form=FORMS[method], draws=s.draws, **shared)
         evaluate_vote(posterior, self.data, omega, max_examples=s.test_examples, **shared)

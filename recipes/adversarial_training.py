@@ -83,7 +83,7 @@ def main(
     defense = AdversarialTraining(PGD(threat, steps=7), warmup_epochs=1)
     for name, defenses in (("plain", []), ("adversarial", [defense])):
         pl.seed_everything(seed, verbose=False)
-        logger = mlflow_logger("adversarial-training", run_name=name)
+        logger = mlflow_logger("adversarial-training", run_name=name, log_model=True)
         logger.log_hyperparams({"training": name, "epochs": epochs, "train_size": train_size})
         callbacks = [AttackCallback(threat), *defenses]
         trainer = pl.Trainer(

@@ -25,7 +25,7 @@ def main(
     data_dir: Path | None = None,
     fashion: bool = False,
     radius: float = 0.1,
-    risks: tuple[Literal["averaged", "averaged_max", "worst_case"], ...] = ("worst_case",),
+    risks: tuple[Literal["averaged", "averaged_max", "worst_case"], ...] = ("averaged",),
     network: Literal["small", "thresholded", "madry"] = "small",
     epochs: int = 30,
     overshoot: float = 1.4,

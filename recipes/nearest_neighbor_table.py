@@ -1,20 +1,33 @@
-"""The table of Yang, Rashtchian, Wang and Chaudhuri (2020): what pruning gains for k-NN."""
+"""The table of Yang, Rashtchian, Wang and Chaudhuri (2020): what pruning gains."""
 
+from functools import partial
+from itertools import product
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import pandas as pd
 from _cli import run
 from sklearn.datasets import load_svmlight_file, make_moons
+from sklearn.ensemble import RandomForestClassifier
 from sklearn.preprocessing import MinMaxScaler
+from sklearn.tree import DecisionTreeClassifier
 
-from lightning_robust import KNNModule, Threat, mlflow_logger
-from lightning_robust.data.fingerprint import fingerprint
-from lightning_robust.tracking.artifacts import log_model, log_text
-from lightning_robust.tracking.context import log_context
-from lightning_robust.tracking.logger import child_logger, tracked
+from lightning_robust import (
+    EstimatorModule,
+    KNNModule,
+    Threat,
+    TrackedRun,
+    mlflow_logger,
+    robust_radii,
+)
 
 TEST_SIZE = 200
+FAR = 2.0  # The features are scaled to [0, 1], so no radius is larger.
+ESTIMATORS = {
+    "tree": DecisionTreeClassifier(criterion="entropy", max_depth=5, random_state=0),
+    "forest": RandomForestClassifier(100, criterion="entropy", max_depth=5, random_state=0),
+}
 
 
 def main(
@@ -23,6 +36,7 @@ def main(
     ks: tuple[int, ...] = (1, 3),
     radius: float = 0.15,
     directory: Path | None = None,
+    estimators: tuple[Literal["tree", "forest"], ...] = (),
 ) -> pd.DataFrame:
     """Bracket the mean L∞ radius of the correctly classified test points, pruned or not.
 
@@ -32,21 +46,22 @@ def main(
         ks: The numbers of Euclidean neighbours.
         radius: The radius of pruning, and of the astuteness. The paper's threshold is twice it.
         directory: The folder of the MLflow store.
+        estimators: Further models: a tree, and a forest of 100 trees, each of depth 5.
     """
     threat, rows = Threat("linf", radius), {}
     splits = {name: split(*load(data_dir, name)) for name in data_sets}
-    parent = mlflow_logger("nearest-neighbor-table", directory, run_name="table")
-    with tracked(parent):
-        for name, data in splits.items():
-            for k in ks:
-                for variant, pruned in {"plain": None, "pruned": threat}.items():
-                    logger = child_logger(parent, f"{name}, {variant} {k}-NN")
-                    with tracked(logger):
-                        model = KNNModule(k, prune=pruned)
-                        rows[name, k, variant] = measure(logger, model, threat, *data)
-        table = pd.DataFrame(rows).T.rename_axis(["data", "k", "variant"])
-        table["gain"] = table["test/mean_radius_upper"].groupby(["data", "k"]).pct_change() + 1
-        log_text(parent, table.to_csv(), "results.csv")
+    models = {f"{k}-NN": partial(KNNModule, k) for k in ks}
+    models |= {name: partial(EstimatorModule, ESTIMATORS[name]) for name in estimators}
+    variants = {"plain": None, "pruned": threat}
+    with TrackedRun(mlflow_logger("nearest-neighbor-table", directory, run_name="table")) as parent:
+        for name, kind, variant in product(splits, models, variants):
+            model, data = models[kind](prune=variants[variant]), splits[name]
+            about = {"threat": threat, "model_kind": kind, "data": data[:2], "seed": 0}
+            with parent.child(f"{name}, {variant} {kind}", **about) as child:
+                rows[name, kind, variant] = measure(child, model, threat, *data)
+        table = pd.DataFrame(rows).T.rename_axis(["data", "model", "variant"])
+        table["gain"] = table["test/mean_radius_upper"].groupby(["data", "model"]).pct_change() + 1
+        parent.log_text(table.to_csv(), "results.csv")
     print(table.rename(columns=lambda key: key.removeprefix("test/")).round(4).to_string())
     return table
 
@@ -66,8 +81,8 @@ def split(x, y):
     return x[train], y[train], x[test], y[test]
 
 
-def measure(logger, model, threat, x, y, x_test, y_test):
-    radii = model.fit(x, y).robust_radii(x_test, y_test, threat.norm)
+def measure(tracked, model, threat, x, y, x_test, y_test):
+    radii = robust_radii(model.fit(x, y), x_test, y_test, threat.with_radius(FAR))
     correct = model.predict(x_test).numpy() == y_test
     figures = {
         "test/accuracy": correct.mean(),
@@ -78,11 +93,9 @@ def measure(logger, model, threat, x, y, x_test, y_test):
     }
     if model.pruning is not None:
         figures["pruning/kept"] = model.pruning.kept
-    data = fingerprint(x, y)
-    log_context(logger, threat=threat, model_kind=type(model).__name__, fingerprint=data, seed=0)
-    logger.log_hyperparams(dict(model.hparams))
-    logger.log_metrics(figures)
-    log_model(logger, model)
+    tracked.logger.log_hyperparams(dict(model.hparams))
+    tracked.log_metrics(figures)
+    tracked.log_model(model, x[:2])
     return figures
 
 

@@ -8,11 +8,7 @@ from _cli import run
 from _digits import parse_classes
 from _paper_cells import ATTACKS, METHODS, Row, Settings
 
-from lightning_robust import Threat, load_mnist, load_results, mlflow_logger
-from lightning_robust.data.fingerprint import fingerprint
-from lightning_robust.results.rounding import rounded_up
-from lightning_robust.tracking.context import log_context
-from lightning_robust.tracking.logger import tracked
+from lightning_robust import Threat, TrackedRun, load_mnist, load_results, mlflow_logger, rounded_up
 
 EXPERIMENT = "paper-grid"
 KEYS = ["pair", "radius", "defense", "attack", "method"]
@@ -73,10 +69,9 @@ def main(
             continue
         sets = load_mnist(data_dir, classes=parse_classes(pair))
         threat = Threat("linf", radius, bounds=(0, 1))
-        context = {"threat": threat, "fingerprint": fingerprint(*sets[0].tensors)}
+        about = {"threat": threat, "data": sets[0].tensors, "seed": settings.seed}
         parent = mlflow_logger(EXPERIMENT, run_name=f"{pair}, L∞ {radius:g}, {defense}")
-        with tracked(parent):
-            log_context(parent, model_kind="prior", seed=settings.seed, **context)
+        with TrackedRun(parent, model_kind="prior", **about):
             row = Row(sets, threat, defense, settings, parent)
             for cell in cells:
                 print(*cell, flush=True)
@@ -84,10 +79,9 @@ def main(
                 logger = mlflow_logger(
                     EXPERIMENT, run_name=" ".join(cell), parent=parent, tags=tags
                 )
-                with tracked(logger):
-                    kind = "network" if tags["method"] == "baseline" else "vote"
-                    log_context(logger, model_kind=kind, seed=settings.seed, **context)
-                    row.measure(tags["method"], tags["attack"], logger)
+                kind = "network" if tags["method"] == "baseline" else "vote"
+                with TrackedRun(logger, model_kind=kind, **about) as tracked:
+                    row.measure(tags["method"], tags["attack"], tracked)
     result = table(finished_cells(settings))
     print(f"{table.__doc__}\n{result.to_string()}")
     return result

@@ -1,9 +1,11 @@
-"""Where PAC-Bayes earns its place: its bound and Clopper-Pearson's, by the prior's share."""
+"""Where learning from S pays: PAC-Bayes and hold-out bounds, by the prior's share of the data."""
 
 import math
+from itertools import product
 from pathlib import Path
 
 import pandas as pd
+import pytorch_lightning as pl
 import torch
 from _cli import run
 from _digits import parse_classes
@@ -11,14 +13,33 @@ from _networks import mlp
 from matplotlib.figure import Figure
 from torch.utils.data import Subset
 
-from lightning_robust import Threat, certify_network, fit_and_certify, load_mnist, mlflow_logger
-from lightning_robust.results.rounding import rounded_up
-from lightning_robust.tracking.artifacts import log_figure
-from lightning_robust.tracking.logger import child_logger, tracked
+from lightning_robust import (
+    PacBayesDataModule,
+    PosteriorModule,
+    PriorModule,
+    Threat,
+    TrackedRun,
+    certify,
+    certify_network,
+    load_mnist,
+    mlflow_logger,
+    rounded_up,
+)
 
 BATCH = 64
 TICKS = (0.05, 0.1, 0.2, 0.5, 1)
-BOUNDS = ["PAC-Bayes, vote", "PAC-Bayes, one voter", "Clopper-Pearson, prior mean"]
+BOUNDS = ["exact vote", "one drawn voter", "prior's mean (hold-out)"]
+
+
+def fitted(module, data: PacBayesDataModule, examples: int, steps: int):
+    epochs = min(150, math.ceil(steps / math.ceil(examples / BATCH)))
+    quiet = dict.fromkeys(
+        ["enable_progress_bar", "enable_model_summary", "enable_checkpointing"], False
+    )
+    pl.Trainer(max_epochs=epochs, logger=False, limit_val_batches=0, devices=1, **quiet).fit(
+        module, data
+    )
+    return module
 
 
 def plot(table: pd.DataFrame, threat: Threat) -> Figure:
@@ -47,6 +68,7 @@ def main(
     draws: int = 20_000,
     output: Path = Path("outputs/prior-share.png"),
     seed: int = 0,
+    budgets: tuple[float, ...] = (0.02, 30, 300),
 ) -> pd.DataFrame:
     """Certify the worst case for each size of training set and each share given to the prior.
 
@@ -58,46 +80,51 @@ def main(
         sizes: The sizes of the training set.
         shares: The prior's shares of it. 0 is a data-free prior.
         variances: The values of λ to search, which T counts.
-        steps: The least number of training steps in each stage.
-        draws: The Monte Carlo draws.
+        steps: The training steps in each stage, within at most 150 epochs.
+        draws: The exact vote's Monte Carlo draws.
         output: Where the figure goes.
         seed: It decides everything random.
+        budgets: The limits on the KL to search, which T counts.
     """
     classes, threat = parse_classes(digits), Threat("linf", radius, bounds=(0, 1))
     whole, _ = load_mnist(data_dir, classes=classes)
     torch.manual_seed(seed)
     order, net = torch.randperm(len(whole)).tolist(), mlp(28 * 28, len(classes), hidden)
-    parent, rows = mlflow_logger("prior-share", run_name=digits), []
+    rows, seeded = [], {"seed": seed, "progress": False}
 
-    def epochs(examples: int) -> int:
-        return math.ceil(steps / math.ceil(max(1, examples) / BATCH))
-
-    with tracked(parent):
-        for size, share in ((size, share) for size in sizes for share in shares):
-            given = round(size * share)
-            result = fit_and_certify(
-                net,
-                Subset(whole, order[:size]),
-                None,
-                threat,
-                risk="worst_case",
-                bound_size=size - given if given else "all",
-                variance=variances,
-                prior_epochs=min(epochs(given), 150),
-                posterior_epochs=epochs(size - given),
-                draws=draws,
-                seed=seed,
-                logger=child_logger(parent, f"{size} examples, share {share:g}"),
-                prior_kwargs={"pick_last": 1},
-                trainer_kwargs={"enable_progress_bar": False, "limit_val_batches": 0},
+    def best_voter(prior, data):
+        """Drawn voters are compared, so T counts the budgets. The prior counts the variances."""
+        found = []
+        for variance, budget in product(variances, budgets):
+            settings = {"variance": variance, "kl_budget": budget, "vote_size": 1, "seed": seed}
+            posterior = PosteriorModule(
+                prior, "worst_case", data_free=not data.prior_set, **settings
             )
-            # The mean network does not depend on λ, so its bound need not pay for that search.
-            held_out, mean = result.data.bound_set, result.posterior.prior_network()
-            plain, c = certify_network(mean, held_out, threat, progress=False), result.certificate
-            rows.append((size, share, c.variance, c.kl, c.bound, c.voter_bound, plain.bound))
-        table = pd.DataFrame(rows, columns=["examples", "share", "variance", "KL", *BOUNDS])
+            fitted(posterior, data, len(data.bound_set), steps)
+            certificate = certify(posterior, data, vote="drawn", tried=len(budgets), **seeded)
+            found.append((certificate, posterior))
+        return min(found, key=lambda pair: pair[0].bound)
+
+    with TrackedRun(mlflow_logger("prior-share", run_name=digits), threat=threat) as parent:
+        for size, share in product(sizes, shares):
+            given = round(size * share)
+            held = size - given if given else "all"
+            data = PacBayesDataModule(Subset(whole, order[:size]), None, held, BATCH, seed)
+            prior = PriorModule(net, variances, threat, pick_last=1, seed=seed)
+            drawn, posterior = best_voter(
+                fitted(prior, data, given, steps) if given else prior, data
+            )
+            exact = certify(posterior, data, draws=draws, **seeded)
+            # The mean network depends on neither λ nor the budget, so it pays for no search.
+            plain = certify_network(
+                posterior.prior_network(), data.bound_set, threat, progress=False
+            )
+            bounds = exact.bound, drawn.bound, plain.bound
+            rows.append((size, share, drawn.variance, drawn.kl_budget, *bounds))
+        table = pd.DataFrame(rows, columns=["examples", "share", "variance", "budget", *BOUNDS])
         figure = plot(table, threat)
-        log_figure(parent, figure, "prior-share")
+        parent.log_figure(figure, "prior-share")
+        parent.log_text(table.to_csv(index=False), "results.csv")
     output.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(output)
     print(f"Upper bounds on the worst-case risk under {threat}, each with probability 0.95.")

@@ -11,12 +11,17 @@ from _cli import run
 from _digits import parse_classes
 from torch import Tensor, nn
 
-from lightning_robust import PGD, PacBayesDataModule, Threat, load_mnist, mlflow_logger
-from lightning_robust.bounds import theorems
-from lightning_robust.data.fingerprint import fingerprint
-from lightning_robust.results.rounding import rounded_up
-from lightning_robust.tracking.context import log_context
-from lightning_robust.tracking.logger import tracked
+from lightning_robust import (
+    PGD,
+    PacBayesDataModule,
+    Threat,
+    TrackedRun,
+    load_mnist,
+    mlflow_logger,
+    rounded_up,
+    theorem6_bound,
+    theorem7_bound,
+)
 
 
 class Forest(pl.LightningModule):
@@ -102,7 +107,8 @@ def main(
         delta: The probability that a bound fails.
         seed: It decides everything random.
     """
-    theorems.check_delta(delta)
+    if not 0 < delta < 1:
+        raise ValueError(f"delta must lie strictly between 0 and 1, but is {delta}.")
     if len(classes := parse_classes(digits)) != 2:
         raise ValueError("tree voters tell two classes apart, such as 1v7.")
     torch.manual_seed(seed)
@@ -111,31 +117,30 @@ def main(
     threat = Threat("linf", radius, bounds=(0, 1))
     attack = PGD(threat, steps=20, noise=0.01)
     forest = Forest(28 * 28, trees, attack)
-    logger = mlflow_logger("tree-voters", run_name=f"{digits}, L∞ {radius:g}")
-    with tracked(logger):
-        content = fingerprint(*train_set.tensors)
-        log_context(logger, threat=threat, model_kind="trees", fingerprint=content, seed=seed)
-        pl.Trainer(max_epochs=epochs, logger=logger, enable_checkpointing=False).fit(forest, data)
+    logger = mlflow_logger("tree-voters", run_name=f"{digits}, L∞ {radius:g}", log_model=True)
+    about = {"threat": threat, "model_kind": "trees", "data": train_set.tensors, "seed": seed}
+    with TrackedRun(logger, **about) as tracked:
+        pl.Trainer(max_epochs=epochs, logger=logger).fit(forest, data)
 
         errors = perturbed_errors(forest, attack, *data.bound_set[:], n, seed)
         counts = bound_size, delta
-        theorem6, q, _ = best_posterior(errors.mean((0, 1)), theorems.theorem6_bound, *counts)
-        theorem7, q7, kl = best_posterior(errors.amax(1).mean(0), theorems.theorem7_bound, *counts)
+        theorem6, q, _ = best_posterior(errors.mean((0, 1)), theorem6_bound, *counts)
+        theorem7, q7, kl = best_posterior(errors.amax(1).mean(0), theorem7_bound, *counts)
         pi = nn.functional.one_hot(errors.argmax(1), n).double().transpose(1, 2) @ q7
         a_and_tv = (errors @ q7).amax(1).mean() + (1 - pi.square().sum(1)).mean()
         surrogates = {
             "averaged/theorem6": theorem6,
             "averaged_max/theorem7": theorem7,
-            "averaged_max/theorem7_tv": theorems.theorem7_bound(a_and_tv.item(), kl, *counts),
+            "averaged_max/theorem7_tv": theorem7_bound(a_and_tv.item(), kl, *counts),
         }
-        figures = {f"certificate/{k}/bound": theorems.vote_bound(v) for k, v in surrogates.items()}
+        figures = {f"certificate/{k}/bound": min(1.0, 2 * v) for k, v in surrogates.items()}
 
         x, y = test_set.tensors
         tested = perturbed_errors(forest, attack, x, y, n, seed + 1) @ q
         attacked = forest.errors(PGD(threat)(lambda z: forest(z, q), x, y)[:, None], y) @ q
         figures["test/averaged_risk"] = (tested >= 0.5).double().mean().item()
         figures["test/astuteness_upper"] = (attacked < 0.5).double().mean().item()
-        logger.log_metrics(figures)
+        tracked.log_metrics(figures)
     print(f"Under {threat}, with m = {bound_size}. Each certificate is an upper bound on a vote's")
     print(f"risk against PGD_U alone, at delta = {delta:g}. The test figures are estimates.")
     for name, value in figures.items():

@@ -25,7 +25,10 @@ def seeger_bound(empirical: float, kl: float, m: int, delta: float, priors: int 
 
 
 def theorem6_bound(empirical: float, kl: float, m: int, delta: float, priors: int = 1) -> float:
-    """Theorem 6, equation 9: the averaged surrogate risk."""
+    """Viallard et al., Theorem 6: a drawn voter's averaged loss, with probability 1 - delta.
+
+    It takes the loss on m examples, KL(Q‖P) and T. Twice the result bounds the vote's risk.
+    """
     return kl_inverse(empirical, (kl + theorem6_confidence(m, delta, priors)) / m)
 
 
@@ -37,7 +40,10 @@ def theorem6_sqrt_bound(
 
 
 def theorem7_bound(empirical: float, kl: float, m: int, delta: float, priors: int = 1) -> float:
-    """Theorem 7: the averaged-max surrogate risk. `empirical` is g or a + TV, never a alone."""
+    """Viallard et al., Theorem 7: as `theorem6_bound`, for the averaged-max loss.
+
+    `empirical` takes each voter's own worst perturbation, or else includes the TV term.
+    """
     return empirical + math.sqrt((kl + maurer_confidence(m, delta, priors)) / (2 * m))
 
 

@@ -8,7 +8,10 @@ CONFIG = Path(nearest_neighbor_table.__file__).parent / "configs" / "nearest_nei
 
 
 def table(*args):
-    return run(nearest_neighbor_table.main, ["--config", str(CONFIG), "--ks", "[1]", *args])
+    return run(
+        nearest_neighbor_table.main,
+        ["--config", str(CONFIG), "--ks", "[1]", "--estimators", "[]", *args],
+    )
 
 
 def test_pruning_widens_the_radii_of_half_moons():
@@ -18,6 +21,12 @@ def test_pruning_widens_the_radii_of_half_moons():
         pruned["test/mean_radius_upper"] / plain["test/mean_radius_upper"]
     )
     assert pruned["gain"] > 2
+
+
+def test_a_tree_has_exact_radii_too():
+    rows = table("--data-sets", "[half-moons]", "--ks", "[]", "--estimators", "[tree]")
+    assert rows["test/mean_radius_lower"].tolist() == rows["test/mean_radius_upper"].tolist()
+    assert rows["gain"].iloc[1] > 1
 
 
 def test_mean_radii_of_the_published_tables(real_data):

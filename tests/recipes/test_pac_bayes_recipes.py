@@ -11,10 +11,12 @@ import paper_grid
 import prior_share
 import propositions
 import pytest
+import torch
 import tree_voters
 from _cli import run
+from _networks import small_cnn
 
-from lightning_robust import load_results
+from lightning_robust import load_results, load_run
 from tests.data.idx_files import NAMES, idx_bytes
 
 CONFIGS = Path(mnist.__file__).parent / "configs"
@@ -39,14 +41,10 @@ def bars():
 
 
 def test_the_demo_meets_its_bound_and_says_how_to_open_the_run(capsys):
-    assert start(demo, "--epochs 30").bound < 0.35
-    ending = capsys.readouterr().out.splitlines()[-5:]
-    assert [line.split()[0] for line in ending if line] == [
-        "worst",
-        "averaged,",
-        "white-box",
-        "Open",
-    ]
+    certificate = start(demo, "--epochs 30")
+    assert (certificate.subject, certificate.risk) == ("drawn vote", "worst_case")
+    assert certificate.bound < 0.3
+    assert "lightning-robust ui" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("config", sorted(CONFIGS.glob("mnist*.yaml")), ids=lambda path: path.stem)
@@ -83,6 +81,8 @@ def test_a_stopped_grid_resumes_and_its_table_comes_from_the_store(bars, monkeyp
         "FINISHED": 6,
         "KILLED": 1,
     }
+    for run_id in runs.query("status == 'FINISHED'").dropna(subset="parent_run_id").run_id:
+        assert load_run(run_id, net=small_cnn(2))(torch.zeros(1, 1, 28, 28)).shape == (1, 2)
     assert start(paper_grid, flags).equals(table)
     assert len(measured) == 7
 
@@ -92,10 +92,14 @@ def test_trees_that_never_err_get_the_closed_form(bars):
     expected = 2 * (1 - (0.05 / 101) ** (1 / 100))
     assert figures["certificate/averaged/theorem6/bound"] == pytest.approx(expected)
     assert figures["test/astuteness_upper"] == 1
+    fresh = tree_voters.Forest(28 * 28, 3, None)
+    assert load_run(load_results("tree-voters").run_id[0], net=fresh).leaves.abs().ne(1).any()
 
 
 def test_only_pac_bayes_says_anything_without_prior_data(bars):
-    flags = "--sizes [200] --shares [0,0.5] --variances [0.003] --steps 100 --draws 400"
+    flags = (
+        "--sizes [200] --shares [0,0.5] --variances [0.003] --budgets [40] --steps 100 --draws 400"
+    )
     none, half = start(prior_share, bars + flags)[prior_share.BOUNDS].to_numpy()
     assert none[1] < 0.9 < none[2]
     assert half[2] < half[1] < half[0]

@@ -110,7 +110,7 @@ def test_boosted_trees_with_their_own_categories_load_from_files(library):
         skops.io.dump(model.fit(x, y.astype(int)), path := "model.skops")
     FRAME.iloc[:, ::-1].assign(note="x").to_csv("test.csv", index=False)
 
-    with pytest.raises(ValueError, match="holds 'bad', 'good'.*classes are 0, 1.*--classes"):
+    with pytest.raises(ValueError, match=r"holds 'bad', 'good'.*classes are 0, 1.*--classes"):
         under_threat(path, "test.csv")
     report = under_threat(path, "test.csv", classes=["bad", "good"])
     right = astute(model.predict, X.astype(kinds), Y == "good")
@@ -156,7 +156,7 @@ class Trap:
 @pytest.mark.parametrize("name", ["model.pkl", "model.skops", "model.json"])
 def test_a_pickle_is_not_opened_unasked_whatever_its_name(name):
     Path(name).write_bytes(pickle.dumps(Trap()))
-    with pytest.raises(ValueError, match="runs any code.*--allow-code-execution"):
+    with pytest.raises(ValueError, match=r"runs any code.*--allow-code-execution"):
         under_threat(name)
     assert not Path("sprung").exists()
 
@@ -212,5 +212,5 @@ def test_what_does_not_fit_is_named_before_a_run_begins(options, cause):
 @pytest.mark.parametrize("content", [b"", b"PK\x03\x04", b'{"a": 1}', b"tree\n", b"a,b\n"])
 def test_a_damaged_model_file_is_named(content):
     Path("model.bin").write_bytes(content)
-    with pytest.raises(ValueError, match="cannot load model.bin"):
+    with pytest.raises(ValueError, match=r"cannot load model.bin"):
         under_threat("model.bin")

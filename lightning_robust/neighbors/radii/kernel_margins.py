@@ -164,7 +164,7 @@ def _against(
     slope: np.ndarray,
     blur: np.ndarray,
 ) -> float:
-    """A lower bound on the own class's lead over one rival. Fills the bound's `slope` and `blur`."""
+    """A lower bound on the own class's lead over one rival. Fills its `slope` and `blur`."""
     points, order, starts, h, gaussian = kernel
     d, most = len(slope), patch.reach**2
     least = own.level + _range(patch, own.slope)[0] - own.rate * most / 2
