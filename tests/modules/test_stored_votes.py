@@ -28,6 +28,20 @@ def test_a_stored_posterior_certifies_as_it_did(data):
     assert (again.kl, again.bound) == pytest.approx((stored.kl, stored.bound), abs=0.002)
 
 
+def test_a_stored_vote_must_be_redrawn_once_for_a_drawn_certificate(data):
+    posterior = PosteriorModule.load_from_checkpoint(
+        FIXTURES / "posterior_v1.ckpt", net=toys.network()
+    )
+    with pytest.raises(ValueError, match="redraw"):
+        certify(posterior, data, vote="drawn")
+    before = posterior.scores(data.split.x)
+    posterior.redraw()
+    assert not torch.equal(posterior.scores(data.split.x), before)
+    assert certify(posterior, data, vote="drawn").form == "drawn_kl"
+    with pytest.raises(ValueError, match="only once"):
+        posterior.redraw()
+
+
 def test_a_stored_prior_is_the_one_that_the_posterior_started_from(data):
     prior, posterior = (
         kind.load_from_checkpoint(FIXTURES / name, net=toys.network(seed=9))

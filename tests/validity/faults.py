@@ -1,52 +1,120 @@
-"""Plant one fault in a copy of the package, and count the tests that fail."""
+"""Plant one fault in a copy of the package, and see whether the tests notice."""
 
 import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 ROOT = Path(__file__).parents[2]
+
+
+class Fault(NamedTuple):
+    path: str
+    original: str
+    planted: str
+    tests: str
+
+
+def simulation(name):
+    return (
+        f"tests/validity/test_simulation.py::test_sharp_bounds_fail_at_most_as_delta_allows[{name}]"
+    )
+
+
+SHIFT = "bounds/theorems.py", "- math.sqrt(2 * budget)"
 FAULTS = {
-    "no factor 2": ("bounds/theorems.py", "VOTE_FACTOR = 2", "VOTE_FACTOR = 1"),
-    "no KL": ("certification/exact_vote.py", "posterior.kl(prior).item()", "0.0"),
-    "T = 1": ("workflows/pac_bayes/certify.py", "posterior.ledger.candidates * tried", "1"),
-    "a prior trained on S": (
+    "half the shift": Fault(
+        *SHIFT, "- math.sqrt(budget / 2)", simulation("a shift of 2 at the budget")
+    ),
+    "no shift": Fault(*SHIFT, "", simulation("a shift of 2 at the budget")),
+    "no density ratio": Fault(
+        "bounds/theorems.py", "max(log_ratio +", "max(", simulation("a shift of 8 without a budget")
+    ),
+    "no factor 2": Fault(
+        "bounds/theorems.py",
+        "VOTE_FACTOR = 2",
+        "VOTE_FACTOR = 1",
+        simulation("a bare majority errs"),
+    ),
+    "no KL": Fault(
+        "certification/exact_vote.py",
+        "posterior.kl(prior).item()",
+        "0.0",
+        simulation("a shift of 8, one voter of the exact vote"),
+    ),
+    "T = 1": Fault(
+        "workflows/pac_bayes/certify.py",
+        "posterior.ledger.candidates * tried",
+        "1",
+        simulation("the best of 20 rough voters"),
+    ),
+    "a prior trained on S": Fault(
         "data/pac_bayes.py",
         "split.y, split.rows[part]",
         "split.y, split.rows['bound']",
+        simulation("a prior that memorises"),
     ),
-    "no Monte Carlo term": ("bounds/theorems.py", "math.log(1 / delta) / terms", "0.0"),
-    "a flipped interval": (
-        "verification/interval_rules.py",
-        "middle - spread, middle + spread",
-        "middle + spread, middle - spread",
+    "no Monte Carlo term": Fault(
+        "bounds/theorems.py",
+        "math.log(1 / delta) / terms",
+        "0.0",
+        "tests/validity/test_simulation.py::test_the_monte_carlo_bound_alone",
     ),
-    "an open ball": ("networks/margins.py", "(margins > 0)", "(margins >= 0)"),
+    "a flipped interval": Fault(
+        "verification/intervals.py",
+        "gaps(x.middle) - torch.cat(spreads)",
+        "gaps(x.middle) + torch.cat(spreads)",
+        simulation("a threshold's worst case"),
+    ),
+    "a tie counts as right": Fault(
+        "networks/margins.py", "(margins > 0)", "(margins >= 0)", simulation("every voter ties")
+    ),
+    "half a relaxation's intercept": Fault(
+        "verification/linear/relaxations.py",
+        "-slope * below",
+        "-slope * below / 2",
+        "tests/verification/test_branch.py",
+    ),
+    "a split's sign": Fault(
+        "verification/branch/tree.py",
+        "(1, -1), strict",
+        "(1, 1), strict",
+        "tests/verification/test_branch.py",
+    ),
+    "a tree's < as ≤": Fault(
+        "adapters/estimators/from_xgboost.py",
+        "values, strict=True",
+        "values, strict=False",
+        "tests/estimators/test_trees.py",
+    ),
+    "a laxer smoothing threshold": Fault(
+        "smoothing/statistics.py",
+        "-deviations * (1 + _SLACK)",
+        "-deviations * 0.9",
+        "tests/smoothing",
+    ),
+    "a kernel's chord too low": Fault(
+        "neighbors/radii/kernel_margins.py",
+        "total += weight - rise * up",
+        "total += weight - 1.5 * rise * up",
+        "tests/neighbors/radii/test_kernels.py",
+    ),
 }
-SUITES = [
-    "tests/bounds/test_theorems.py",
-    "tests/stochastic",
-    "tests/data/test_pac_bayes.py",
-    "tests/workflows/test_certify.py",
-    "tests/validity",
-]
 
 
-def failing_tests(fault):
-    """The tests that fail with this fault planted, or with none if it is None."""
+def first_failure(fault):
+    """The first of the fault's tests that fails once it is planted, or None."""
     with tempfile.TemporaryDirectory() as copy:
         for folder in ("lightning_robust", "tests"):
-            ignored = shutil.ignore_patterns("__pycache__")
-            shutil.copytree(ROOT / folder, Path(copy, folder), ignore=ignored)
+            shutil.copytree(ROOT / folder, Path(copy, folder))
         shutil.copy(ROOT / "pyproject.toml", copy)
-        if fault is not None:
-            path, original, planted = FAULTS[fault]
-            source = Path(copy, "lightning_robust", path)
-            source.write_text(source.read_text().replace(original, planted))
-        options = ["-q", "--tb=no", "-k", "not its_place_in_the_source"]
-        command = [sys.executable, "-m", "pytest", *options, *SUITES]
+        source = Path(copy, "lightning_robust", fault.path)
+        source.write_text(source.read_text().replace(fault.original, fault.planted))
+        command = [sys.executable, "-m", "pytest", "-qx", "--tb=no", fault.tests]
         result = subprocess.run(command, cwd=copy, capture_output=True, text=True)
     if result.returncode not in (0, 1):
         raise RuntimeError(result.stdout + result.stderr)
-    return [line.split()[1] for line in result.stdout.splitlines() if line.startswith("FAILED")]
+    failed = (line for line in result.stdout.splitlines() if line.startswith("FAILED"))
+    return next((line.split("::")[1].split(" - ")[0] for line in failed), None)

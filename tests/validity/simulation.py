@@ -6,7 +6,6 @@ expectations over the attack's noise and over voters are sampled, to about 0.003
 """
 
 from collections import Counter
-from dataclasses import dataclass
 from itertools import product
 
 import numpy as np
@@ -27,31 +26,15 @@ from lightning_robust.bounds.forms import RISKS, exact_forms
 from lightning_robust.seeds import stream
 from tests import toys
 
-DELTA, RADIUS, NOISE, N = 0.5, 0.1, 0.05, 3
+DELTA, RADIUS, NOISE, N, M = 0.5, 0.1, 0.05, 3, 300
 ATTACK = IFGSM(Threat("linf", RADIUS), steps=1, noise=NOISE)
 
 
-@dataclass(frozen=True)
-class Scenario:
-    features: int
-    signal: float
-    m: int
-    variance: float
-    memorise: bool = False
-
-    def population(self):
-        rng = np.random.default_rng(0)
-        y = rng.integers(2, size=2000)
-        x = rng.normal(size=(2000, self.features))
-        x[:, 0] += self.signal * (2 * y - 1)
-        return x, y
-
-
-SCENARIOS = {
-    "learnable": Scenario(features=3, signal=1.5, m=300, variance=0.003),
-    # The labels are noise, and the posterior is moved until it fits all of S.
-    "overfitted": Scenario(features=100, signal=0.0, m=40, variance=0.003, memorise=True),
-}
+def population():
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(2000, 3)), rng.integers(2, size=2000)
+    x[:, 0] += 1.5 * (2 * y - 1)
+    return x, y
 
 
 def true_risks(posterior, x, y, seed):
@@ -72,38 +55,34 @@ def true_risks(posterior, x, y, seed):
     return (margins[:, 0] <= 0).mean(), losses[:, 1:].mean()
 
 
-def repetition(scenario, seed):
+def repetition(seed):
     """Yield (risk, form, voters), the certificate, and the two true risks."""
-    x, y = scenario.population()
-    rows = np.random.default_rng(seed).integers(len(y), size=scenario.m + 60)
+    x, y = population()
+    rows = np.random.default_rng(seed).integers(len(y), size=M + 60)
     sample = TensorDataset(torch.tensor(x[rows], dtype=torch.float32), torch.tensor(y[rows]))
-    data = PacBayesDataModule(sample, None, scenario.m, 100, seed, allow_duplicates=True)
+    data = PacBayesDataModule(sample, None, M, 100, seed, allow_duplicates=True)
     torch.manual_seed(seed)
-    net = nn.Linear(scenario.features, 2, bias=False)
-    prior = PriorModule(net, scenario.variance, ATTACK, learning_rate=0.5, seed=seed)
+    net = nn.Linear(3, 2, bias=False)
+    prior = PriorModule(net, 0.003, ATTACK, learning_rate=0.5, seed=seed)
     toys.fitted(prior, data, 4, limit_val_batches=0)
     for risk, voters in product(RISKS, ("hard", "soft")):
         posterior = PosteriorModule(prior, risk, voters, learning_rate=0.01, seed=seed)
-        if scenario.memorise:
-            inputs, labels = data.bound_set[:]
-            fit = torch.linalg.pinv(inputs) @ (10.0 * labels - 5)
-            posterior.gaussian.net.weight.data = torch.stack([-fit, fit])
-        else:
-            toys.fitted(posterior, data, 1, limit_val_batches=0)
+        toys.fitted(posterior, data, 1, limit_val_batches=0)
         truth = true_risks(posterior, x, y, seed)
         for form in exact_forms(risk):
             options = {"form": form, "n": N, "draws": 3000, "seed": seed, "progress": False}
             yield (risk, form, voters), certify(posterior, data, delta=DELTA, **options), *truth
 
 
-def simulate(scenario, repetitions):
+def simulate(repetitions):
     """For each (risk, form, voters): the counts of violations, and the sums of the figures."""
     totals = {}
     for seed in range(repetitions):
-        for key, certificate, vote, voter in repetition(scenario, seed):
+        for key, certificate, vote, voter in repetition(seed):
             totals.setdefault(key, Counter()).update(
                 vote_violations=int(certificate.bound < vote),
                 voter_violations=int(certificate.voter_bound < voter),
+                not_vacuous=int(certificate.bound < 1),
                 empirical=certificate.empirical,
                 true_voter=voter,
                 voter_bound=certificate.voter_bound,
