@@ -140,7 +140,7 @@ def three_neighbors(job: Job) -> Outcome:
 
 def gaussian_kernel(name, bandwidth, radius, job: Job) -> Outcome:
     x, y, x_test, y_test = table(job, name)
-    model, threat = KernelModule("gaussian", bandwidth).fit(x, y), Threat("linf", radius)
+    model, threat = KernelModule(bandwidth).fit(x, y), Threat("linf", radius)
     verify(model, x_test[:20], y_test[:20], threat)
     found = job.ours(lambda: verify(model, x_test, y_test, threat))
     job.figures["width"] = 100 * (found.upper - found.lower)

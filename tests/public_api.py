@@ -20,7 +20,7 @@ SECTIONS = {
     "metrics": "Metrics",
     "data": "Data",
     "modules": "Modules",
-    "stochastic": "Certified training",
+    "training": "Certified training",
     "neighbors": "Neighbours",
     "workflows": "Workflows",
     "results": "Results",

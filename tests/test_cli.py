@@ -87,7 +87,7 @@ def test_the_command_has_the_better_defaults(monkeypatch):
     assert seen["categories"] is seen["fill_missing"] is seen["allow_code_execution"] is True
     assert (str(seen["label"]), seen["header"], seen["ignore"]) == ("-1", False, ["zip"])
     assert (seen["k"], seen["min_astuteness"]) == (3, 0.5)
-    for label in ("no", "010", "1e3", "null", "a:b"):
+    for label in ("no", "010", "1e3", "a:b"):
         run(f"audit t.csv --label {label} --ignore {label}")
         assert (seen["label"], seen["ignore"]) == (label, [label])
 

@@ -18,7 +18,7 @@ def adapt(model: Any, **access: Any) -> RobustModel:
     if given:
         raise ValueError(
             f"{type(model).__name__} is measured in the space that it was fitted in, so "
-            "forward=, normalized= and outputs= do not apply. State the threat in those units. "
+            "outputs=, forward= and normalized= do not apply. State the threat in those units. "
             "(A SmoothedModule takes normalized= and outputs= when it is built.)"
         )
     if isinstance(model, KnowsItsKind):

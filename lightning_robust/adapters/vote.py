@@ -19,7 +19,7 @@ from lightning_robust.verification.votes import Panel, VoteProver
 
 def votes_in(module: nn.Module) -> list[Any]:
     """The posteriors and exported votes among the module and its parts."""
-    return [part for part in module.modules() if getattr(part, "returns_shares", False)]
+    return [part for part in module.modules() if hasattr(part, "drawn_vote")]
 
 
 class VoteModel(NetworkModel):

@@ -39,7 +39,7 @@ class CheckpointedModule(pl.LightningModule):
                 that a checkpoint cannot hold, such as `net`.
         """
         # Before Lightning calls the constructor, which would fail on another kind's arguments.
-        _require_kind(cls, checkpoint_kind(checkpoint_path), str(checkpoint_path))
+        _require_kind(cls, checkpoint_kind(checkpoint_path, cls._format), str(checkpoint_path))
         kwargs["weights_only"] = True
         return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
 
@@ -64,18 +64,18 @@ class CheckpointedModule(pl.LightningModule):
                 )
 
 
-def checkpoint_kind(source: str | Path | IO[bytes]) -> str:
+def checkpoint_kind(source: str | Path | IO[bytes], newest: int = NEWEST_FORMAT) -> str:
     """The name of the class that wrote a checkpoint. Refuses a file that we cannot load."""
     if isinstance(source, str | Path):
         with get_filesystem(source).open(str(source), "rb") as file:
-            return _read_kind(file, str(source))
+            return _read_kind(file, str(source), newest)
     start = source.tell()
-    kind = _read_kind(source, "the checkpoint")
+    kind = _read_kind(source, "the checkpoint", newest)
     source.seek(start)
     return kind
 
 
-def _read_kind(file: IO[bytes], name: str) -> str:
+def _read_kind(file: IO[bytes], name: str, newest: int) -> str:
     try:
         checkpoint = torch.load(file, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
@@ -87,10 +87,10 @@ def _read_kind(file: IO[bytes], name: str) -> str:
         raise
     except Exception as error:  # Torch's reader fails in many ways, by where the damage is.
         raise ValueError(f"{name} is truncated, damaged or not a checkpoint.") from error
-    return _kind(checkpoint, name)
+    return _kind(checkpoint, name, newest)
 
 
-def _kind(checkpoint: Any, name: str, newest: int = NEWEST_FORMAT) -> str:
+def _kind(checkpoint: Any, name: str, newest: int) -> str:
     match checkpoint.get(_STAMP) if isinstance(checkpoint, dict) else None:
         case {"format": int(version)} if version > newest:
             raise ValueError(

@@ -67,7 +67,8 @@ class Logits(nn.Module):
         elif self.outputs is None and watcher.is_linear(output):
             reading = _Reading.LOGITS
         else:
-            reading = self._judge(table.detach(), x, args)
+            with torch._C.DisableTorchFunction():  # A recording would refuse a look at values.
+                reading = self._judge(table.detach(), x, args)
         if count:
             self._readings[self._mode()] = reading, classes
         if reading is _Reading.PROBABILITIES:
@@ -84,8 +85,15 @@ class Logits(nn.Module):
             return _Reading.LOGITS
         single = table.shape[1] == 1
         if self.outputs is None:
+            if _is_padded_probability(table) and self._stays(_is_padded_probability, x, args):
+                warnings.warn(
+                    "the network's first output is always 0 and its second looks like a "
+                    "probability, so it always predicts class 1. Return the probability alone.",
+                    stacklevel=2,
+                )
+                return _Reading.LOGITS
             plausible = _could_be_probabilities(table) and not table.isnan().any()
-            if not (plausible and self._stays_probabilities(x, args)):
+            if not (plausible and self._stays(_could_be_probabilities, x, args)):
                 return _Reading.LOGITS
             if single:
                 raise ValueError(
@@ -107,13 +115,13 @@ class Logits(nn.Module):
             )
         return _Reading.PROBABILITIES
 
-    def _stays_probabilities(self, x: Tensor, args: tuple) -> bool:
+    def _stays(self, looks_so: Callable[[Tensor], bool], x: Tensor, args: tuple) -> bool:
         """Logits can look like probabilities on one batch, but hardly on inputs far from it."""
         noise = torch.randn(x.shape, generator=torch.Generator().manual_seed(0)).to(x)
         with torch.no_grad(), eager(), eval_mode(self):
             noise *= 1 + x.abs().max()
             returned = (self.net(x + scale * noise, *args) for scale in _PROBE_SCALES)
-            return all(_could_be_probabilities(_table(_tensor_in(r), len(x))) for r in returned)
+            return all(looks_so(_table(_tensor_in(r), len(x))) for r in returned)
 
 
 def check_outputs(outputs: str | None) -> str | None:
@@ -152,6 +160,10 @@ def _table(output: Tensor, count: int) -> Tensor:
         f"the network must return class scores (logits) of shape ({count}, classes), but "
         f"returned shape {tuple(output.shape)}. {_FIX}"
     )
+
+
+def _is_padded_probability(table: Tensor) -> bool:
+    return table.shape[1] == 2 and not table[:, 0].any() and _could_be_probabilities(table[:, 1:])
 
 
 def _could_be_probabilities(table: Tensor) -> bool:

@@ -109,8 +109,8 @@ def _prices(state: State) -> tuple[float, float]:
 def _next_box(state: State, after: int, spare: float) -> int:
     """The next box of a list that an allowed point lies in, or -1. Others are unlinked."""
     ranges, sides, prices, counts = state.ranges, state.sides, state.prices, state.counts
-    while (box := state.following[after]) >= 0:
-        extra = 0.0
+    while state.following[after] >= 0:
+        box, extra = state.following[after], 0.0
         for side in range(state.first_side[box], state.first_side[box + 1]):
             v = sides[side, 0]
             low, high = max(sides[side, 1], ranges[v, LOW]), min(sides[side, 2], ranges[v, HIGH])

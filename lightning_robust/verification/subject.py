@@ -15,7 +15,7 @@ from lightning_robust.verification.precision import EPS, proof_like
 from lightning_robust.verification.task import Task
 from lightning_robust.verification.tracing import refusal
 
-_CHUNK_VALUES = 2**21
+_CHUNK_VALUES = 2**20
 _CHUNK_EXAMPLES = 1024
 
 

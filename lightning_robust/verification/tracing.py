@@ -23,6 +23,15 @@ _READS_LAYOUT = {
     *("is_complex", "is_nested", "is_sparse", "requires_grad", "is_inference", "grad_fn"),
     *("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"),
 }
+# These have no rule, but end an output that is read through its logits. Their shape is certain.
+_SQUASHING = {
+    "exp",
+    "log",
+    "log_sigmoid",
+    "special_expit",
+    "special_softmax",
+    "special_log_softmax",
+}
 # These read the layout of all their arguments but the first.
 _COPIES_LAYOUT = {"to", "type_as", "view_as", "reshape_as", "expand_as", "new_tensor"}
 
@@ -108,7 +117,11 @@ def record(net: Callable[[Tensor], Any], x: Tensor, known: Container[Any], guard
         if guard:
             stack.enter_context(_Guard(recorder))
         stack.enter_context(recorder)
-        result = net(start)
+        try:
+            result = net(start)
+        finally:
+            if recorder.refused:  # The forward may have caught it, and TorchScript wraps it.
+                raise recorder.refused
     output = recorder.read(result, "forward") if isinstance(result, Tensor) else None
     if not isinstance(output, Varying):
         reason = "it must return one tensor of logits that torch computed from the input"
@@ -127,6 +140,7 @@ class _Recorder(TorchFunctionMode):
         self.calls: list[Call] = []
         self.storages: set[int] = set()
         self.expected = False  # Whether a function that was seen here is at work on the input.
+        self.refused: UnsupportedOperation | None = None
         self._known, self._guard = known, guard
         self._varying: dict[int, Varying] = {}
 
@@ -162,6 +176,9 @@ class _Recorder(TorchFunctionMode):
                     raise obstacle.refuse("it is not supported")
                 return func(*args, **kwargs)
             return self._record(func, name, (args, kwargs), tensors, obstacle)
+        except UnsupportedOperation as error:
+            self.refused = error
+            raise
         finally:
             self.expected = False
 
@@ -182,7 +199,7 @@ class _Recorder(TorchFunctionMode):
         outputs = list(leaves(result))
         if name == "setitem" or not all(isinstance(output, Tensor) for output in outputs):
             raise call.refuse("it takes the input's values out of torch, so we cannot trace it")
-        obstacle = obstacle or (None if func in self._known else call)
+        obstacle = obstacle or (None if func in self._known or name in _SQUASHING else call)
         call.results = [self.track(output, call, obstacle) for output in outputs]
         self.calls.append(call)
         return result
@@ -204,7 +221,9 @@ class _Guard(TorchDispatchMode):
                 for t in tensors
             ):
                 reason = "it runs outside Python, as TorchScript does, so we cannot trace it"
-                raise refusal(func.__name__.partition(".")[0], _place(_running_modules()), reason)
+                name = func.__name__.partition(".")[0]
+                recorder.refused = refusal(name, _place(_running_modules()), reason)
+                raise recorder.refused
             return func(*args, **kwargs)
 
 

@@ -200,8 +200,14 @@ def test_a_warm_up_without_a_length_warns_and_then_ramps():
 
 def test_the_learning_rate_finder_gets_attacked_batches():
     module = Recording(threshold())
-    run = trainer(AdversarialTraining(THREAT), AttackCallback(THREAT))
-    Tuner(run).lr_find(module, loader(X, Y, batch_size=100), num_training=3, update_attr=False)
+    run = trainer(AdversarialTraining(THREAT), AttackCallback(THREAT), max_epochs=3)
+    Tuner(run).lr_find(
+        module,
+        loader(X, Y, batch_size=100),
+        num_training=3,
+        update_attr=False,
+        early_stop_threshold=None,
+    )
     moved = [(x - X).abs().min().item() for x, _ in module.batches]
     assert moved == pytest.approx([0.1] * 3, abs=1e-6)
 

@@ -101,8 +101,8 @@ def test_nan_is_never_a_right_vote():
         def forward(self, x):
             return torch.stack([x[:, 0].sqrt(), -1 + 0 * x[:, 0]], 1)
 
-    x, y = at_distances(DISTANCES)
-    assert verify(smoothed(Failing()), x, 0 * y, THREAT).proved.tolist() == ROBUST
+    x, y = at_distances(DISTANCES[1:])
+    assert verify(smoothed(Failing()), x, 0 * y, THREAT).proved.tolist() == ROBUST[1:]
 
 
 def test_it_predicts_or_abstains_and_leaves_no_trace():

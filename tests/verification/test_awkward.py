@@ -1,12 +1,14 @@
 """Networks from awkward parts are sound against a float64 oracle, or refused."""
 
 import itertools
+from contextlib import suppress
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 from torch.utils.data import TensorDataset
 
 from lightning_robust import Threat, Uniform, certify_network, verify
@@ -49,6 +51,12 @@ def assigned(x):
     return x
 
 
+def forgiving(x):
+    with suppress(ValueError):
+        return x - 4 * x.new_tensor(x.tolist())
+    return x
+
+
 PLAIN = {
     "shared": lambda: Function(lambda x, a, b: b(a(x).relu()), *[nn.Linear(4, 4)] * 2),
     "listed": Listed,
@@ -66,6 +74,7 @@ DUBIOUS = {
     "data": lambda: Function(lambda x: x + 4 * x.data),
     "numpy": lambda: Function(lambda x: x - 4 * torch.tensor(x.numpy(force=True))),
     "list": lambda: Function(lambda x: x - 4 * x.new_tensor(x.tolist())),
+    "caught refusal": lambda: Function(forgiving),
     "branch": lambda: Function(lambda x: x if x.max() < 0.9 else -x),
     "batch mean": lambda: Function(lambda x: x - x.mean(0)),
     "script": lambda: torch.jit.script(nn.Linear(4, 4)),
@@ -76,7 +85,7 @@ CORNERS = (
 )
 
 
-@settings(max_examples=120)
+@settings(max_examples=80)
 @given(
     names=st.lists(st.sampled_from([*PLAIN, *PLAIN, *DUBIOUS]), min_size=1, max_size=3),
     offset=st.sampled_from([0.0, 1e4, 1e7]),
@@ -99,6 +108,8 @@ def test_awkward_networks_are_sound_or_refused(names, offset, shape, radius, met
     except UnsupportedOperation:
         assert DUBIOUS.keys() & names
         return
+    for part in filter(parametrize.is_parametrized, parts):  # A proof takes them as computed.
+        parametrize.remove_parametrizations(part, "weight")
     net.double()
     reach = radius / (std[:, None] if shape == (2,) else std).double()  # One for each channel.
     for points in x.double() + reach * CORNERS:

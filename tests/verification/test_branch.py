@@ -2,7 +2,7 @@ import _thread
 import sys
 import threading
 import time
-import traceback
+from traceback import walk_stack
 
 import pytest
 import torch
@@ -10,6 +10,7 @@ import torch
 from lightning_robust import Threat, robust_radii, verify
 from lightning_robust.threat.region import Region
 from lightning_robust.verification.branch import folding
+from lightning_robust.verification.branch.case import Case
 from lightning_robust.verification.linear import layers
 from lightning_robust.verification.prover import Prover
 from tests.verification.oracles import l2_radius, linf_radius, relu_network
@@ -44,7 +45,7 @@ def test_without_an_attack_nothing_beyond_the_radius_is_proved(norm, seed):
     net, x, y, radii = exact(norm, seed, 4)
     for factor in (0.99, 1.001, 1.05):
         tried = factor * radii.clamp(max=0.9)
-        proved = Prover(net, "branch").proves(Region(x, Threat(norm, 1)).at(tried), y)
+        proved = Prover(net, "branch").proves(Region(x, Threat(norm, 1)).at(tried), y, effort=0.1)
         assert proved.tolist() == (tried < radii).tolist()
 
 
@@ -82,21 +83,21 @@ def test_what_is_open_when_time_ends_is_undecided(capsys):
     assert "open=" in capsys.readouterr().err
 
 
+def is_branching():
+    frames = (frame for top in sys._current_frames().values() for frame, _ in walk_stack(top))
+    return any(frame.f_code is Case.attempt.__code__ for frame in frames)
+
+
 def test_ctrl_c_stops_the_workers():
     def interrupt_the_branching():
-        while not any("case.py" in line for line in stacks()):
+        while not is_branching():
             time.sleep(0.05)
         _thread.interrupt_main()
-
-    def stacks():
-        return [
-            line for top in sys._current_frames().values() for line in traceback.format_stack(top)
-        ]
 
     threading.Thread(target=interrupt_the_branching, daemon=True).start()
     with pytest.raises(KeyboardInterrupt):
         verify(*hard(), method="branch", time_budget=600)
-    assert not any("case.py" in line for line in stacks())
+    assert not is_branching()
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,7 @@ def test_an_activations_bounds_hold_at_every_point_of_a_line(name):
         net = Function(
             lambda x, act, s=slope: (act(x.expand(-1, 2)) - s * x) * torch.eye(2)[0], act
         )
-        line = x + torch.linspace(-radius, radius, 201).double()[:, None, None]
+        line = x + torch.linspace(-radius, radius, 201, dtype=x.dtype)[:, None, None]
         least = torch.stack([margins_of(net(points), y) for points in line]).amin(0)
         assert (bounds(net, x, y, Threat("linf", radius), method="linear") <= least + 1e-12).all()
 

@@ -121,7 +121,7 @@ def test_percentages_and_numeric_categories_are_read():
         ("months: 1\nMonths: 2", "two budgets"),
         ("months: [1", "line 1"),
         ("months: 1,5\ndebts: {upp: 1}", "(?s)2 problems.*'1,5'.*'upp'"),
-        ("month: 1\ninsured: 1", "(?s)2 problems.*'month'.*one_of of 'no', 'yes'"),
+        ("month: 1\ninsured: 1", "(?s)2 problems.*one_of of 'no', 'yes'.*'month'"),
         ("insured: {one_of: [yes, maybe]}", "no category 'maybe'"),
         ("debts: {one_of: [a, b]}", "holds numbers"),
         ("a: &a [1, 2]\nb: [*a, *a]", "take a number"),

@@ -55,8 +55,8 @@ class Rows(data.IterableDataset):
     ],
 )
 def test_any_source_gives_the_same_certificate(held_out):
-    before = torch.get_rng_state()
-    certificate = certify_network(threshold(), held_out, THREAT)
+    net, before = threshold(), torch.get_rng_state()
+    certificate = certify_network(net, held_out, THREAT)
     assert certificate.bound == pytest.approx(binomial_bound(20, 100))
     assert (certificate.m, certificate.verifier) == (100, "intervals")
     assert certificate.data == fingerprint(X, Y)

@@ -68,7 +68,7 @@ def test_without_a_budget_the_density_ratio_is_that_of_the_deployed_voters():
 @pytest.mark.parametrize("voters", ["hard", "soft"])
 def test_the_three_risks_are_ordered_and_a_tighter_verifier_helps(voters):
     data = toys.split(3)
-    posterior = trained(data, toys.network(3), voters=voters)
+    posterior = trained(data, toys.network(3, nn.ReLU(), nn.Linear(8, 8)), voters=voters)
     claims = [{"risk": "averaged"}, {"risk": "averaged_max"}]
     claims += [
         {"risk": "worst_case", "method": method} for method in ("branch", "linear", "intervals")
@@ -87,7 +87,7 @@ def test_the_exported_vote_predicts_and_is_proved_as_was_certified():
     assert torch.equal(vote(x), posterior(x))
     found = verify(vote, x, y, toys.THREAT, method="intervals")
     assert 1 - found.lower == pytest.approx(certify(posterior, data, **DRAWN).empirical)
-    with pytest.raises(ValueError, match="seen|trained|learn"):
+    with pytest.raises(ValueError, match=r"seen|trained|learn"):
         certify_network(vote, data.bound_set, toys.THREAT)
 
 

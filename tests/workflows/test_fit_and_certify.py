@@ -35,10 +35,10 @@ def test_the_variance_is_searched_by_the_bound_and_counted():
 
 
 def test_a_network_without_intervals_falls_back_to_pgd_only_for_an_averaged_risk():
-    net = toys.network(2, nn.LayerNorm(8))
+    net = toys.network(2, nn.Softsign())
     run = quick(net, *SETS, toys.THREAT, posterior_epochs=0, logger=False)
     assert (run.certificate.kl, run.certificate.priors, run.run_id) == (0, 3, None)
-    with pytest.raises(ValueError, match="layer_norm"):
+    with pytest.raises(ValueError, match="Softsign"):
         quick(net, *SETS, toys.THREAT, risk="worst_case", logger=False)
 
 

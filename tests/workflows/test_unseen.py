@@ -61,7 +61,7 @@ def test_a_network_is_not_certified_on_rows_that_it_has_seen():
     first = run(nn.Linear(400, 2), data)
     mean, learned = first.posterior.prior_network(), first.posterior.gaussian.net
     for attempt in (
-        lambda: run(mean, data, seed=1),
+        lambda: run(mean.requires_grad_(), data, seed=1),
         lambda: certify_network(mean, data, THREAT),
         lambda: certify_network(learned, first.data.bound_set, THREAT),
     ):

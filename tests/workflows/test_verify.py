@@ -39,7 +39,7 @@ def test_the_radii_of_a_linear_model_match_the_closed_form(norm, dual):
     torch.testing.assert_close(found.lower, exact, rtol=0, atol=0.004)
     torch.testing.assert_close(found.upper, exact, rtol=0, atol=0.004)
     assert (found.lower <= exact + 1e-6).all()
-    assert plot_astuteness({"network": found}).axes[0].lines
+    assert plot_astuteness({"network": found}, torch.linspace(0, 1, 5)).axes[0].lines
 
 
 def test_a_network_takes_a_data_frame_and_budgets_by_name():

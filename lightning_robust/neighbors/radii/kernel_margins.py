@@ -77,6 +77,7 @@ def margins(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """On each patch, a lower bound on the log-score of class y minus any other.
 
+    Negligible points are left out, so a large bound is not precise, but a positive one is a proof.
     Also gives the direction (B, d) in which the bound is worst, and the side that is best to halve.
     """
     count, d = patches.origins.shape
