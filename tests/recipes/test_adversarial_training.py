@@ -5,6 +5,7 @@ import pytest
 from _cli import run
 from mlflow import MlflowClient
 
+from lightning_robust import load_run
 from tests.data.idx_files import write_mnist
 
 CONFIG = Path(adversarial_training.__file__).parent / "configs" / "adversarial_training.yaml"
@@ -22,6 +23,11 @@ def test_the_two_runs_compare_in_mlflow():
     experiment = client.get_experiment_by_name("adversarial-training")
     runs = {r.info.run_name: r.data for r in client.search_runs([experiment.experiment_id])}
     assert runs.keys() == {"plain", "adversarial"}
+    stored = load_run(
+        client.search_runs([experiment.experiment_id])[0].info.run_id,
+        net=adversarial_training.Classifier(),
+    )
+    assert not stored.training
     for name, data in runs.items():
         assert data.metrics["test/astuteness_upper"] == results[name]["test/astuteness_upper"]
         assert data.metrics["threat/radius"] == 0.2

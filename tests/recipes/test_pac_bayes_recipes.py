@@ -6,7 +6,6 @@ from pathlib import Path
 import _paper_cells
 import demo
 import mnist
-import numpy as np
 import paper_grid
 import prior_share
 import propositions
@@ -17,7 +16,6 @@ from _cli import run
 from _networks import small_cnn
 
 from lightning_robust import load_results, load_run
-from tests.data.idx_files import NAMES, idx_bytes
 
 CONFIGS = Path(mnist.__file__).parent / "configs"
 
@@ -25,19 +23,6 @@ CONFIGS = Path(mnist.__file__).parent / "configs"
 def start(recipe, flags, config=None):
     config = config or CONFIGS / f"{recipe.__name__}.yaml"
     return run(recipe.main, ["--config", str(config), *flags.split()])
-
-
-@pytest.fixture
-def bars():
-    """IDX files in which each digit is a bright bar of its own, among noise."""
-    rng = np.random.default_rng(0)
-    for names, count in ((NAMES[:2], 1000), (NAMES[2:], 100)):
-        labels = np.arange(count) % 10
-        images = rng.integers(30, size=(count, 28, 28))
-        images[np.abs(np.arange(28) - 3 * labels[:, None]) < 3] = 255
-        for name, array in zip(names, (images, labels), strict=True):
-            Path(name).write_bytes(idx_bytes(array))
-    return "--data-dir . "
 
 
 def test_the_demo_meets_its_bound_and_says_how_to_open_the_run(capsys):

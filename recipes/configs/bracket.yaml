@@ -1,0 +1,2 @@
+radius: 0.15
+epochs: 2
