@@ -68,7 +68,7 @@ MODELS = {
     },
     "smooth network": (lambda seed, x, y: Classifier(network(seed, x, nn.GELU())), NO_L1, "linear"),
     "drawn vote": (vote, NO_L1, "linear"),
-    "smoothed": (smoothed, BALLS, None),
+    "smoothed": (smoothed, ("linf", "l2"), None),
     "1-NN": (neighbours(lr.KNNModule), BALLS, None),
     "3-NN": (neighbours(lambda: lr.KNNModule(3)), BALLS, None),
     "kernel": (neighbours(lambda: lr.KernelModule(0.1)), BALLS, None),

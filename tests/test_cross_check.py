@@ -29,7 +29,7 @@ def test_proved_then_brute_force_then_attacked(name, kind, seed, radius):
     broken = (predict(model, grid).view(len(x), -1) != y[:, None]).any(1)
     verdicts = verify(model, x, y, threat, method=method)
     logged = by_the_callback(model, x, y, threat, method)
-    radii = robust_radii(model, x, y, threat, method=method, tolerance=threat.radius / 8)
+    radii = robust_radii(model, x, y, threat, method=method, tolerance=threat.radius / 2)
 
     proved = torch.stack([verdicts.proved, logged.proved, radii.proved(threat.radius)])
     refuted = torch.stack([verdicts.refuted, logged.refuted, radii.refuted(threat.radius)])

@@ -14,6 +14,7 @@ from lightning_robust.results.verdicts import Verdicts
 Record = TypeVar("Record", Verdicts, Radii)
 
 
+@torch.inference_mode(False)  # In a Trainer's test they would be of no use to autograd later.
 def joined(parts: Sequence[Record], order: Tensor | None = None) -> Record:
     """The parts' examples, one after the other or in this order.
 

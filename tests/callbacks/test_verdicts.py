@@ -45,7 +45,7 @@ def test_a_vote_is_attacked_through_its_scores():
     case = linear_case()
     data = loader(case.x, case.y)
     assert measure(HardVote(case.net), data, case.threat)[UPPER] == pytest.approx(case.exact)
-    with pytest.raises(ValueError, match="certify"):
+    with pytest.raises(ValueError, match="argmax"):
         measure(HardVote(case.net), data, case.threat, verify=True)
 
 
