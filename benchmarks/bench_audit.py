@@ -1,32 +1,57 @@
 """A whole audit of a table, from the CSV file to the MLflow runs."""
 
+import json
 import tempfile
+from contextlib import chdir
 from functools import partial
 from pathlib import Path
 
 import pandas as pd
-from harness import Job, Outcome, Row, seconds
+from harness import Job, Outcome, Row, gigabytes, seconds
 from sklearn.datasets import make_classification
 
-from lightning_robust import audit, mlflow_logger
+from lightning_robust import cli
 
 
-def whole_audit(features: int, job: Job) -> Outcome:
-    rows = max(100, job.scaled(1000))
-    informative = min(features, 8)
-    x, y = make_classification(
-        rows, features, n_informative=informative, n_redundant=0, random_state=0
+def whole_audit(write, job: Job) -> Outcome:
+    """The command with its default models. `write` makes table.csv."""
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        write(job)
+        job.ours(lambda: cli.main(["audit", "table.csv", "--label", "default", "--out", "."]))
+        report = json.loads(Path("report.json").read_bytes())
+    ordered = all(
+        model["astuteness_lower"] <= min(model["astuteness_upper"], report["ceiling"])
+        for model in report["models"].values()
     )
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "table.csv")
-        pd.DataFrame(x).add_prefix("x").assign(kind=y).to_csv(path, index=False)
-        report = job.ours(lambda: audit(path, "kind", logger=mlflow_logger("audit", folder)))
-    lower, upper = report.summary.astuteness_lower, report.summary.astuteness_upper
-    ordered = (lower <= upper.clip(upper=report.ceiling[report.threat.radius])).all()
-    return Outcome(f"{rows:,} rows", bool(ordered) and len(lower) == 7)
+    return Outcome(f"{report['rows']:,} rows, {len(report['models'])} models", ordered)
 
 
+def generated(rows: int, job: Job) -> None:
+    x, y = make_classification(job.scaled(rows), 10, n_informative=8, n_redundant=0, random_state=0)
+    pd.DataFrame(x).add_prefix("x").assign(default=y).to_csv("table.csv", index=False)
+
+
+def german_credit(job: Job) -> None:
+    table = pd.read_csv(job.data_dir / CREDIT, keep_default_na=False)
+    table[: job.scaled(1000)].to_csv("table.csv", index=False)
+
+
+CREDIT = "tables/german-credit.csv"
 ROWS = [
-    Row(f"audit-{d}", f"Audit of a table with {d} features", partial(whole_audit, d), [seconds(60)])
-    for d in (3, 20, 200)
+    Row(
+        "audit-credit",
+        "Audit of German credit",
+        partial(whole_audit, german_credit),
+        [seconds(45)],
+        [CREDIT],
+    ),
+    *(
+        Row(
+            f"audit-{rows}",
+            "Audit of 10 features",
+            partial(whole_audit, partial(generated, rows)),
+            [seconds(limit), gigabytes(2)],
+        )
+        for rows, limit in ((1000, 45), (20_000, 90))
+    ),
 ]

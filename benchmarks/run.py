@@ -45,7 +45,9 @@ def main() -> int:
     for module, name, title in chosen:
         for scale in args.scales:
             try:
-                cells = _in_fresh_process(_run_row, module, name, Job(scale, args.data_dir))
+                cells = _in_fresh_process(
+                    _run_row, module, name, Job(scale, args.data_dir.resolve())
+                )
             except Exception as error:
                 traceback.print_exc()
                 cells = {"Answer": "CRASHED", "Notes": type(error).__name__}

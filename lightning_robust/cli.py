@@ -52,7 +52,8 @@ def main(args: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _complain(f"warning: {message}")
-            return {"audit": _audit, "demo": _demo, "ui": ui}[command](**flags)
+            jobs: dict[str, Callable[..., int]] = {"audit": _audit, "demo": _demo, "ui": ui}
+            return jobs[command](**flags)
     except KeyboardInterrupt:
         return 130
     except (ValueError, TypeError, OSError) as error:
@@ -132,5 +133,6 @@ def _command(
 def _add_flag(parser: ArgumentParser, name: str, kind: Any, default: Any, text: str) -> None:
     """The underscore works too, and is what YAML uses. A switch alone means true."""
     spellings = dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"])
-    switch = {"nargs": "?", "const": True} if bool in (kind, *get_args(kind)) else {}
+    is_switch = bool in (kind, *get_args(kind))
+    switch: dict[str, Any] = {"nargs": "?", "const": True} if is_switch else {}
     parser.add_argument(*spellings, dest=name, type=kind, default=default, help=text, **switch)

@@ -86,7 +86,7 @@ class BatchNet:
 def read_as(net: Callable[..., Any], outputs: str | None = None) -> Net:
     """The network as one that returns logits. A BatchNet stays a BatchNet."""
     if isinstance(net, BatchNet):
-        return BatchNet(read_as(net.forward, outputs))
+        return BatchNet(read_as(net.forward, outputs))  # type: ignore[arg-type]
     return net if isinstance(net, Logits) and outputs is None else Logits(net, outputs)
 
 

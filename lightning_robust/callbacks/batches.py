@@ -101,7 +101,7 @@ def on_batch(
     def call(x: Tensor, rows: Tensor | None) -> Any:
         part = batch if rows is None else select_rows(batch, rows, size)
         if withhold is not None:
-            part = with_entry(part, withhold, _Withheld(entry(part, withhold)))
+            part = with_entry(part, withhold, _Withheld(entry(part, withhold)))  # type: ignore[arg-type]
         return forward(module, x, part)
 
     return BatchNet(call)

@@ -28,7 +28,7 @@ class Call:
             if not (fits and given.shape[:1] == x.shape[:1] and given.numel() == x.numel()):
                 continue
             if torch.equal(given.reshape(x.shape), x.to(given)):
-                return partial(self._run_on, key, given)
+                return partial(self._run_on, key, given)  # type: ignore[arg-type]
         return None
 
     def depends_on(self, output: Tensor) -> bool:

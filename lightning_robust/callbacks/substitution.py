@@ -95,7 +95,7 @@ class SubstitutingCallback(ReplacingCallback):
         x, labels = unpack(args[0], self.input_key, self.target_key)
         # A copy, since the step may work on its inputs in place.
         x, y = x.detach().clone(), class_indices(labels, allow_ties=True)
-        given, answers = self._given_function(module, args[0], x), []
+        given, answers = self._given_function(module, args[0], x), list[Any]()
 
         def answer(call: Call) -> Any:
             if given is not None:

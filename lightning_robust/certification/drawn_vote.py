@@ -1,6 +1,7 @@
 """The certificate of the drawn vote, which is one hypothesis and so needs only a count."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -49,7 +50,7 @@ def certify_drawn_vote(
 
     bound = BOUNDS[form]
     verifier = resolve_verifier(search.method).name if claim.perturbations is None else None
-    fields = claim.fields() | {"verifier": verifier}
+    fields: dict[str, Any] = claim.fields() | {"verifier": verifier}
     assert divergence is not None
     expected = bound.inequality(errors / m, divergence, m, claim.delta, claim.priors)
     return Certificate(

@@ -1,6 +1,7 @@
 """The PAC-Bayes certificate of the exact vote, in which the whole posterior takes part."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -78,7 +79,7 @@ def certify_exact_vote(
     upper = theorems.monte_carlo_bound(empirical, blocks.draws, spent / estimation.compared)
     kl = posterior.kl(prior).item()
     voter_bound = bound.inequality(upper, kl, m, claim.delta - spent, claim.priors)
-    fields = claim.fields() | {"verifier": None if omega else "intervals"}
+    fields: dict[str, Any] = claim.fields() | {"verifier": None if omega else "intervals"}
     return Certificate(
         bound=bound.risk_bound(voter_bound),
         subject="majority vote",

@@ -72,7 +72,7 @@ class PacBayesDataModule(pl.LightningDataModule):
         part, trainer = self._module_part() or "prior", self._running_trainer()
         if len(self.split.rows[part]) == 0:
             raise ValueError("S′ is empty, since bound_size='all'. A prior cannot be trained.")
-        if trainer and trainer.overfit_batches:
+        if trainer and trainer.overfit_batches:  # type: ignore[attr-defined]
             raise ValueError(
                 "overfit_batches would validate on training batches, and PacBayesDataModule keeps "
                 "the two apart. For a short run use limit_train_batches."

@@ -68,7 +68,7 @@ def open_stream(source: Any, keys: tuple[Key, Key], groups: Any, whole_job: bool
     if is_frame(source):
         stream = _of_pair(*_split_frame(source, keys[1]), groups)
     elif _is_pair(source):
-        stream = _of_pair(*source, groups)
+        stream = _of_pair(source[0], source[1], groups)
     elif _is_indexed(dataset) and (dataset is source or source.batch_sampler is not None):
         stream = _of_dataset(source, keys, groups, whole_job)
     elif isinstance(source, Iterable) and not isinstance(source, _NOT_DATA_SETS):

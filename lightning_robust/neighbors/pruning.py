@@ -34,7 +34,7 @@ def prune(x: Any, y: Any, threat: Threat, *, progress: bool = True) -> Pruning:
     """
     if not isinstance(threat, Threat):
         raise TypeError(f"pruning needs a Threat, such as Threat('linf', 0.1), not {threat!r}.")
-    if np.iterable(x) and len(x) == 0:
+    if np.iterable(x) and len(x) == 0:  # type: ignore[arg-type]
         raise ValueError("there are no points to prune.")
     footprints = _footprints(x, threat)
     labels = as_labels(_numbered(y), len(footprints.low))

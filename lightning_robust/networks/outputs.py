@@ -43,7 +43,8 @@ class Logits(nn.Module):
 
     def __init__(self, net: Callable[..., Any], outputs: str | None = None) -> None:
         super().__init__()
-        self.net, self.outputs = net, check_outputs(outputs)
+        self.net: Any = net
+        self.outputs = check_outputs(outputs)
         # A method's module is a child too, so that its weights and its mode are within reach.
         owner = getattr(net, "__self__", None)
         self.owner = owner if isinstance(owner, nn.Module) else None

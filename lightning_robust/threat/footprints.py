@@ -42,7 +42,7 @@ class Footprints(NamedTuple):
         for at, options in region.choices.items():
             # Rows that may switch share every choice, so the first stands for them all.
             free = region.switches(at)
-            low[free, at], moves[at] = options[:1], False
+            low[free, at], moves[at] = options[:1], False  # type: ignore[index]
         # Only rows that agree in all that cannot move can meet. One column keeps the rest apart.
         fixed = np.hstack([low[:, ~moves] + 0.0, np.packbits(missing, axis=1)])
         keys = np.ascontiguousarray(fixed).view(f"V{fixed.shape[1] * 8}").ravel()

@@ -142,7 +142,7 @@ def _read_bounds(given: Any) -> tuple[Any, Any]:
         # One feature may be constant, but a box that is a single point is a mistake.
         ordered = (low <= high).all() and (low < high).any()
     except (TypeError, ValueError):
-        ordered = False
+        ordered = False  # type: ignore[assignment]
     if not ordered:
         raise ValueError(
             "bounds must be (low, high) with low < high, where each is a number or an array with "

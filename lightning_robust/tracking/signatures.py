@@ -35,7 +35,7 @@ def signature_of(example: Any, outputs: np.ndarray) -> "ModelSignature":
         columns = [ColSpec("double")] * rows.shape[1]
     else:
         return infer_signature(rows, outputs)
-    return ModelSignature(Schema(columns), infer_signature(outputs).inputs)
+    return ModelSignature(Schema([*columns]), infer_signature(outputs).inputs)
 
 
 def lost_dtypes(example: Any) -> list[tuple[int, str | list[Any]]]:

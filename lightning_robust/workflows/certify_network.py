@@ -135,7 +135,7 @@ class _Proofs:
 
     def count(self) -> tuple[int, list[str]]:
         """How many of the rows are proved in time, and by which methods."""
-        proved, methods, total = 0, {}, self.sample.count
+        proved, methods, total = 0, dict[str, None](), self.sample.count
         with progress_bar("Verifying", total, self.search.progress) as advance:
             for positions, chunk in self.sample.again():
                 if self.budget.is_spent:

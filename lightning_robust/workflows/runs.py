@@ -69,7 +69,7 @@ def load_results(experiment: str, directory: str | Path | None = None) -> "pd.Da
 def module_class(checkpoint: Path) -> type[Any]:
     """Look among the classes already defined, since a file must not choose what is imported."""
     kind = checkpoint_kind(checkpoint)
-    if kind in lightning_robust.__all__:
+    if kind in lightning_robust.__all__:  # type: ignore[attr-defined]
         getattr(lightning_robust, kind)  # Defines it.
     classes = [CheckpointedModule]
     for candidate in classes:

@@ -98,7 +98,7 @@ def _random_changes(
     if part.threat.norm != "linf":
         # Projection shrinks the point to the ball, so large values would drown what was found.
         fresh = points + (fresh - part.values) * generator.random((TRIES, 1, 1)) ** 2 * share
-        share = generator.random((TRIES, 1, 1)) ** 2
+        share = generator.random((TRIES, 1, 1)) ** 2  # type: ignore[assignment]
     for column, codes in part.choices.items():
         if len(codes):
             fresh[..., column] = generator.choice(codes, (TRIES, 1))

@@ -59,7 +59,7 @@ def convert_xgboost(model: Any) -> Conversion:
     trees = [_nodes(tree) for tree in forest["trees"]]
     ensemble = Ensemble.of(trees, base, classes, np.float32, _LINK_ERROR)
     if not native and model.missing is not None and not np.isnan(model.missing):
-        marker, features = np.float32(model.missing), np.arange(booster.num_features())
+        marker, features = np.array(model.missing, np.float32), np.arange(booster.num_features())
         below, last = (float(through_float32(marker, strict)) for strict in (True, False))
         ensemble = ensemble.with_missing(np.nextafter(below, np.inf), last, features)
 

@@ -36,7 +36,7 @@ class Job:
     def moving(self) -> np.ndarray:
         """(d,), bool: the columns in which some row can move by a distance."""
         region = self.evidence.region
-        return ((region.down > 0) | (region.up > 0)).any(axis=0)
+        return np.asarray(((region.down > 0) | (region.up > 0)).any(axis=0))
 
     def has_time(self) -> bool:
         return time.monotonic() < self.deadline

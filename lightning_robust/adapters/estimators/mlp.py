@@ -58,7 +58,7 @@ def _network(model: Any) -> nn.Module:
         if turn == len(model.coefs_) and len(bias) == 1:
             weight, bias = np.pad(weight, ((0, 0), (1, 0))), np.pad(bias, (1, 0))
         with torch.inference_mode(False):
-            layer = nn.Linear(*weight.shape, device="meta")
+            layer = nn.Linear(weight.shape[0], weight.shape[1], device="meta")
             layer.weight, layer.bias = (
                 nn.Parameter(torch.tensor(part, dtype=torch.float64), requires_grad=False)
                 for part in (weight.T.copy(), bias)

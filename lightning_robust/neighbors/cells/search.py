@@ -37,8 +37,10 @@ def make_query(
         pool[:count] = nearest[distances[nearest].argsort()]
     excused = np.zeros(len(distances), dtype=bool)
     x, order = balls.centers[row], balls.order
-    limits = (end - x for end in balls.limits(row))
-    return Query(index.points, *index.sketch, x, *limits, order, distances, blockers, excused, pool)
+    low, high = (end - x for end in balls.limits(row))
+    return Query(
+        index.points, *index.sketch, x, low, high, order, distances, blockers, excused, pool
+    )
 
 
 def solve(

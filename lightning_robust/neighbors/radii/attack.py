@@ -15,7 +15,7 @@ STRIDES = (8, 2, 0.5, 0.12)  # of a slide, in radii
 BLURS = (0.3, 0.1, 0.03, 0.01)  # distances this close, in radii, count as tied
 
 
-def walk_to_rivals(brackets: Brackets, rows: np.ndarray) -> None:
+def walk_to_rivals(brackets: Brackets, rows: np.ndarray, halvings: int = 16) -> None:
     """Head for points of other classes. Failing that, for anything that is classified otherwise."""
     points, labels, index = brackets.vote.points, brackets.vote.labels, _index(brackets)
     for part in chunks(len(rows), len(points)):
@@ -24,7 +24,7 @@ def walk_to_rivals(brackets: Brackets, rows: np.ndarray) -> None:
         distances[brackets.y[batch, None] == labels] = np.inf
         ranks = RIVAL_RANKS[len(points) > RIVAL_RANKS]
         rivals = np.array([smallest(row, ranks[-1] + 1)[ranks] for row in distances])
-        _bisect(brackets, batch, points[rivals] - brackets.x[batch, None], 16)
+        _bisect(brackets, batch, points[rivals] - brackets.x[batch, None], halvings)
 
     lost = rows[np.isinf(brackets.upper[rows])]
     if len(lost):

@@ -106,4 +106,7 @@ class Brackets:
     def result(self, threat: Threat) -> Radii:
         lower = self.settled_lower()
         upper = np.where(self.solved & self.met(np.arange(len(lower))), lower, self.upper)
-        return Radii.under(threat, *map(torch.from_numpy, (lower, upper, self.witness, self.upper)))
+        low, high, witness, distance = map(
+            torch.from_numpy, (lower, upper, self.witness, self.upper)
+        )
+        return Radii.under(threat, low, high, witness, distance)

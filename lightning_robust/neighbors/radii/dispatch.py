@@ -17,6 +17,7 @@ from lightning_robust.neighbors.radii.closed_form import closed_form_bounds
 from lightning_robust.neighbors.radii.histogram_cells import histogram_radii
 from lightning_robust.neighbors.radii.kernels import KernelSearch
 from lightning_robust.neighbors.radii.one_nn import one_nn_radii
+from lightning_robust.neighbors.threads import each
 from lightning_robust.neighbors.weights import KernelWeights, KNNWeights
 from lightning_robust.results.radii import Radii
 from lightning_robust.threat import Threat
@@ -84,8 +85,8 @@ def _bracket(brackets: Brackets, rows: np.ndarray) -> None:
         if bounded and dimensions <= FEW_DIMENSIONS:
             _cover_with_boxes(brackets, bounded, rows)
         if euclidean:
-            for row in brackets.open(rows):
-                euclidean_knn.search_cells(brackets, euclidean, row, Effort(CELLS))
+            left, search_cells = brackets.open(rows), euclidean_knn.search_cells
+            list(each(lambda row: search_cells(brackets, euclidean, row, Effort(CELLS)), left))
         else:
             attack.follow_boundary(brackets, brackets.open(rows), range(ATTACK_ROUNDS))
 

@@ -32,7 +32,7 @@ class Boxes(NamedTuple):
     high: np.ndarray
     aims: np.ndarray  # the points most likely to be errors
 
-    def __getitem__(self, chosen: Any) -> "Boxes":  # type: ignore[override]
+    def pick(self, chosen: Any) -> "Boxes":
         return Boxes(*(part[chosen] for part in self))
 
 
@@ -66,7 +66,7 @@ class KernelSearch:
         # A narrow kernel has many local optima, like 1-NN.
         left = brackets.open(rows)
         before = brackets.upper[left]
-        attack.walk_to_rivals(brackets, left)
+        attack.walk_to_rivals(brackets, left, halvings=3)
         left = left[brackets.upper[left] < 0.999 * before]
         self._climb(left, brackets.witness[left] - brackets.x[left])
         self._widen(rows[brackets.lower[rows] < brackets.cutoff])
@@ -111,10 +111,7 @@ class KernelSearch:
         low, high = (end - x for end in balls.limits(rows))
         best, nearest = np.zeros_like(x), np.full(len(rows), math.inf)
         for stride in (*STRIDES, None):
-            lead, slopes = self._in_parts(
-                len(rows),
-                lambda part, at=x + steps: leads(self._kernel, at[part], self._y[rows[part]]),
-            )
+            lead, slopes = self._leads(rows, x + steps)
             lengths = balls.lengths(steps)
             nearer = (lead > 1e-10) & (lengths < nearest)
             best[nearer], nearest[nearer] = steps[nearer], lengths[nearer]
@@ -130,6 +127,10 @@ class KernelSearch:
             )
         found = np.isfinite(nearest)
         self.brackets.offer(rows[found], x[found] + best[found])
+
+    def _leads(self, rows: np.ndarray, at: np.ndarray) -> list[np.ndarray]:
+        y = self._y[rows]
+        return self._in_parts(len(rows), lambda part: leads(self._kernel, at[part], y[part]))
 
     def _reaching(self, steps: np.ndarray, slopes: np.ndarray, need: np.ndarray) -> np.ndarray:
         """The steps, shortened for as long as they gain what is needed."""
@@ -195,22 +196,18 @@ class KernelSearch:
         left[rows] = allowance
         while len(stack.owners) and time.monotonic() < deadline:
             size = max(torch.get_num_threads(), min(OPEN_BOXES, 16 * CALL_WORK // self._cost))
-            stack, boxes = stack[:-size], stack[-size:]
+            stack, boxes = stack.pick(slice(-size)), stack.pick(slice(-size, None))
             found, slopes, sides = self._margins(boxes)
             failed = ~(found > 0)
-            boxes, found, slopes, sides = (
-                boxes[failed],
-                found[failed],
-                slopes[failed],
-                sides[failed],
-            )
+            boxes = boxes.pick(failed)
+            found, slopes, sides = found[failed], slopes[failed], sides[failed]
             boxes = boxes._replace(aims=np.where(slopes > 0, boxes.high, boxes.low))
             np.subtract.at(left, boxes.owners, 2)
             order = found.argsort(kind="stable")
-            worst = boxes[order[np.unique(boxes.owners[order], return_index=True)[1]]]
+            worst = boxes.pick(order[np.unique(boxes.owners[order], return_index=True)[1]])
             left[worst.owners[brackets.offer(worst.owners, worst.aims)]] = -1
             stack = Boxes(*map(np.concatenate, zip(stack, *_halves(boxes, sides), strict=True)))
-            stack = stack[left[stack.owners] >= 0]
+            stack = stack.pick(left[stack.owners] >= 0)
         left[stack.owners] = -1
         return left[rows] >= 0
 

@@ -102,6 +102,7 @@ def weighted_map(node: Weighted, shape: torch.Size) -> tuple[Affine, torch.Size]
     """A dense layer or convolution on one example, and the shape of its result."""
     weight = node.weight
     result = node.function(weight.new_zeros(shape), weight, node.bias)
+    picked: np.ndarray
     if node.kind == "dense":
         require_terms(result.numel() * weight.shape[1])
         picked = np.arange(shape.numel(), dtype=np.int32).reshape(-1, 1, weight.shape[1])
@@ -120,8 +121,8 @@ def _convolution_terms(node: Weighted, shape: torch.Size, result: Tensor) -> tup
     # On one channel of numbered places, a kernel with a single 1 shows what that tap reads.
     units = torch.eye(taps).to(weight).view(taps, 1, *weight.shape[2:])
     kernels = units.transpose(0, 1) if transposed else units
-    read = node.function(numbered((1, 1, *shape[2:]), weight), kernels, None, groups=1)  # type: ignore[call-arg]
-    read = places(read.round()).reshape(taps, -1).T[:, None].astype(np.int32)
+    numbers = node.function(numbered((1, 1, *shape[2:]), weight), kernels, None, groups=1)
+    read = places(numbers.round()).reshape(taps, -1).T[:, None].astype(np.int32)
     channels = np.arange(shape[0] * shape[1], dtype=np.int32).reshape(-1, groups, 1, 1, inner, 1)
     values = weight.reshape(groups, -1, weight.shape[1], taps)
     values = values.transpose(1, 2) if transposed else values
@@ -142,7 +143,7 @@ def windows(
     counts = np.bincount(rows, minlength=result[-node.sides :].numel())
     require_terms(result.numel() * counts.max())
     order, real = np.lexsort((columns, rows)), np.arange(counts.max()) < counts[:, None]
-    picked, weights = np.full(real.shape, -1), np.zeros(real.shape)
+    picked, weights = np.full(real.shape, -1), np.zeros(real.shape)  # type: ignore[assignment]
     picked[real], weights[real] = columns[order], values[order]
     planes = np.arange(shape.numel() // area)[:, None, None]
     picked = np.where(real, planes * area + picked, -1).reshape(result.numel(), -1)

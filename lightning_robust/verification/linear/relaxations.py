@@ -45,8 +45,7 @@ def smooth(curve: Smooth) -> Relaxation:
     def relax(low: np.ndarray, high: np.ndarray) -> Lines:
         ends = (torch.from_numpy(end).split(_SMOOTH_BLOCK) for end in (low, high))
         blocks = [
-            (*curve.lines(*block, EPS), *curve.range(*block, EPS))
-            for block in zip(*ends, strict=True)
+            (*curve.lines(a, b, EPS), *curve.range(a, b, EPS)) for a, b in zip(*ends, strict=True)
         ]
         return Lines(*(torch.cat(part).numpy() for part in zip(*blocks, strict=True)))
 

@@ -106,7 +106,7 @@ def _narrowed(
     else:
         witness = np.where(found, witness, np.nan)
         witness = witness if witness.dtype == object else torch.from_numpy(witness)
-    ends = {"lower": lower, "upper": upper, "witness_distance": distances}
+    ends: dict[str, Any] = {"lower": lower, "upper": upper, "witness_distance": distances}
     return replace(radii, **ends, witness=witness), points
 
 

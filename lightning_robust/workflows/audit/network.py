@@ -18,7 +18,7 @@ from lightning_robust.workflows.audit.views import View, as_budgets
 from lightning_robust.workflows.pac_bayes.fit_and_certify import fit_and_certify
 
 _HIDDEN_UNITS = 64
-_PRIOR_STEPS = 1000
+_PRIOR_STEPS = 800
 _BATCH_SIZE = 64
 # A network this small gains nothing from an accelerator, and its proofs need float64.
 _TRAINER = {"accelerator": "cpu", "devices": 1, "enable_progress_bar": False}
@@ -55,12 +55,12 @@ def train_network(study: Study, logger: Any) -> Trained:
         risk="worst_case",
         bound_size=split.bound_size,
         prior_epochs=math.ceil(_PRIOR_STEPS / math.ceil(len(split.prior) / _BATCH_SIZE)),
-        draws=10 * split.bound_size,  # More would tighten the bound little, beside the KL term.
+        vote="drawn",
         seed=study.seed,
         logger=logger or False,
         data_kwargs={"allow_duplicates": True},  # `network_obstacle` has looked.
         prior_kwargs={"pick_last": 1, "learning_rate": 0.01},  # One candidate, so T = 1.
-        trainer_kwargs=_TRAINER,
+        trainer_kwargs=_TRAINER | {"limit_val_batches": 0},
     )
     # In float64, so that the regions are centred on the very rows that the other models get.
     network = copy.deepcopy(run.posterior.prior_network()).double().eval()

@@ -40,7 +40,7 @@ class AuditReport:
         radii: By model, the bracket of each test row, in the table's order.
         models: By name, the fitted models. Those that the audit trained take `(x - offset) / unit`.
         scaling: By feature, that `offset` and `unit`.
-        certificate: The network's vote's worst-case certificate, or None without a network.
+        certificate: The worst-case certificate of the network's drawn vote, or None without one.
             Its `baseline` is the certificate of the network in `summary`.
         figure: Every bracket under the ceiling.
         notes: Each choice that was made for you, and whatever was left out.

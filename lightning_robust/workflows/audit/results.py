@@ -111,7 +111,7 @@ def _bracket(verdicts: Verdicts, label: int | None) -> dict[str, Any]:
 
 
 def _certificates(vote: Certificate) -> dict[str, float | None]:
-    network = vote.baseline and vote.baseline.bound
+    network = None if vote.baseline is None else vote.baseline.bound
     return {"network_risk": network, "vote_risk": vote.bound, "delta": vote.delta}
 
 
@@ -134,7 +134,9 @@ def _threat(study: Study) -> dict[str, Any]:
     columns = {name: allowed[name] for name in table.features if allowed.get(name)}
     values = threat_to_dict(threat)
     if threat.bounds is not None:  # JSON has no infinity.
-        values["bounds"] = [np.where(np.isinf(end), None, end).tolist() for end in values["bounds"]]
+        values["bounds"] = [
+            np.where(np.isinf(end), np.array(None), end).tolist() for end in values["bounds"]
+        ]
     title = {"title": threat.title, "axis": threat.unit, "units": study.split.units}
     return values | title | {"columns": columns}
 

@@ -53,7 +53,7 @@ class AuditRuns:
     def child(self, name: str | None) -> Iterator[Any]:
         """The logger of a model's run. A model without a name has none."""
         child = None if name is None else child_logger(self._logger, name)
-        self.ids[name] = child and child.run_id
+        self.ids[name] = None if child is None else child.run_id
         with tracked(child):
             yield child
 

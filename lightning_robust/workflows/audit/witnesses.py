@@ -42,10 +42,12 @@ def witnesses_of(audited: Audited, study: Study) -> Witnesses:
     table, rows, view = study.table, study.split.test, audited.trained.view
     points = _trimmed(audited, view.labels[table.y[rows]])
     before = table.frame(table.x[rows])
-    answers = (view.class_names(audited.predict(p), table) for p in (audited.region.values, points))
+    predicted, fooled = (
+        view.class_names(audited.predict(p), table) for p in (audited.region.values, points)
+    )
     order = np.lexsort((audited.radii.lower.numpy(), audited.radii.upper.numpy()))
     return Witnesses(
-        audited, before, view.changed(before, audited.region, points), *answers, order=order
+        audited, before, view.changed(before, audited.region, points), predicted, fooled, order
     )
 
 
@@ -119,7 +121,7 @@ def rows_table(
         tested[f"upper: {name}"] = bracket.upper.numpy()
     tested["witness_model"] = subject
     tested["predicted"] = witnesses.predicted
-    tested["witness_predicted"] = np.where(witnesses.found, witnesses.fooled, None)
+    tested["witness_predicted"] = np.where(witnesses.found, witnesses.fooled, None)  # type: ignore[call-overload]
     points = witnesses.after.set_axis(split.test)[witnesses.found].add_prefix("witness: ")
 
     labels = np.array(table.classes, dtype=object)[table.y]

@@ -105,9 +105,9 @@ def gate(results: Results) -> str | None:
 
 def certificates(results: Results) -> list[str]:
     return [
-        f"Certificates, for new rows and any attack: the network's worst-case risk is at most "
-        f"{at_most(bounds['network_risk'])} (Clopper-Pearson), and that of its PAC-Bayes vote at "
-        f"most {at_most(bounds['vote_risk'])}{' (vacuous)' * (bounds['vote_risk'] >= 1)}. Each "
+        "Certificates, for new rows and any attack: the drawn vote's worst-case risk is at most "
+        f"{at_most(bounds['vote_risk'])}{' (vacuous)' * (bounds['vote_risk'] >= 1)} (PAC-Bayes), "
+        f"and the network's at most {at_most(bounds['network_risk'])} (Clopper-Pearson). Each "
         f"holds with probability {1 - bounds['delta']:g}, if the rows are independent draws and "
         "these settings were not chosen by comparing audits."
         for model in results["models"].values()
