@@ -28,6 +28,11 @@ SECTIONS = {
     "tracking": "Tracking",
     "plots": "Plots",
 }
+# Our own classes call these on each other. They are no part of the promise.
+INTERNAL = {
+    *("as_robust_model", "log_fit", "drawn_vote", "settings", "before_noise", "with_noise"),
+    *("under", "unit", "title", "family", "is_ball"),
+}
 
 
 def members(cls):
@@ -39,7 +44,7 @@ def members(cls):
     return {
         name: getattr(cls, name)
         for name, value in found.items()
-        if (name == "__call__" or name[0] != "_") and name not in inherited
+        if (name == "__call__" or name[0] != "_") and name not in inherited | INTERNAL
         if inspect.isroutine(value) or isinstance(value, property)
     }
 

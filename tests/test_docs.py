@@ -1,4 +1,8 @@
+import json
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -7,39 +11,60 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def run_snippets(page):
-    names = {}
-    for snippet in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+def the_readme_holds(names):
+    assert 0.3 < names["verdicts"].lower == names["verdicts"].upper
+    assert names["run"].test_risks.white_box < names["run"].certificate.bound < 0.4
+    [commands] = [block for block in blocks(PAGES[0], "sh") if " audit " in block]
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    subprocess.run(["sh", "-ec", commands], check=True, env=os.environ | {"PATH": path})
+    audited = json.loads(Path("report/report.json").read_text())["models"]["model"]
+    verdicts = names["verify"](*(names[key] for key in ("forest", "x_test", "y_test", "budgets")))
+    return audited["astuteness_lower"] == verdicts.lower == verdicts.upper < 1
+
+
+CHECKS = {
+    "README.md": the_readme_holds,
+    "audit.md": lambda n: n["report"].passed and Path("report/report.html").exists(),
+    "callbacks.md": lambda n: 0.6 < n["callback"].verdicts.lower == n["callback"].verdicts.upper,
+    "certificates.md": lambda n: n["certificate"].priors == 6 and n["certificate"].bound < 0.1,
+    "neighbors.md": lambda n: (
+        0.8 < n["at_least"] <= n["at_most"]
+        and n["model"].predict([[0.1, 0], [1, 0.9]]).tolist() == [0, 1]
+    ),
+    "networks.md": lambda n: not n["verdicts"].undecided.any(),
+    "pruning.md": lambda n: n["pruning"].exact,
+    "tables.md": lambda n: 0.5 < n["verdicts"].lower == n["verdicts"].upper < 0.9,
+    "tracking.md": lambda n: n["labels"].tolist() == n["model"].predict(n["x"][:5]).tolist(),
+    "training.md": lambda n: n["verdicts"].lower > 0.6,
+}
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def test_the_snippets_run(page, monkeypatch):
+    monkeypatch.setattr("mlflow.tracking._tracking_service.utils._tracking_uri", None)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "")  # Both are restored after a page sets them.
+    names = {"__name__": __name__}
+    for snippet in blocks(page, "python"):
         exec(snippet, names)
-    return names
+    assert CHECKS[page.name](names)
 
 
-def test_the_readme_runs():
-    names = run_snippets("README.md")
-    logged = names["trainer"].callback_metrics
-    assert 0.5 < logged["test/astuteness_lower"] <= logged["test/astuteness_upper"]
-    assert names["run"].test_risks.white_box < names["run"].certificate.bound < 0.55
-    assert names["radii"].exact.all()
-
-
-def test_the_page_on_certificates_runs():
-    assert run_snippets("docs/certificates.md")["certificate"].priors == 6
-
-
-def test_the_page_on_pruning_runs():
-    assert run_snippets("docs/pruning.md")["pruning"].exact
-
-
-def test_the_page_on_neighbours_runs():
-    names = run_snippets("docs/neighbors.md")
-    assert 0.8 < names["at_least"] <= names["at_most"]
-    assert names["model"].predict([[0.1, 0], [1, 0.9]]).tolist() == [0, 1]
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    text = page.read_text(encoding="utf-8")
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / (name or page.name)
+        assert target.exists(), name
+        assert not anchor or anchor in anchors(target), (name, anchor)
 
 
 def test_the_map_of_the_papers_names_real_functions_and_tests():
