@@ -40,7 +40,10 @@ def standard_procedure(net, image, label) -> bool:
     for seen in range(BATCH, SAMPLES + 1, BATCH):
         noisy = image + SIGMA * torch.randn(BATCH, *image.shape)
         errors += int((net(noisy).argmax(1) != label).sum())
-        tails = binom.cdf(errors, seen, limit / SAMPLES), binom.sf(errors - 1, seen, limit / SAMPLES)
+        tails = (
+            binom.cdf(errors, seen, limit / SAMPLES),
+            binom.sf(errors - 1, seen, limit / SAMPLES),
+        )
         if min(tails) < CERTAIN:
             break
     return errors / seen < limit / SAMPLES

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from lightning_fabric.utilities.logger import _convert_params, _flatten_dict
+
 
 class TrainingPosition(NamedTuple):
     """Where the next training batch stands. A resumed run gives the same.
@@ -90,6 +92,26 @@ def logging_apart(module: Any) -> Iterator[set[str]]:
         yield {m.name + loader_suffix(m.dataloader_idx) for m in theirs if m.fx != own_hook}
     finally:
         module._current_fx_name = hook
+
+
+def flat_parameters(parameters: Any) -> dict[str, Any]:
+    """Hyperparameters under the keys that Lightning's loggers give them."""
+    return _flatten_dict(_convert_params(parameters))
+
+
+def place_of(logger: Any) -> tuple[str, str]:
+    """An MLflow logger's tracking URI and the name of its experiment."""
+    return logger._tracking_uri, logger._experiment_name
+
+
+def attach_run(logger: Any, run_id: str, experiment_id: str) -> None:
+    """In place of an MLflow logger's own set-up, which changes MLflow's global tracking URI."""
+    logger._run_id, logger._experiment_id, logger._initialized = run_id, experiment_id, True
+
+
+def attached_run(logger: Any) -> str | None:
+    """An MLflow logger's run, on any rank and without starting one."""
+    return logger._run_id
 
 
 def loader_suffix(dataloader: int | None) -> str:

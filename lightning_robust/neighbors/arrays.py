@@ -67,3 +67,8 @@ def _as_float64(values: Any) -> np.ndarray:
         return np.ascontiguousarray(values, dtype=np.float64)
     except (TypeError, ValueError) as error:
         raise ValueError(f"the inputs must be numbers: {error}.") from None
+
+
+def widest_range(points: np.ndarray) -> float:
+    """The widest range of a feature, or 1 if all points coincide."""
+    return float(np.ptp(points, axis=0).max()) or 1.0

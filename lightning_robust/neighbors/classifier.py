@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_robust.neighbors.arrays import MAX_VALUES, as_points
+from lightning_robust.neighbors.arrays import MAX_VALUES, as_points, widest_range
 from lightning_robust.neighbors.index import CHUNK_VALUES
 from lightning_robust.neighbors.weights import BuiltinWeights, WeightFunction, summed_weights
 from lightning_robust.work import progress_bar
@@ -30,8 +30,7 @@ class WeightedVote:
 
     @cached_property
     def extent(self) -> float:
-        """The widest range of a training feature, or 1 if all points coincide."""
-        return float(np.ptp(self.points, axis=0).max()) or 1.0
+        return widest_range(self.points)
 
     def inputs(self, x: Any) -> np.ndarray:
         """`x` as checked points of the training set's dimension."""

@@ -11,6 +11,7 @@ import torch
 from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist
 
+from lightning_robust.neighbors.arrays import widest_range
 from lightning_robust.threat import NORM_ORDERS
 from lightning_robust.threat.balls import lengths
 
@@ -93,8 +94,7 @@ class NeighborIndex:
 
     @cached_property
     def extent(self) -> float:
-        """The widest range of a feature, or 1 if all points coincide."""
-        return float(np.ptp(self.points, axis=0).max()) or 1.0
+        return widest_range(self.points)
 
     @cached_property
     def sketch(self) -> tuple[np.ndarray, float]:

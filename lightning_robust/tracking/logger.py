@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from pytorch_lightning.loggers import MLFlowLogger
 from pytorch_lightning.utilities import rank_zero_only
 
+from lightning_robust.modules.lightning_state import place_of
 from lightning_robust.tracking import store
 from lightning_robust.tracking.artifacts import is_mlflow, writes_to_mlflow
 from lightning_robust.tracking.context import check_format, version_tags
@@ -55,7 +56,7 @@ def mlflow_logger(
         raise TypeError(f"log_model must be True or False, not {log_model!r}.")
     uri = store.tracking_uri(directory)
     if parent is not None and not isinstance(parent, str):
-        uri = parent._tracking_uri if directory is None else uri
+        uri = place_of(parent)[0] if directory is None else uri
         parent = parent.run_id
     with store.opened(uri) as client:
         logger = SharedLogger(experiment, uri, log_model)
@@ -105,7 +106,7 @@ def child_logger(parent: Any, run_name: str) -> MLFlowLogger | None:
     """A new run under `parent`'s, or None if `parent` is not an MLflow logger."""
     if not is_mlflow(parent):
         return None
-    return mlflow_logger(parent._experiment_name, run_name=run_name, parent=parent)
+    return mlflow_logger(place_of(parent)[1], run_name=run_name, parent=parent)
 
 
 def _requested_run(client: "MlflowClient", elsewhere_is_fine: bool) -> str | None:

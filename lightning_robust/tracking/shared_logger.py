@@ -6,20 +6,21 @@ import warnings
 from argparse import Namespace
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from lightning_fabric.utilities.logger import _convert_params, _flatten_dict
 from pytorch_lightning.loggers import MLFlowLogger
 from pytorch_lightning.utilities import rank_zero_only
 
-from lightning_robust.modules.lightning_state import attached_trainer
+from lightning_robust.modules.lightning_state import (
+    attach_run,
+    attached_run,
+    attached_trainer,
+    flat_parameters,
+)
 from lightning_robust.tracking import store
 from lightning_robust.tracking.keys import Keys, write_metrics, write_parameters
 from lightning_robust.tracking.own_module import log_fitted
 from lightning_robust.tracking.status import best_effort, failure_status, set_status
-
-if TYPE_CHECKING:
-    from mlflow.entities import Run
 
 
 class SharedLogger(MLFlowLogger):
@@ -39,10 +40,9 @@ class SharedLogger(MLFlowLogger):
         self._last_step = -1
         self._step_offset: int | None = None
 
-    def attach(self, run: "Run") -> None:
-        """In place of Lightning's own set-up, which changes MLflow's global tracking URI."""
-        self._run_id, self._experiment_id = run.info.run_id, run.info.experiment_id
-        self._initialized = True
+    def attach(self, run: Any) -> None:
+        """Log to this run from now on."""
+        attach_run(self, run.info.run_id, run.info.experiment_id)
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned process must ask the store, since other such processes may have logged to it.
@@ -51,7 +51,7 @@ class SharedLogger(MLFlowLogger):
     @property
     def save_dir(self) -> str:
         # One folder a run, since LightningCLI refuses to overwrite the config.yaml it puts here.
-        return str(self._directory / "runs" / str(self._run_id))
+        return str(self._directory / "runs" / str(attached_run(self)))
 
     @rank_zero_only
     def log_graph(self, model: Any, input_array: Any = None) -> None:
@@ -76,7 +76,7 @@ class SharedLogger(MLFlowLogger):
         numbers = {name: value for name, value in metrics.items() if not isinstance(value, str)}
         values = {self._keys.of(name): _storable(name, value) for name, value in numbers.items()}
         if self._earlier is None:
-            logged = self.experiment.get_run(self._run_id).data.to_proto().metrics
+            logged = self.experiment.get_run(attached_run(self)).data.to_proto().metrics
             self._earlier = {metric.key: metric.step for metric in logged}
             self._last_step = max(self._earlier.values(), default=-1)
         if step is None:
@@ -92,7 +92,7 @@ class SharedLogger(MLFlowLogger):
 
     @rank_zero_only
     def log_hyperparams(self, params: dict[str, Any] | Namespace) -> None:
-        flat = _flatten_dict(_convert_params(params))
+        flat = flat_parameters(params)
         write_parameters(self, {self._keys.of(key): value for key, value in flat.items()})
 
     @rank_zero_only
