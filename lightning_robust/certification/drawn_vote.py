@@ -45,7 +45,8 @@ def certify_drawn_vote(
 
     like = electorate.prior.prepare(torch.empty(0))
     vote = DrawnVote(electorate.kept(), declared.voters, like)
-    mean = DrawnVote([electorate.prior.logits], "hard", like)
+    # At single points a hard ballot would hide a tie, which counts as an error.
+    mean = DrawnVote([electorate.prior.logits], "soft" if claim.perturbations else "hard", like)
     errors, baseline = _count_errors([vote, mean], claim, search, sharing)
 
     bound = BOUNDS[form]

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 _NEW_POSTERIOR = (
-    "Train a new PosteriorModule with another seed, and count both in tried=; or use vote='exact'."
+    "Use vote='exact'. Or train a new PosteriorModule with another seed and a budget that no "
+    "figure from S prompted, and count both in tried=."
 )
 
 

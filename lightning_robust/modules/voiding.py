@@ -14,6 +14,11 @@ from lightning_robust.threat import check_inputs
 
 def check_stage(stage: Any, split: Split) -> None:
     stage.ledger.check_split(split.fingerprint())
+    if any(weight.is_complex() for weight in stage.gaussian.parameters()):
+        raise ValueError(
+            "the network has complex weights, whose imaginary parts would learn outside the KL. "
+            "Store them as pairs of real numbers, and use torch.view_as_complex in forward."
+        )
     check_inputs(split.x, stage.threat)
     check_network(stage.gaussian.logits, split.x, split.y)
     check_voters(stage.gaussian, split.x)

@@ -1,4 +1,5 @@
 import math
+import sys
 
 import pytest
 import pytorch_lightning as pl
@@ -10,12 +11,17 @@ from torch.distributions import Normal
 from lightning_robust import (
     Certificate,
     PosteriorModule,
+    PriorModule,
     Threat,
+    Uniform,
     certify,
     certify_network,
+    fit_and_certify,
     kl_inverse,
+    load_run,
     verify,
 )
+from lightning_robust.workflows.pac_bayes.certify import ranks_agree
 from tests import toys
 
 DRAWN = {"vote": "drawn", "n": 4, "progress": False}
@@ -150,3 +156,44 @@ def test_a_tied_vote_is_an_error():
             certify(posterior, data, risk=risk, **DRAWN).empirical
             == (shares <= 0.5).sum().item() / 120
         )
+
+
+def test_the_baseline_counts_a_tie_as_an_error():
+    net = nn.Linear(4, 2, bias=False)
+    nn.init.zeros_(net.weight)
+    prior = PriorModule(net, 1e-3, Uniform(Threat("linf", 0.1)))
+    posterior = PosteriorModule(prior, data_free=True, kl_budget=0, vote_size=1)
+    assert certify(posterior, toys.split(), **DRAWN).baseline.empirical == 1
+
+
+def test_complex_weights_are_refused():
+    net = nn.Linear(4, 2)
+    net.phase = nn.Parameter(torch.ones(2, dtype=torch.cfloat))
+    with pytest.raises(ValueError, match="complex weights"):
+        trained(toys.split(), net)
+
+
+def test_a_runs_checkpoint_knows_that_its_vote_was_shown():
+    data, threat = toys.split(), Threat("linf", 0.1)
+    options = {"vote": "drawn", "risk": "worst_case", "prior_epochs": 1, "posterior_epochs": 1}
+    run = fit_and_certify(nn.Linear(4, 2), data.bound_set, None, threat, **options)
+    loaded = load_run(run.run_id, net=nn.Linear(4, 2))
+    assert loaded.ledger.vote.revealed_at == run.posterior.ledger.vote.revealed_at is not None
+
+
+def test_ranks_with_other_votes_do_not_share_a_count(monkeypatch):
+    posterior, seen = trained(toys.split()), []
+
+    class TwoRanks:
+        def __init__(self, across_ranks):
+            self.count = 2
+
+        def gather(self, value):
+            seen.append(value)
+            return [seen[0], value]
+
+    monkeypatch.setattr(sys.modules[certify.__module__], "Ranks", TwoRanks)
+    assert ranks_agree(posterior, "S", True)
+    assert not ranks_agree(posterior, "another S", True)
+    posterior.hparams["seed"] += 1
+    assert not ranks_agree(posterior, "S", True)

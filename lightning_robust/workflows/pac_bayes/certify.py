@@ -12,9 +12,11 @@ from lightning_robust.certification.claim import Claim, Sharing
 from lightning_robust.certification.drawn_vote import certify_drawn_vote
 from lightning_robust.certification.exact_vote import Estimation, certify_exact_vote
 from lightning_robust.certification.perturbations import Perturbations, resolve_attack
+from lightning_robust.certification.ranks import Ranks
 from lightning_robust.checks import check_count, check_seconds
 from lightning_robust.data.fingerprint import fingerprint
 from lightning_robust.data.pac_bayes import PacBayesDataModule
+from lightning_robust.modules.ledger import digest
 from lightning_robust.modules.posterior import PosteriorModule, certifiable_vote
 from lightning_robust.modules.voiding import check_posterior
 from lightning_robust.results.certificate import Certificate
@@ -96,7 +98,7 @@ def certify(
         priors=posterior.ledger.candidates * tried,
         seed=int(seed),
     )
-    sharing = Sharing(progress, across_ranks)
+    sharing = Sharing(progress, ranks_agree(posterior, (claim.fields(), n), across_ranks))
     with tracked(logger), ieee():
         if vote == "drawn":
             certificate = certify_drawn_vote(certifiable_vote(posterior), claim, search, sharing)
@@ -108,6 +110,15 @@ def certify(
             )
         log_certificate(logger, certificate)
     return certificate
+
+
+def ranks_agree(posterior: PosteriorModule, question: Any, across_ranks: bool) -> bool:
+    """Whether DDP's ranks may share the work. With different votes, each must count its own."""
+    if (ranks := Ranks(across_ranks)).count == 1:
+        return False
+    settings = [posterior.hparams[name] for name in ("seed", "vote_size", "voters")]
+    own = digest(posterior.gaussian), digest(posterior.prior), settings, question
+    return all(theirs == own for theirs in ranks.gather(own))
 
 
 def check_vote(vote: str, form: str, method: Any) -> None:

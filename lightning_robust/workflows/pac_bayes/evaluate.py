@@ -10,6 +10,7 @@ from lightning_robust.certification.claim import Sharing
 from lightning_robust.certification.perturbations import Perturbations, chunk_size, resolve_attack
 from lightning_robust.certification.vote_risks import PROOF_CHUNKS, Examiner
 from lightning_robust.checks import check_count
+from lightning_robust.data.fingerprint import fingerprint
 from lightning_robust.data.pac_bayes import PacBayesDataModule, read_test_set
 from lightning_robust.modules.posterior import PosteriorModule
 from lightning_robust.networks.checks import check_logits
@@ -18,7 +19,7 @@ from lightning_robust.seeds import stream
 from lightning_robust.threat import Threat, check_inputs
 from lightning_robust.tracking.status import best_effort
 from lightning_robust.tracking.threats import log_under
-from lightning_robust.workflows.pac_bayes.certify import checked_setting
+from lightning_robust.workflows.pac_bayes.certify import checked_setting, ranks_agree
 
 
 def evaluate_vote(
@@ -68,7 +69,8 @@ def evaluate_vote(
         return examiner(x[ids[rows]].to(vote.like), y[ids[rows]].to(posterior.device), ids[rows])
 
     size = PROOF_CHUNKS * chunk_size(x)
-    totals = Sharing(progress, across_ranks).total(counts, len(ids), size, "Testing")
+    shared = ranks_agree(posterior, (fingerprint(x, y, ids), threat, n, seed), across_ranks)
+    totals = Sharing(progress, shared).total(counts, len(ids), size, "Testing")
     clean, averaged, broken, *by_n = (totals / len(ids)).tolist()
     risks = VoteRisks(
         threat=threat,

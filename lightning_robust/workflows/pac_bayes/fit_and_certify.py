@@ -15,7 +15,7 @@ from lightning_robust.certification.monte_carlo import plan_blocks
 from lightning_robust.certification.perturbations import Perturbations, paper_attack
 from lightning_robust.checks import check_count
 from lightning_robust.data.pac_bayes import PacBayesDataModule, read_test_set
-from lightning_robust.modules.posterior import PosteriorModule
+from lightning_robust.modules.posterior import PosteriorModule, electorate
 from lightning_robust.modules.prior import PriorModule
 from lightning_robust.modules.voiding import check_posterior
 from lightning_robust.results.certificate import Certificate
@@ -176,6 +176,7 @@ def fit_and_certify(
             asked = {"risk": risk, "vote": vote, "delta": delta, "n": n}
             log.log_hyperparams(asked | sizes | epochs)
         posterior = stages.train(prior_epochs, posterior_epochs, log)
+        electorate(posterior)  # The run shows this vote, so its checkpoint must record that.
         with best_effort("the checkpoint"):
             log_model(log, posterior, example=data.split.x[:2])
         shared: dict[str, Any] = {"n": n, "seed": seed, "logger": log}
