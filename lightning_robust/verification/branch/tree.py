@@ -26,8 +26,11 @@ class Tree:
     """
 
     def __init__(self, system: System, goals: Goals, known: Tensor, budget: Budget) -> None:
-        """`known` holds bounds on the goals that were proved before."""
-        self.system, self.goals, self._budget = system, goals, budget
+        """`known` holds bounds on the goals that were proved before.
+
+        The leaves are not raised to them, which would hide which leaf is worst and what helps it.
+        """
+        self.system, self.goals, self._known, self._budget = system, goals, known, budget
         self._quick_goals = Goals(*(part.float() for part in goals))
         self.finished = torch.full_like(known, torch.inf)
         index = torch.arange(len(known), device=known.device)
@@ -36,13 +39,14 @@ class Tree:
         roots = Subproblems(index, known, signs, parameters, *[torch.zeros_like(index)] * 3)
         roots = self._bounded(roots._replace(bound=-self.finished), _ROOT_STEPS)
         self.frontier, self.relaxed = Frontier(roots), roots.bound
-        self.file(roots._replace(bound=roots.bound.maximum(known)))
+        self.file(roots)
 
     @property
     def bounds(self) -> Tensor:
         """What is proved of each goal."""
         slots = self.frontier.slots
-        return self.finished.scatter_reduce(0, slots.goal, slots.bound, "amin")
+        least = self.finished.scatter_reduce(0, slots.goal, slots.bound, "amin")
+        return least.maximum(self._known)
 
     def split(self, places: Tensor) -> None:
         """Replace these leaves by their halves, or finish those that have nothing left to split."""
