@@ -39,7 +39,8 @@ def plot(radii: np.ndarray, curves: dict[str, list[Verdicts]]) -> Figure:
 
 def main(
     data_dir: str | None = None,
-    radius: float = 0.15,
+    radius: float = 0.1,
+    train_radius: float = 0.15,
     epochs: int = 2,
     every: int = 100,
     points: int = 7,
@@ -51,7 +52,8 @@ def main(
 
     Args:
         data_dir: The folder of MNIST's IDX files. Without it they are downloaded.
-        radius: The L∞ radius of training, and the largest in the picture.
+        radius: The L∞ radius of the logged brackets.
+        train_radius: That of training, up to which the picture goes.
         epochs: The number of epochs.
         every: Measure every n-th test image.
         points: The number of radii in the picture.
@@ -60,13 +62,17 @@ def main(
         seed: It decides everything random.
     """
     train, (x, y) = mnist_split(data_dir, "test", every)
-    threat, radii = Threat("linf", radius, bounds=(0, 1)), np.linspace(0, radius, max(2, points))
+    threat = Threat("linf", radius, bounds=(0, 1))
+    radii = np.union1d(np.linspace(0, train_radius, points).round(6), radius)
+    logged = radii.searchsorted(radius)
     pl.seed_everything(seed, verbose=False)
     module, curves = Classifier(small_cnn(10), 3e-3), {}
     logger = mlflow_logger("bracket", run_name="PGD-trained CNN")
     about = {"threat": threat, "model_kind": "CNN", "data": (x, y), "seed": seed}
     with TrackedRun(logger, **about) as parent:
-        defense = AdversarialTraining(PGD(threat, steps=3), warmup_epochs=1)
+        defense = AdversarialTraining(
+            PGD(threat.with_radius(train_radius), steps=3), warmup_epochs=1
+        )
         fit(module, train, 64, None, defense, max_epochs=epochs, logger=logger)
         for method in METHODS:
             with parent.child(method, **about) as child:
@@ -75,13 +81,13 @@ def main(
                 curves[method] = [
                     verify(module, x, y, threat.with_radius(r), **options) for r in radii
                 ]
-                log_bracket(child, "test", curves[method][-1])
-            print(f"{method:10}{curves[method][-1]!r}")
+                log_bracket(child, "test", curves[method][logged])
+            print(f"{method:10}{curves[method][logged]!r}")
         figure = plot(radii, curves)
         parent.log_figure(figure, "bracket")
     output.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(output, dpi=120)
-    return {method: curve[-1] for method, curve in curves.items()}
+    return {method: curve[logged] for method, curve in curves.items()}
 
 
 if __name__ == "__main__":

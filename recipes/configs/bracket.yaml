@@ -1,2 +1,3 @@
-radius: 0.15
+radius: 0.1
+train_radius: 0.15
 epochs: 2
