@@ -6,6 +6,7 @@ Our time is the whole call, with the conversion of the model and the checks agai
 
 import math
 import time
+from copy import deepcopy
 from functools import partial
 
 import numpy as np
@@ -76,6 +77,19 @@ def forest():
     return RandomForestClassifier(100, max_depth=8, random_state=0)
 
 
+def as_applied(model):
+    """scikit-learn compares float32 inputs with float64 thresholds, so these predict the same.
+
+    Without this, Veritas finds errors between two thresholds that no float32 lies between.
+    """
+    model = deepcopy(model)
+    for tree in getattr(model, "estimators_", ()):
+        cuts = tree.tree_.threshold
+        near = cuts.astype(np.float32)
+        cuts[:] = np.where(near > cuts, np.nextafter(near, -np.inf), near)
+    return model
+
+
 def xgboost(trees=100):
     from xgboost import XGBClassifier
 
@@ -92,7 +106,7 @@ def exact_radii(make, repeats: int, job: Job) -> Outcome:
     torch.set_num_threads(1)
     x, x_test, y, _ = diabetes(job.data_dir)
     model, rows, threat = make().fit(x, y), x_test[: job.scaled(20)], Threat("linf", 1)
-    labels, peer = model.predict(rows), Veritas(model)
+    labels, peer = model.predict(rows), Veritas(as_applied(model))
     robust_radii(model, rows[:1], labels[:1], threat)  # Loads the compiled loops.
     ours = job.ours(lambda: robust_radii(model, rows, labels, threat), repeats)
     theirs = job.baseline(lambda: list(map(peer.radius, rows, labels)), repeats)

@@ -1,6 +1,5 @@
 """Proofs on the standard MNIST networks: CROWN beside auto_LiRPA's, and branch and bound."""
 
-import importlib.util
 from functools import partial
 
 import torch
@@ -23,10 +22,10 @@ def linear(name: str, count: int, job: Job) -> Outcome:
     prover.proves(Region(x[:2], threat), y[:2])  # Numba loads its loops.
     ours = job.ours(lambda: prover.proves(Region(x, threat), y), repeats=3)
     size = f"{len(y):,} images"
-    if importlib.util.find_spec("auto_LiRPA") is None:
+    try:
+        from auto_LiRPA import BoundedModule
+    except ImportError:
         return Outcome(size, None, f"{ours.sum()} proved; auto_LiRPA cannot be imported")
-    from auto_LiRPA import BoundedModule
-
     peer = BoundedModule(net, x[:1], bound_opts={"conv_mode": "patches"})
     for batch in PEER_BATCHES:
         theirs = job.baseline(partial(crown, peer, x, y, threat.radius, batch))

@@ -48,6 +48,15 @@ def decimal_mark(cells: pd.Series) -> str | None:
     return None
 
 
+def may_be_thousands(cells: pd.Series) -> bool:
+    """Whether a column that has no sure decimal mark mixes numbers like 458 and 1.567."""
+    if is_any_real_numeric_dtype(cells):
+        return False
+    whole = rf"[-+−]?{_CURRENCY}?\d{{1,3}}"
+    shapes = f"{whole}({_UNIT})?", rf"{whole}\.\d{{3}}({_UNIT})?"
+    return all(cells.str.fullmatch(shape).any() for shape in shapes)
+
+
 def holds_dates(cells: pd.Series) -> bool:
     return bool(cells[cells != ""].str.lower().str.fullmatch(_DATE).mean() > 0.5)
 

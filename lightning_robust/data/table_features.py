@@ -5,7 +5,12 @@ import re
 import pandas as pd
 from pandas.api.types import is_any_real_numeric_dtype
 
-from lightning_robust.data.table_columns import decimal_mark, holds_dates, read_numbers
+from lightning_robust.data.table_columns import (
+    decimal_mark,
+    holds_dates,
+    may_be_thousands,
+    read_numbers,
+)
 from lightning_robust.data.table_labels import spelling_key
 from lightning_robust.data.table_reading import (
     Findings,
@@ -88,6 +93,12 @@ def _decimal_marks(
     if "," in found and options.decimal is None:
         findings.notes.append("Commas in numbers were read as decimal marks.")
     shared = found.pop() if len(found) == 1 else None
+    findings.problems += [
+        f"column {name!r} has points that may separate thousands. Pass --decimal ',' if they do, "
+        "or --decimal '.' if they are decimal marks."
+        for name, mark in marks.items()
+        if not (mark or shared) and may_be_thousands(columns[name])
+    ]
     return {name: mark or shared for name, mark in marks.items()}
 
 

@@ -111,6 +111,15 @@ def test_an_ambiguous_comma_needs_the_option():
     assert read(text, decimal=",").x[:, 0].tolist() == [1.234, 2.345, 3, 4]
 
 
+def test_an_ambiguous_point_needs_the_option_unless_another_number_settles_it():
+    text = "a;kind\n1.234;x\n2.340;x\n458;y\n4;y\n"
+    with pytest.raises(ValueError, match=r"column 'a' has points that may separate thousands"):
+        read(text)
+    assert read(text, decimal=",").x[:, 0].tolist() == [1234, 2340, 458, 4]
+    assert read(text, decimal=".").x[:, 0].tolist() == [1.234, 2.34, 458, 4]
+    assert read(text.replace("2.340", "2.34")).x[:, 0].tolist() == [1.234, 2.34, 458, 4]
+
+
 def test_another_encoding_needs_the_option():
     content = CLEAN.replace("cat", "café").encode("cp1252")
     with pytest.raises(ValueError, match="--encoding"):

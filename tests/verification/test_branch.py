@@ -28,7 +28,7 @@ def exact(norm, seed, count):
 
 
 @pytest.mark.parametrize("norm", CASES)
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, 1, 2, 28])  # HiGHS fails on 2, and 28's bound rises slowly.
 def test_examples_are_decided_just_either_side_of_the_exact_radius(norm, seed):
     net, x, y, radii = exact(norm, seed, 4)
     assert (radii < 1).any()

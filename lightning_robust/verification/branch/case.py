@@ -16,6 +16,7 @@ _FIRST_WORK = 0.2
 _GROWTH = 3
 _LONGEST_FORECAST = 4  # In attempts.
 _FALSE_ALARMS = 3
+_FEW_NEURONS = 40  # A tree over so few ends soon, however slowly its bound rises until then.
 
 
 @dataclass
@@ -65,7 +66,8 @@ class Case:
         self._neglect *= 0 if search.stuck or self._alarms else 0.5
         after = self.margins.min().item()
         attempts = -after / (after - before) if after > before else _LONGEST_FORECAST
-        self.forecast = self.work * _GROWTH ** float(np.clip(attempts, 1, _LONGEST_FORECAST))
+        longest = 1 if folded.system.neurons <= _FEW_NEURONS else _LONGEST_FORECAST
+        self.forecast = self.work * _GROWTH ** float(np.clip(attempts, 1, longest))
         self.work *= _GROWTH
 
     def _fold(self, example: Example, like: Tensor) -> Folded | None:

@@ -16,8 +16,10 @@ from lightning_robust.verification.branch.duality import Goals, split_ranges
 from lightning_robust.verification.branch.system import System
 
 # The price of breaking a row by its whole range, as a multiple of the goal's range. With it an
-# empty subproblem still has multipliers, and they prove a large bound.
-_PENALTY = 1e7
+# empty subproblem still has multipliers, and they prove a large bound. The solver can lose
+# precision at a high price, and then gets the next one.
+_PENALTIES = (1e7, 1e5, 1e3)
+_NUMERICAL_TROUBLE = 4
 
 
 class Solution(NamedTuple):
@@ -57,21 +59,24 @@ def _linear_program(system: System, goal: Goals, signs: Tensor, seconds: float) 
     highest = np.concatenate([ceiling, high.clip(0), high, error, unbounded])
     if not (n and (scale := np.abs(cost) @ np.maximum(1, highest[: d + n])) > 0):
         return None
-    penalty = _PENALTY / np.maximum(width, 1e-9)
 
     rows = sparse.vstack([_padded(layer.matrix, d + n) for layer in system.layers])
     chord = np.where(low >= 0, 1, high.clip(0) / np.maximum(high - low, 1e-300))
     before = sparse.csr_array((n, d))
     triangle = sparse.block_array([[before, -one, one], [before, one, -sparse.diags_array(chord)]])
-    result = optimize.linprog(
-        np.concatenate([cost / scale, zeros, penalty, penalty]),
-        A_ub=_padded(triangle, d + 5 * n),
-        b_ub=np.concatenate([zeros[:n], -chord * low.clip(max=0)]),
-        A_eq=sparse.hstack([rows, -one, one, one, -one]),
-        b_eq=-np.concatenate([layer.offset for layer in system.layers]),
-        bounds=np.stack([lowest, highest], 1),
-        options={"time_limit": seconds, "dual_feasibility_tolerance": 1e-10},
-    )
+    for price in _PENALTIES:
+        penalty = price / np.maximum(width, 1e-9)
+        result = optimize.linprog(
+            np.concatenate([cost / scale, zeros, penalty, penalty]),
+            A_ub=_padded(triangle, d + 5 * n),
+            b_ub=np.concatenate([zeros[:n], -chord * low.clip(max=0)]),
+            A_eq=sparse.hstack([rows, -one, one, one, -one]),
+            b_eq=-np.concatenate([layer.offset for layer in system.layers]),
+            bounds=np.stack([lowest, highest], 1),
+            options={"time_limit": seconds, "dual_feasibility_tolerance": 1e-10},
+        )
+        if result.status != _NUMERICAL_TROUBLE:
+            break
     if not result.success:
         return None
     point, h, z, _ = np.split(result.x, [d, d + n, d + 2 * n])

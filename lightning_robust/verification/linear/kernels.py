@@ -1,11 +1,13 @@
-"""The two hot loops of the linear pass."""
+"""The hot loops of the linear pass."""
 
 import numpy as np
 
 from lightning_robust.jit import jit
 from lightning_robust.verification.linear.layers import LANES, Wiring
 
-_GROUP = 4
+# Products of this size fit the cache, and are too small for BLAS to start threads of its own.
+_TILE = 64
+_WORTH_BLAS = 20
 # The allowance for rounding holds for any order of summation.
 _REORDER = {"reassoc", "contract"}
 
@@ -58,7 +60,7 @@ def substitute(
     bounds, touched = np.full(count, np.nan), np.zeros(len(lines), np.bool_)
     dead = (lines[:, 0] == 0) & (lines[:, 1] == 0) & (lines[:, 2] == 0) & (lines[:, 3] == 0)
     dead &= kept < 0
-    waiting, firsts = np.zeros((_GROUP, LANES)), np.zeros(_GROUP, np.int64)
+    waiting, firsts = np.zeros((_TILE, LANES)), np.zeros(_TILE, np.int64)
     for block in range(0, count, LANES):
         if allowance < 0:
             break
@@ -84,7 +86,7 @@ def substitute(
                         recorded[block + lane, kept[variable]] = scratch[variable, lane]
                         scratch[variable, lane] = 0
                     continue
-                if held == _GROUP or (held and wiring.pattern[variable] != wiring.pattern[leader]):
+                if held == _TILE or (held and wiring.pattern[variable] != wiring.pattern[leader]):
                     allowance -= _spread(
                         wiring, leader, firsts, waiting, held, lanes, scratch, dead, touched
                     )
@@ -127,28 +129,67 @@ def _spread(
     dead: np.ndarray,
     touched: np.ndarray,
 ) -> int:
-    """Pass the coefficients of up to four rows with the same columns on to those columns."""
-    for slot in range(held, _GROUP):
-        firsts[slot] = firsts[0]
-        waiting[slot, :lanes] = 0
-    length, weights = wiring.starts[leader + 1] - wiring.starts[leader], wiring.weights
-    p0, p1, p2, p3 = (
-        np.uint64(firsts[0]),
-        np.uint64(firsts[1]),
-        np.uint64(firsts[2]),
-        np.uint64(firsts[3]),
-    )
-    for k in range(np.uint64(length)):
-        column = np.uint32(wiring.columns[p0 + k])
+    """Pass the coefficients of rows with the same columns on to those columns."""
+    columns = wiring.columns[wiring.starts[leader] : wiring.starts[leader + 1]]
+    live = 0
+    for k in range(np.uint64(len(columns))):
+        column = np.uint32(columns[k])
+        if not dead[column]:
+            touched[column] = True
+            live += 1
+    if held >= _WORTH_BLAS and 3 * live > 2 * len(columns):
+        rows = np.ascontiguousarray(waiting[:held, :lanes])
+        _add_by_tiles(wiring.weights, columns, firsts, rows, scratch, dead)
+        return len(columns) * lanes * held
+    padded = (held + 3) // 4 * 4
+    firsts[held:padded], waiting[held:padded] = firsts[0], 0
+    for row in range(0, held, 4):
+        _add_four(wiring.weights, columns, firsts[row:], waiting[row:], lanes, scratch, dead)
+    return len(columns) * lanes * padded
+
+
+@jit(fastmath=_REORDER)
+def _add_four(
+    weights: np.ndarray,
+    columns: np.ndarray,
+    firsts: np.ndarray,
+    rows: np.ndarray,
+    lanes: int,
+    scratch: np.ndarray,
+    dead: np.ndarray,
+) -> None:
+    p0, p1 = np.uint64(firsts[0]), np.uint64(firsts[1])
+    p2, p3 = np.uint64(firsts[2]), np.uint64(firsts[3])
+    for k in range(np.uint64(len(columns))):
+        column = np.uint32(columns[k])
         if dead[column]:
             continue
-        touched[column] = True
         w0, w1, w2, w3 = weights[p0 + k], weights[p1 + k], weights[p2 + k], weights[p3 + k]
         for lane in range(np.uint64(lanes)):
             scratch[column, lane] += (
-                w0 * waiting[0, lane]
-                + w1 * waiting[1, lane]
-                + w2 * waiting[2, lane]
-                + w3 * waiting[3, lane]
+                w0 * rows[0, lane] + w1 * rows[1, lane] + w2 * rows[2, lane] + w3 * rows[3, lane]
             )
-    return length * lanes * _GROUP
+
+
+@jit(fastmath=_REORDER)
+def _add_by_tiles(
+    weights: np.ndarray,
+    columns: np.ndarray,
+    firsts: np.ndarray,
+    rows: np.ndarray,
+    scratch: np.ndarray,
+    dead: np.ndarray,
+) -> None:
+    for start in range(0, len(columns), _TILE):
+        part = columns[start : start + _TILE]
+        tile = np.empty((len(rows), len(part)))
+        for row in range(len(rows)):
+            source = weights[firsts[row] + start :]
+            for k in range(np.uint64(len(part))):
+                tile[row, k] = source[k]
+        products = tile.T @ rows
+        for k in range(len(part)):
+            column = np.uint32(part[k])
+            if not dead[column]:
+                for lane in range(np.uint64(rows.shape[1])):
+                    scratch[column, lane] += products[k, lane]
