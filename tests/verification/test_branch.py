@@ -45,7 +45,7 @@ def test_without_an_attack_nothing_beyond_the_radius_is_proved(norm, seed):
     net, x, y, radii = exact(norm, seed, 4)
     for factor in (0.99, 1.001, 1.05):
         tried = factor * radii.clamp(max=0.9)
-        proved = Prover(net, "branch").proves(Region(x, Threat(norm, 1)).at(tried), y, effort=0.1)
+        proved = Prover(net, "branch").proves(Region(x, Threat(norm, 1)).at(tried), y, effort=0.3)
         assert proved.tolist() == (tried < radii).tolist()
 
 
