@@ -27,7 +27,7 @@ def main(
     consistency: float = 5.0,
     channels: tuple[int, ...] = (24, 48, 96),
     hidden: int = 192,
-    epochs: int = 10,
+    epochs: int = 20,
     batch_size: int = 128,
     learning_rate: float = 3e-3,
     jitter: float = 0.5,

@@ -1,4 +1,4 @@
 sigma: 0.5
 radius: 1.0
-epochs: 10
+epochs: 20
 split: test
