@@ -12,8 +12,12 @@ RADII = {"cnn_a_adv": 0.3, "conv_small": 0.12, "mlp_6_100": 0.026}
 
 
 class Normalize(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("std", torch.full((1, 1, 1, 1), 0.3081))  # As auto_LiRPA needs it.
+
     def forward(self, x: Tensor) -> Tensor:
-        return (x - 0.1307) / 0.3081
+        return (x - 0.1307) / self.std
 
 
 def architecture(name: str) -> nn.Sequential:

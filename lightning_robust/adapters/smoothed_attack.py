@@ -42,7 +42,7 @@ def find_witnesses(
 
     def soft_logits(x: Tensor) -> Tensor:
         logits = batch.noisy_logits(x.reshape(len(x), -1), noise)
-        return logits.float().log_softmax(-1).logsumexp(1)
+        return logits.float().nan_to_num().log_softmax(-1).logsumexp(1)
 
     points = region.center.to(region.dtype, copy=True)
     for rows in torch.arange(len(batch)).split(max(1, batch.batch_size // len(noise))):

@@ -1,7 +1,7 @@
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
-import torch
 from matplotlib.figure import Figure
 from pytorch_lightning.loggers import CSVLogger
 from pytorch_lightning.utilities import rank_zero_only
@@ -38,7 +38,7 @@ def test_files_and_tags_reach_the_run(other_namespace):
     assert set(files) == {"radius 0.1.png", "note.txt", "rows.csv", "model.ckpt"}
     assert files["note.txt"].read_text("utf-8") == "L∞"
     expected = {"norm": "l2", "model_kind": "knn", "data_fingerprint": "ab", "seed": "0"}
-    expected |= {"version.lightning_robust": __version__, "version.torch": torch.__version__}
+    expected |= {"version.lightning_robust": __version__, "version.torch": version("torch")}
     assert expected.items() <= run_of(logger).data.tags.items()
     where = "metrics.`threat/radius` < 0.3 and tags.norm = 'l2'"
     assert len(logger.experiment.search_runs([run_of(logger).info.experiment_id], where)) == 1

@@ -98,7 +98,7 @@ def test_boosted_trees_with_their_own_categories_load_from_files(library):
     kinds = {name: pd.CategoricalDtype(train[name].unique()) for name in ("insured", "branch")}
     x, y = train.drop(columns="outcome").astype(kinds), train.outcome == "good"
     if library == "xgboost":
-        module = pytest.importorskip("xgboost")
+        module = pytest.importorskip("xgboost", "3.1")
         model = module.XGBClassifier(n_estimators=5, enable_categorical=True).fit(x, y.astype(int))
         model.save_model(path := "model.ubj")
     elif library == "lightgbm":
