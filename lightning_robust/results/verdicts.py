@@ -106,14 +106,17 @@ class Verdicts:
     def __str__(self) -> str:
         if len(self) == 0:
             return repr(self)
+        classes = np.unique(self.labels).tolist()
+        titles = {"all": None} | {f"class {label}": label for label in classes[:_SHOWN_CLASSES]}
+        width, undecided = max(12, *map(len, titles)), int(self.undecided.sum())
         lines = [
             f"Astuteness of the {self.subject} under {self.threat} (proofs: {self.method}).",
-            f"{'':<12}{'examples':>9}{'accuracy':>10}{'proved ≥':>10}{'attacked ≤':>12}"
+            f"{'':<{width}}{'examples':>9}{'accuracy':>10}{'proved ≥':>10}{'attacked ≤':>12}"
             "   on new data (95% Clopper-Pearson)",
-            self._line("all", None),
+            *(self._line(title.ljust(width), label) for title, label in titles.items()),
+            f"Undecided: {undecided:,}{'' if undecided else ', so the bracket is closed'}. "
+            "Bounds are rounded outwards.",
         ]
-        classes = np.unique(self.labels).tolist()
-        lines += [self._line(f"class {label}", label) for label in classes[:_SHOWN_CLASSES]]
         if len(classes) > _SHOWN_CLASSES:
             lines.append(f"For the other {len(classes) - _SHOWN_CLASSES} classes, call interval().")
         if self.alpha:
@@ -131,6 +134,6 @@ class Verdicts:
             int(mask[rows].sum()) / count for mask in (self.correct, self.proved, ~self.refuted)
         )
         return (
-            f"{title:<12}{count:>9}{accuracy:>10.4f}{rounded_down(lower):>10}"
+            f"{title}{count:>9}{accuracy:>10.4f}{rounded_down(lower):>10}"
             f"{rounded_up(upper):>12}   {rounded_down(low)} to {rounded_up(high)}"
         )

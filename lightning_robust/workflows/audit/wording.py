@@ -50,7 +50,9 @@ def _headline(results: Results, model: Results) -> str:
         upper = at_most(model["astuteness_upper"])
         return f"{title} admits no proof, and withstands attacks on at most {upper} of {rows}."
     lower = at_least(model["astuteness_lower"])
-    return f"{title} is proved right on {lower} of {rows}, however the threat changes them."
+    return (
+        f"{title} is proved right on {lower} of {rows} under every change that the threat allows."
+    )
 
 
 def _threat(results: Results) -> str:
