@@ -98,10 +98,10 @@ def gate(results: Results) -> str | None:
     if (settings := results["gate"]) is None:
         return None
     model = results["models"][results["subject"]]
-    outcome, relation = ("passes", "reaches") if settings["passed"] else ("fails", "is below")
+    outcome = "passes" if settings["passed"] else "fails"
     return (
-        f"The gate {outcome}: {model['proved']:,} proved rows of {model['rows']:,} {relation} the "
-        f"minimum of {100 * settings['minimum']:.10g}%."
+        f"The gate {outcome}: {model['proved']:,} of {model['rows']:,} rows are proved, and the "
+        f"minimum is {100 * settings['minimum']:.10g}%."
     )
 
 
