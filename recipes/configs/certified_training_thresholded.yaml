@@ -1,8 +1,10 @@
 radius: 0.1
 threshold: true
-overshoot: 2.0
-ramp: 0.25
-channels: [24, 48, 64]
-hidden: 256
-epochs: 12
+overshoot: 1.5
+ramp: 0.15
+channels: [16, 32]
+hidden: 512
+learning_rate: 0.01
+jitter: 0.4
+epochs: 30
 split: test

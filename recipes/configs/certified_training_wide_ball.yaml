@@ -1,8 +1,10 @@
 radius: 0.3
 threshold: true
 overshoot: 1.05
-ramp: 0.2
-channels: [32, 64, 64]
-hidden: 256
-epochs: 16
+ramp: 0.15
+channels: [16, 32]
+hidden: 512
+learning_rate: 0.01
+jitter: 0.4
+epochs: 30
 split: test
