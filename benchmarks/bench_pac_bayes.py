@@ -19,8 +19,8 @@ from lightning_robust import (
     certify,
     load_mnist,
 )
-from lightning_robust.certification.perturbations import Perturbations, chunk_size
-from lightning_robust.seeds import stream
+from lightning_robust.core.seeds import stream
+from lightning_robust.votes.perturbations import Perturbations, chunk_size
 
 sys.path.append(str(Path(__file__).parents[1] / "recipes"))
 from _networks import small_cnn

@@ -9,7 +9,7 @@ from harness import Job, Outcome, Row, Target
 from scipy.stats import beta, binom, norm
 
 from lightning_robust import SmoothedModule, Threat
-from lightning_robust.adapters.base import Search
+from lightning_robust.search.model import Search
 
 SIGMA, RADIUS, ALPHA, SAMPLES = 0.5, 1.0, 0.001, 100_000
 CHECKPOINT = Path("outputs/smoothing.ckpt")

@@ -8,8 +8,8 @@ from standard_networks import load
 from torch import nn
 
 from lightning_robust import Threat, verify
+from lightning_robust.networks.verification.prover import Prover
 from lightning_robust.threat.region import Region
-from lightning_robust.verification.prover import Prover
 
 NEEDS = ["networks", "mnist"]
 PEER_BATCHES = (1, 10, 50)

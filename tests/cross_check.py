@@ -16,7 +16,7 @@ from torch import nn
 import lightning_robust as lr
 from tests.callbacks.users import Classifier, loader, trainer
 from tests.estimators.oracles import ENSEMBLES
-from tests.verification.oracles import relu_network
+from tests.networks.verification.oracles import relu_network
 
 THREATS = ("linf", "l2", "l1", "budgets")
 STEPS = torch.tensor(list(itertools.product(np.linspace(-1, 1, 31), repeat=2)))

@@ -13,18 +13,23 @@ ROOT = Path(__file__).parents[1]
 REFERENCE, PIN = ROOT / "docs" / "api.md", ROOT / "tests" / "fixtures" / "api.json"
 PUBLIC = {name: getattr(lightning_robust, name) for name in lightning_robust.__all__}
 PUBLIC |= {f"metrics.functional.{name}": getattr(functional, name) for name in functional.__all__}
+# By the start of the path of the file that defines a name.
 SECTIONS = {
     "threat": "Threat",
-    "attacks": "Attacks",
-    "callbacks": "Callbacks",
-    "metrics": "Metrics",
-    "data": "Data",
-    "modules": "Modules",
-    "training": "Certified training",
-    "neighbors": "Neighbours",
     "workflows": "Workflows",
     "results": "Results",
+    "core": "Errors and warnings",
+    "networks.attacks": "Attacks",
+    "networks": "Networks",
+    "callbacks": "Callbacks",
+    "modules": "Modules",
+    "estimators": "Estimators",
+    "neighbors": "Neighbours",
+    "audit": "The audit",
+    "pac_bayes": "PAC-Bayes",
     "bounds": "Bounds",
+    "metrics": "Metrics",
+    "data": "Data",
     "tracking": "Tracking",
     "plots": "Plots",
 }
@@ -95,7 +100,8 @@ def entry(name, value):
 
 def reference():
     def section(name):
-        return list(SECTIONS).index(PUBLIC[name].__module__.split(".")[1])
+        path = PUBLIC[name].__module__.removeprefix("lightning_robust.")
+        return next(at for at, start in enumerate(SECTIONS) if path.startswith(start))
 
     lines = [
         "# API reference\n",

@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_robust.adapters.choose import adapt
-from lightning_robust.attacks.base import Attack
-from lightning_robust.attacks.gradient import PGD
-from lightning_robust.attacks.network import BatchNet
+from lightning_robust.adapt import adapt
 from lightning_robust.callbacks.attacking import accept
-from lightning_robust.callbacks.batches import Forward, Key, unpack, with_entry
 from lightning_robust.callbacks.replacing import ReplacingCallback
-from lightning_robust.modules.lightning_state import TrainingPosition
-from lightning_robust.networks.labels import class_indices
+from lightning_robust.core.labels import class_indices
+from lightning_robust.networks.attacks.base import Attack
+from lightning_robust.networks.attacks.gradient import PGD
+from lightning_robust.networks.calling.target import BatchNet
 from lightning_robust.threat import Threat
 from lightning_robust.threat.region import Normalization
+from lightning_robust.trainer.batches import Forward, Key, unpack, with_entry
+from lightning_robust.trainer.lightning_state import TrainingPosition
 
 
 class AdversarialTraining(ReplacingCallback):

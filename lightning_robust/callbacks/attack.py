@@ -8,27 +8,27 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_robust.adapters.base import RobustModel
-from lightning_robust.adapters.choose import adapt
-from lightning_robust.attacks.base import Attack
+from lightning_robust.adapt import adapt
 from lightning_robust.callbacks.attacking import Trial, trials_of
 from lightning_robust.callbacks.base import BatchCallback, overrides
-from lightning_robust.callbacks.batches import Forward, Key, on_batch, unpack
 from lightning_robust.callbacks.evaluation import Evaluation, Examples, Plan, rehearse
 from lightning_robust.callbacks.precision import forward_in_half, trainers_precision
 from lightning_robust.callbacks.reports import Reporter
 from lightning_robust.callbacks.tally import Tally
-from lightning_robust.checks import check_count, check_seconds
-from lightning_robust.modules.lightning_state import (
+from lightning_robust.core.checks import check_count, check_seconds
+from lightning_robust.networks.attacks.base import Attack
+from lightning_robust.networks.verification.verifiers import resolve_verifier
+from lightning_robust.results.radii import Radii
+from lightning_robust.results.verdicts import Verdicts
+from lightning_robust.search.model import RobustModel
+from lightning_robust.threat import Threat, require_network_norm
+from lightning_robust.threat.region import Normalization
+from lightning_robust.trainer.batches import Forward, Key, on_batch, unpack
+from lightning_robust.trainer.lightning_state import (
     evaluation_loaders,
     has_validation_data,
     loader_suffix,
 )
-from lightning_robust.results.radii import Radii
-from lightning_robust.results.verdicts import Verdicts
-from lightning_robust.threat import Threat, require_network_norm
-from lightning_robust.threat.region import Normalization
-from lightning_robust.verification.verifiers import resolve_verifier
 
 
 class AttackCallback(BatchCallback):

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_robust.adapters.base import RobustModel
-from lightning_robust.attacks.base import Attack
-from lightning_robust.attacks.margin import MarginAttack
-from lightning_robust.attacks.torchattack import adopt, is_torchattack
+from lightning_robust.networks.attacks.base import Attack
+from lightning_robust.networks.attacks.margin import MarginAttack
+from lightning_robust.networks.attacks.torchattack import adopt, is_torchattack
+from lightning_robust.search.model import RobustModel
 from lightning_robust.threat import Threat
 from lightning_robust.threat.region import Normalization
 

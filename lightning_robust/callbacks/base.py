@@ -9,13 +9,13 @@ import pytorch_lightning as pl
 from pytorch_lightning.utilities.seed import isolate_rng
 from torch import Tensor
 
-from lightning_robust.adapters.network import logits_source
-from lightning_robust.attacks.network import BatchNet, Net, read_as, undisturbed
-from lightning_robust.callbacks.batches import Forward, Key, on_batch
-from lightning_robust.modules.strategies import check_strategy
-from lightning_robust.networks.outputs import check_outputs
+from lightning_robust.networks.calling.outputs import check_outputs
+from lightning_robust.networks.calling.target import BatchNet, Net, read_as, undisturbed
+from lightning_robust.networks.model import logits_source
 from lightning_robust.threat.region import Normalization, plain_normalization
 from lightning_robust.tracking.settings import log_settings
+from lightning_robust.trainer.batches import Forward, Key, on_batch
+from lightning_robust.trainer.strategies import check_strategy
 
 # Each namespace's Trainer accepts only subclasses of its own Callback.
 _BASES: list[type] = [pl.Callback]

@@ -8,21 +8,21 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from lightning_robust.attacks.gradient import PGD
 from lightning_robust.callbacks.base import Forward
-from lightning_robust.callbacks.batches import Key
 from lightning_robust.callbacks.substitution import Step, SubstitutingCallback
-from lightning_robust.checks import check_count
-from lightning_robust.modules.lightning_state import TrainingPosition
-from lightning_robust.networks.margins import margins_of
-from lightning_robust.seeds import stream
+from lightning_robust.core.checks import check_count
+from lightning_robust.core.seeds import stream
+from lightning_robust.networks.attacks.gradient import PGD
+from lightning_robust.networks.calling.margins import margins_of
+from lightning_robust.networks.training.initialization import initialize_for_intervals
+from lightning_robust.networks.training.interval_training import IntervalTraining, ramped, scheduled
+from lightning_robust.networks.training.losses import interval_losses, with_cross_entropy
+from lightning_robust.networks.training.shrinking import shrunk
+from lightning_robust.networks.verification.intervals import interval_bounds
 from lightning_robust.threat import Threat
 from lightning_robust.threat.region import Normalization, Region
-from lightning_robust.training.initialization import initialize_for_intervals
-from lightning_robust.training.interval_training import IntervalTraining, ramped, scheduled
-from lightning_robust.training.losses import interval_losses, with_cross_entropy
-from lightning_robust.training.shrinking import shrunk
-from lightning_robust.verification.intervals import interval_bounds
+from lightning_robust.trainer.batches import Key
+from lightning_robust.trainer.lightning_state import TrainingPosition
 
 _WATCHED_BATCHES = 20
 

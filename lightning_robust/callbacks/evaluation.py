@@ -11,19 +11,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_robust.adapters.base import RobustModel, Search
 from lightning_robust.callbacks.attacking import Trial
 from lightning_robust.callbacks.reports import pictures_of
 from lightning_robust.callbacks.tally import MAX_WITNESS_BYTES, SHOWN_WITNESSES, Tally
-from lightning_robust.certification.pacing import TimeBudget, paced
-from lightning_robust.certification.ranks import Ranks
-from lightning_robust.data.fingerprint import fingerprint
-from lightning_robust.modules.lightning_state import evaluation_loaders
-from lightning_robust.modules.shards import real_places
+from lightning_robust.core.fingerprint import fingerprint
+from lightning_robust.core.ranks import Ranks
+from lightning_robust.networks.pacing import TimeBudget, paced
+from lightning_robust.networks.verification.verifiers import Verifier
 from lightning_robust.results.verdicts import Verdicts
+from lightning_robust.search.model import RobustModel, Search
 from lightning_robust.tracking.artifacts import is_mlflow
 from lightning_robust.tracking.status import best_effort
-from lightning_robust.verification.verifiers import Verifier
+from lightning_robust.trainer.lightning_state import evaluation_loaders
+from lightning_robust.trainer.shards import real_places
 
 # A loader without a length is always taken to have so many batches left.
 _UNKNOWN_BATCHES = 8

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from lightning_robust.callbacks.base import Forward
-from lightning_robust.callbacks.batches import Key, unpack, with_entry
 from lightning_robust.callbacks.substitution import Step, SubstitutingCallback
-from lightning_robust.modules.lightning_state import TrainingPosition
-from lightning_robust.networks.margins import margins_of
+from lightning_robust.networks.calling.margins import margins_of
+from lightning_robust.networks.training.losses import consistency_loss, with_cross_entropy
 from lightning_robust.smoothing.settings import check_sigma
 from lightning_robust.threat import Threat
 from lightning_robust.threat.region import Normalization, Region
-from lightning_robust.training.losses import consistency_loss, with_cross_entropy
+from lightning_robust.trainer.batches import Key, unpack, with_entry
+from lightning_robust.trainer.lightning_state import TrainingPosition
 
 
 class NoiseTraining(SubstitutingCallback):

@@ -3,10 +3,10 @@
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from lightning_robust.adapters.base import KnowsItsKind
-from lightning_robust.adapters.choose import adapt
-from lightning_robust.adapters.network import logits_source
-from lightning_robust.attacks.network import BatchNet
+from lightning_robust.adapt import adapt
+from lightning_robust.networks.calling.target import BatchNet
+from lightning_robust.networks.model import logits_source
+from lightning_robust.search.model import KnowsItsKind
 
 # These lower torch's default dtype, which only the module's own code may see.
 _TRUE_HALF = ("16-true", "bf16-true")

@@ -5,7 +5,7 @@ import warnings
 from typing import Any
 
 from lightning_robust.callbacks.base import BatchCallback
-from lightning_robust.modules.lightning_state import (
+from lightning_robust.trainer.lightning_state import (
     TrainingPosition,
     replace_training_batches,
     restore_training_batches,

@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from lightning_robust.adapters.base import RobustModel
 from lightning_robust.callbacks.attacking import UNNAMED, Trial
 from lightning_robust.callbacks.tally import SHOWN_WITNESSES, Picture, Tally
-from lightning_robust.modules.lightning_state import logging_apart
 from lightning_robust.results.verdicts import Verdicts
+from lightning_robust.search.model import RobustModel
 from lightning_robust.threat import Threat
 from lightning_robust.threat.region import Region
 from lightning_robust.tracking.artifacts import log_figure, writes_to_mlflow
 from lightning_robust.tracking.context import log_context
 from lightning_robust.tracking.status import best_effort
 from lightning_robust.tracking.threats import file_under, threat_prefix
+from lightning_robust.trainer.lightning_state import logging_apart
 
 CURVE_POINTS = 101
 

@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_robust.callbacks.batches import unpack
 from lightning_robust.callbacks.interception import Call, intercepted
 from lightning_robust.callbacks.replacing import ReplacingCallback
-from lightning_robust.modules.lightning_state import TrainingPosition
-from lightning_robust.networks.checks import check_logits
-from lightning_robust.networks.labels import class_indices
-from lightning_robust.networks.modes import eager
-from lightning_robust.networks.outputs import Logits
-from lightning_robust.seeds import derive_seed, seeded
-from lightning_robust.training.output_form import OutputForm
+from lightning_robust.core.labels import class_indices
+from lightning_robust.core.seeds import derive_seed, seeded
+from lightning_robust.networks.calling.checks import check_logits
+from lightning_robust.networks.calling.modes import eager
+from lightning_robust.networks.calling.outputs import Logits
+from lightning_robust.networks.training.output_form import OutputForm
+from lightning_robust.trainer.batches import unpack
+from lightning_robust.trainer.lightning_state import TrainingPosition
 
 Function = Callable[[Tensor], Any]
 _ADVICE = (

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_robust.seeds import stream
+from lightning_robust.core.seeds import stream
 
 
 def group_codes(groups: Any, count: int) -> Tensor:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_robust.data.fingerprint import fingerprint
+from lightning_robust.core.fingerprint import fingerprint
 from lightning_robust.data.independence import Survey
 from lightning_robust.data.streams import NAME, Chunk, Stream, changed
 

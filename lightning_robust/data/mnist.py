@@ -15,8 +15,8 @@ import torch
 from torch.utils.data import TensorDataset
 from tqdm.auto import tqdm
 
+from lightning_robust.core.files import replacing
 from lightning_robust.data.idx import read_idx
-from lightning_robust.results.files import replacing
 
 _FILES = (
     "train-images-idx3-ubyte",

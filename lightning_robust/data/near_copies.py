@@ -4,7 +4,7 @@ import torch
 from scipy.special import bdtrc
 from torch import Tensor
 
-from lightning_robust.seeds import stream
+from lightning_robust.core.seeds import stream
 
 _SKETCH_WIDTH, _PROJECTED_WIDTH = 64, 32
 _PROBES, _NEIGHBOURS, _DISTANCES = 400, 50, 2**23

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils import data
 
-from lightning_robust.modules.shards import real_places
-from lightning_robust.seeds import seeded
+from lightning_robust.core.seeds import seeded
+from lightning_robust.trainer.shards import real_places
 
 # These may leave rows out, by chance or by the user's own list.
 _SUBSETS = (data.RandomSampler, data.SubsetRandomSampler, list, tuple, range, np.ndarray, Tensor)

@@ -13,7 +13,7 @@ import numpy as np
 from scipy.special import bdtrc, gammainccinv
 from torch import Tensor, nn
 
-from lightning_robust.networks.references import reachable
+from lightning_robust.networks.calling.references import reachable
 
 _ATTRIBUTE = "_lightning_robust_history"
 _FALSE_ALARM = 1e-4

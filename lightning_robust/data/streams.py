@@ -17,12 +17,12 @@ from torch.utils.data import (
     default_collate,
 )
 
-from lightning_robust.callbacks.batches import Key, select_rows, unpack
 from lightning_robust.data.groups import group_codes, one_row_each
 from lightning_robust.data.independence import check_no_repeats
 from lightning_robust.data.samplers import check_unweighted, served_rows
 from lightning_robust.threat import Threat
 from lightning_robust.threat.columns import Columns, as_table, is_frame
+from lightning_robust.trainer.batches import Key, select_rows, unpack
 
 _CHUNK_ROWS, _CHUNK_VALUES = 2048, 2**22
 NAME = "held_out"

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
 
-from lightning_robust.networks.labels import class_indices
+from lightning_robust.core.labels import class_indices
 from lightning_robust.threat import check_inputs
 
 MAX_BYTES = 8 * 2**30

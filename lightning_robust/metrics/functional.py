@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lightning_robust.networks.labels import class_indices
+from lightning_robust.core.labels import class_indices
 from lightning_robust.threat.units import float64_device
 
 __all__ = [

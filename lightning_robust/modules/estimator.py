@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_robust.adapters.base import RobustModel
 from lightning_robust.modules.lazy_learner import LazyLearner
 from lightning_robust.neighbors import pruning as adversarial
 from lightning_robust.results.pruning import Pruning
+from lightning_robust.search.model import RobustModel
 from lightning_robust.threat import Threat, threat_to_dict
 from lightning_robust.threat.columns import is_frame
 from lightning_robust.tracking.artifacts import log_model, writes_to_mlflow
@@ -68,7 +68,7 @@ class EstimatorModule(LazyLearner):
         """
         from sklearn.base import clone
 
-        from lightning_robust.adapters.estimators.model import flattened, own_labels
+        from lightning_robust.estimators.model import flattened, own_labels
 
         if not hasattr(self.estimator, "fit"):
             raise TypeError(
@@ -90,7 +90,7 @@ class EstimatorModule(LazyLearner):
 
     def forward(self, x: Any) -> Tensor:
         """The estimator's class probabilities (N, C), in the order of its `classes_`."""
-        from lightning_robust.adapters.estimators.model import flattened
+        from lightning_robust.estimators.model import flattened
 
         return _like(self._fitted().predict_proba(flattened(x)), x)
 
@@ -100,12 +100,12 @@ class EstimatorModule(LazyLearner):
         return _like(labels, x) if labels.dtype.kind in "biuf" else labels
 
     def as_robust_model(self) -> RobustModel:
-        from lightning_robust.adapters.estimators.choose import RefittedModel
+        from lightning_robust.estimators.choose import RefittedModel
 
         return RefittedModel(self._fitted, type(self.estimator).__name__)
 
     def get_extra_state(self) -> dict[str, Any]:
-        from lightning_robust.adapters.estimators.storage import dump_estimator
+        from lightning_robust.estimators.storage import dump_estimator
 
         stored = np.frombuffer(dump_estimator(self.estimator), np.uint8)
         state: dict[str, Any] = {"estimator": torch.from_numpy(stored.copy())}
@@ -114,7 +114,7 @@ class EstimatorModule(LazyLearner):
         return state
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        from lightning_robust.adapters.estimators.storage import load_estimator
+        from lightning_robust.estimators.storage import load_estimator
 
         self.estimator = load_estimator(state["estimator"].cpu().numpy().tobytes(), self._trusted)
         self.pruning = self._example = self._fingerprint = None
@@ -163,7 +163,7 @@ class EstimatorModule(LazyLearner):
 def _fingerprint(table: Any, labels: np.ndarray) -> str:
     import pandas as pd
 
-    from lightning_robust.data.fingerprint import fingerprint
+    from lightning_robust.core.fingerprint import fingerprint
 
     if is_frame(table) or table.dtype.kind == "O":
         table = (

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_robust.callbacks.batches import entry
-from lightning_robust.modules.accuracy import CleanAccuracy
-from lightning_robust.modules.checkpoints import CheckpointedModule
-from lightning_robust.modules.shards import gather_examples
-from lightning_robust.modules.strategies import check_strategy
 from lightning_robust.neighbors.arrays import as_labels, as_points
+from lightning_robust.trainer.accuracy import CleanAccuracy
+from lightning_robust.trainer.batches import entry
+from lightning_robust.trainer.checkpoints import CheckpointedModule
+from lightning_robust.trainer.shards import gather_examples
+from lightning_robust.trainer.strategies import check_strategy
 
 
 class LazyLearner(CheckpointedModule):

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_robust.adapters.base import RobustModel
-from lightning_robust.data.fingerprint import fingerprint
+from lightning_robust.core.fingerprint import fingerprint
 from lightning_robust.modules.lazy_learner import LazyLearner
 from lightning_robust.neighbors import pruning as adversarial
 from lightning_robust.neighbors.arrays import as_labels, as_points
@@ -26,6 +25,7 @@ from lightning_robust.neighbors.weights import (
 )
 from lightning_robust.results.pruning import Pruning
 from lightning_robust.results.radii import Radii
+from lightning_robust.search.model import RobustModel
 from lightning_robust.threat import Threat, threat_to_dict
 from lightning_robust.tracking.artifacts import log_figure, log_model, writes_to_mlflow
 from lightning_robust.tracking.context import log_context
@@ -136,7 +136,7 @@ class NonParametricModule(LazyLearner):
 
     def as_robust_model(self) -> RobustModel:
         """The model, as `verify`, `robust_radii` and `AttackCallback` measure it."""
-        from lightning_robust.adapters.neighbors import NeighborsModel
+        from lightning_robust.neighbors.model import NeighborsModel
 
         weighting = self._weight_function
         subject = weighting.title if isinstance(weighting, BuiltinWeights) else "weighted vote"

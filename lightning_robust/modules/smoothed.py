@@ -5,15 +5,15 @@ from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
-from lightning_robust.adapters.base import RobustModel
-from lightning_robust.adapters.smoothed import SmoothedModel
-from lightning_robust.callbacks.batches import entry
-from lightning_robust.checks import check_count
-from lightning_robust.modules.checkpoints import CheckpointedModule
-from lightning_robust.modules.strategies import check_strategy
-from lightning_robust.networks.outputs import check_outputs
+from lightning_robust.core.checks import check_count
+from lightning_robust.networks.calling.outputs import check_outputs
+from lightning_robust.search.model import RobustModel
+from lightning_robust.smoothing.model import SmoothedModel
 from lightning_robust.smoothing.settings import Smoothing, check_sigma
 from lightning_robust.threat.region import Normalization, plain_normalization
+from lightning_robust.trainer.batches import entry
+from lightning_robust.trainer.checkpoints import CheckpointedModule
+from lightning_robust.trainer.strategies import check_strategy
 
 
 class SmoothedModule(CheckpointedModule):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_robust.networks.labels import class_indices
+from lightning_robust.core.labels import class_indices
 
 MAX_VALUES = 2**30  # 8 GiB of float64
 MAX_CLASSES = 100_000

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from lightning_robust.core.progress import progress_bar
 from lightning_robust.neighbors.arrays import MAX_VALUES, as_points, widest_range
 from lightning_robust.neighbors.index import CHUNK_VALUES
 from lightning_robust.neighbors.weights import BuiltinWeights, WeightFunction, summed_weights
-from lightning_robust.work import progress_bar
 
 TIE = 1e-12  # class weights this close, relatively, differ by the order of summation alone
 STEP_WORK = 2**38  # multiplications between two updates of the progress bar

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from lightning_robust.core.progress import progress_bar
 from lightning_robust.neighbors.classifier import WeightedVote
 from lightning_robust.neighbors.index import NeighborIndex, check_norm, chunks
 from lightning_robust.threat.balls import lengths
-from lightning_robust.work import progress_bar
 
 MAX_CENTRES = 500
 TRIALS = 64

@@ -67,7 +67,7 @@ def _largest_subset(
 ) -> tuple[np.ndarray, int]:
     """The mask of a subset without conflicts, and a size that no such subset exceeds."""
     # Imported here, so that Numba loads only when something is pruned.
-    from lightning_robust.jit import interruptible
+    from lightning_robust.core.jit import interruptible
     from lightning_robust.neighbors.conflicts.graph import conflict_graph
     from lightning_robust.neighbors.conflicts.matching import independent_sides
     from lightning_robust.neighbors.conflicts.multiclass import independent_set

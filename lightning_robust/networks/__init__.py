@@ -1,1 +1,1 @@
-"""Calling, copying and checking a user's network."""
+"""Calling, attacking, proving and training a network."""

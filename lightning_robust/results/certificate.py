@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from lightning_robust.bounds.forms import BOUNDS
-from lightning_robust.printing import printable
-from lightning_robust.results.files import replacing
+from lightning_robust.core.files import replacing
+from lightning_robust.core.printing import printable
 from lightning_robust.results.wording import assumptions, describe
 from lightning_robust.threat import Threat, threat_to_dict
 

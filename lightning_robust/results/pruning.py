@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from lightning_robust.printing import printable
+from lightning_robust.core.printing import printable
 from lightning_robust.results.rounding import rounded_up
 from lightning_robust.threat import Threat
 

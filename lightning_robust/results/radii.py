@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from lightning_robust.printing import printable
+from lightning_robust.core.printing import printable
 from lightning_robust.threat import Threat
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_robust.bounds.binomial import clopper_pearson_upper
-from lightning_robust.printing import printable
+from lightning_robust.core.printing import printable
 from lightning_robust.results.rounding import rounded_down, rounded_up
 from lightning_robust.threat import Threat
 

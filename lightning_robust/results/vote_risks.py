@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from lightning_robust.printing import printable
+from lightning_robust.core.printing import printable
 from lightning_robust.threat import Threat
 
 

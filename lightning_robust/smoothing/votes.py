@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_robust.seeds import derive_seed, stream
+from lightning_robust.core.progress import Effort
+from lightning_robust.core.seeds import derive_seed, stream
 from lightning_robust.smoothing.settings import Smoothing
 from lightning_robust.threat.region import Region
-from lightning_robust.work import Effort
 
 
 @dataclass(frozen=True)

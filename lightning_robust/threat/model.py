@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_robust.printing import printable
+from lightning_robust.core.printing import printable
 from lightning_robust.threat.budgets import locate, number_text, read_budgets
 from lightning_robust.threat.shapes import per_feature
 

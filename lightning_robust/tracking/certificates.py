@@ -10,8 +10,8 @@ from lightning_robust.results.certificate import Certificate
 from lightning_robust.tracking.artifacts import log_text, writes_to_mlflow
 from lightning_robust.tracking.context import log_context
 from lightning_robust.tracking.keys import numbered
-from lightning_robust.tracking.patience import impatient
 from lightning_robust.tracking.threats import threat_prefix
+from lightning_robust.tracking.timeouts import impatient
 
 
 def log_certificate(logger: Any, certificate: Certificate) -> None:

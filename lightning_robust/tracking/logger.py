@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 from pytorch_lightning.loggers import MLFlowLogger
 from pytorch_lightning.utilities import rank_zero_only
 
-from lightning_robust.modules.lightning_state import place_of
 from lightning_robust.tracking import store
 from lightning_robust.tracking.artifacts import is_mlflow, writes_to_mlflow
 from lightning_robust.tracking.context import check_format, version_tags
 from lightning_robust.tracking.shared_logger import SharedLogger
 from lightning_robust.tracking.status import best_effort, failure_status, set_status
+from lightning_robust.trainer.lightning_state import place_of
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient

@@ -14,7 +14,7 @@ from pytorch_lightning.utilities.seed import isolate_rng
 from torch import Tensor, nn
 
 from lightning_robust import __version__
-from lightning_robust.networks.modes import eval_mode
+from lightning_robust.networks.calling.modes import eval_mode
 from lightning_robust.tracking.programs import Program, save_network, save_vote, scores_in
 from lightning_robust.tracking.signatures import as_array, lost_dtypes, signature_of
 

@@ -9,11 +9,11 @@ import torch
 from pytorch_lightning.utilities.seed import isolate_rng
 from torch import Tensor, nn
 
-from lightning_robust.callbacks.batches import entry
-from lightning_robust.modules.checkpoints import CheckpointedModule
 from lightning_robust.tracking.artifacts import log_file, log_model
 from lightning_robust.tracking.models import log_network
 from lightning_robust.tracking.status import best_effort
+from lightning_robust.trainer.batches import entry
+from lightning_robust.trainer.checkpoints import CheckpointedModule
 
 WEIGHTS_ARTIFACT = "weights.ckpt"
 

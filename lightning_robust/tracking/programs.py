@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_robust.networks.copies import copy_network
-from lightning_robust.networks.references import Slots
-from lightning_robust.seeds import stream
-from lightning_robust.stochastic.gaussian import GaussianNetwork
-from lightning_robust.stochastic.votes import vote
+from lightning_robust.core.seeds import stream
+from lightning_robust.networks.calling.copies import copy_network
+from lightning_robust.networks.calling.references import Slots
+from lightning_robust.votes.gaussian import GaussianNetwork
+from lightning_robust.votes.vote import vote
 
 PROGRAM = "network.pt2"
 VOTE = "vote.json"

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from lightning_robust.attacks.base import Attack
-from lightning_robust.attacks.spec import attack_to_dict
+from lightning_robust.networks.attacks.base import Attack
+from lightning_robust.networks.attacks.spec import attack_to_dict
 from lightning_robust.threat import Threat
 from lightning_robust.tracking.artifacts import is_mlflow, writes_to_mlflow
 from lightning_robust.tracking.keys import Keys, write_parameters

@@ -11,16 +11,16 @@ from typing import Any
 from pytorch_lightning.loggers import MLFlowLogger
 from pytorch_lightning.utilities import rank_zero_only
 
-from lightning_robust.modules.lightning_state import (
+from lightning_robust.tracking import store
+from lightning_robust.tracking.keys import Keys, write_metrics, write_parameters
+from lightning_robust.tracking.own_module import log_fitted
+from lightning_robust.tracking.status import best_effort, failure_status, set_status
+from lightning_robust.trainer.lightning_state import (
     attach_run,
     attached_run,
     attached_trainer,
     flat_parameters,
 )
-from lightning_robust.tracking import store
-from lightning_robust.tracking.keys import Keys, write_metrics, write_parameters
-from lightning_robust.tracking.own_module import log_fitted
-from lightning_robust.tracking.status import best_effort, failure_status, set_status
 
 
 class SharedLogger(MLFlowLogger):

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from lightning_robust.tracking.patience import impatient
+from lightning_robust.tracking.timeouts import impatient
 
 _UNSUCCESSFUL = ("FAILED", "KILLED")
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
-from lightning_robust.tracking.patience import impatient
+from lightning_robust.tracking.timeouts import impatient
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Self
 
-from lightning_robust.data.fingerprint import fingerprint
+from lightning_robust.core.fingerprint import fingerprint
 from lightning_robust.threat import Threat
 from lightning_robust.tracking import artifacts
 from lightning_robust.tracking.context import log_context

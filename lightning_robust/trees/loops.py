@@ -4,7 +4,7 @@ No loop makes an array: callers hand in the room. So Numba need not count refere
 a tuple of arrays would take most of the time.
 """
 
-from lightning_robust.jit import jit
+from lightning_robust.core.jit import jit
 
 _OPTIONS = {"_nrt": False, "no_cfunc_wrapper": True, "error_model": "numpy"}
 entry = jit(**_OPTIONS)

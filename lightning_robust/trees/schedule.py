@@ -8,7 +8,7 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 import numpy as np
 import torch
 
-from lightning_robust.work import progress_bar
+from lightning_robust.core.progress import progress_bar
 
 FIRST_WORK = 2e6  # for each row in the first round against a clock: about 10 ms
 GROWTH = 6

@@ -7,19 +7,18 @@ import torch
 from pytorch_lightning.utilities import move_data_to_device
 from torch import Tensor, nn
 
-from lightning_robust.adapters.base import RobustModel, Search
-from lightning_robust.adapters.choose import adapt
-from lightning_robust.attacks.network import BatchNet
-from lightning_robust.callbacks.batches import Forward, Key, on_batch
-from lightning_robust.certification.validation import check_network
+from lightning_robust.adapt import adapt
+from lightning_robust.core.labels import class_indices
 from lightning_robust.data.independence import Survey
 from lightning_robust.data.seen import History, Lesson, check_unseen, checksum, history_of, remember
 from lightning_robust.data.streams import Chunk, Stream
-from lightning_robust.modules.stage import StageModule
-from lightning_robust.networks.labels import class_indices
-from lightning_robust.networks.outputs import Logits
+from lightning_robust.networks.calling.outputs import Logits
+from lightning_robust.networks.calling.target import BatchNet
+from lightning_robust.search.model import RobustModel, Search
 from lightning_robust.threat import Threat
 from lightning_robust.threat.region import Normalization, Region
+from lightning_robust.trainer.batches import Forward, Key, on_batch
+from lightning_robust.votes.validation import check_network
 
 
 @dataclass(kw_only=True)
@@ -34,7 +33,7 @@ class Candidate:
 
     def __post_init__(self) -> None:
         parts = self.net.modules() if isinstance(self.net, nn.Module) else ()
-        if any(isinstance(part, StageModule) for part in parts):
+        if any(getattr(part, "picked_on_s", False) for part in parts):
             raise TypeError(
                 "a prior or posterior was picked on S, so certify() bounds it, and gives the "
                 "prior's bound as .baseline. Here, pass posterior.prior_network(), or "

@@ -7,25 +7,25 @@ from typing import Any
 from pytorch_lightning.loggers import Logger
 from torch import Tensor
 
-from lightning_robust.adapters.base import Search
 from lightning_robust.bounds import theorems
-from lightning_robust.callbacks.batches import Forward, Key
-from lightning_robust.certification.holdout import holdout_certificate
-from lightning_robust.certification.pacing import TimeBudget, paced
-from lightning_robust.certification.ranks import Ranks
-from lightning_robust.checks import check_count, check_seconds
+from lightning_robust.core.checks import check_count, check_seconds
+from lightning_robust.core.progress import progress_bar
+from lightning_robust.core.ranks import Ranks
+from lightning_robust.core.seeds import seeded
 from lightning_robust.data.held_out import HeldOut
 from lightning_robust.data.streams import Chunk, open_stream
+from lightning_robust.networks.pacing import TimeBudget, paced
+from lightning_robust.networks.verification.verifiers import resolve_verifier
 from lightning_robust.results.certificate import Certificate
+from lightning_robust.results.holdout import holdout_certificate
 from lightning_robust.results.joining import in_words
 from lightning_robust.results.verdicts import Verdicts
-from lightning_robust.seeds import seeded
+from lightning_robust.search.model import Search
 from lightning_robust.threat import Threat
 from lightning_robust.threat.region import Normalization, plain_normalization
 from lightning_robust.tracking.certificates import log_certificate
 from lightning_robust.tracking.logger import tracked
-from lightning_robust.verification.verifiers import resolve_verifier
-from lightning_robust.work import progress_bar
+from lightning_robust.trainer.batches import Forward, Key
 from lightning_robust.workflows.candidate import Candidate
 
 

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import lightning_robust
-from lightning_robust.modules.checkpoints import CheckpointedModule, checkpoint_kind
 from lightning_robust.tracking.artifacts import MODEL_ARTIFACT
 from lightning_robust.tracking.context import check_format
 from lightning_robust.tracking.own_module import WEIGHTS_ARTIFACT, load_weights
 from lightning_robust.tracking.runs import runs_table
 from lightning_robust.tracking.store import existing_store, fetch_artifact, get_run
+from lightning_robust.trainer.checkpoints import CheckpointedModule, checkpoint_kind
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -9,18 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_robust.adapters.base import Search
-from lightning_robust.adapters.choose import adapt
-from lightning_robust.attacks.base import Attack
-from lightning_robust.certification.ranks import Ranks
-from lightning_robust.checks import check_seconds
-from lightning_robust.data.fingerprint import fingerprint
+from lightning_robust.adapt import adapt
+from lightning_robust.core.checks import check_seconds
+from lightning_robust.core.fingerprint import fingerprint
+from lightning_robust.core.ranks import Ranks
+from lightning_robust.networks.attacks.base import Attack
+from lightning_robust.networks.verification.verifiers import resolve_verifier
 from lightning_robust.results.joining import joined
 from lightning_robust.results.radii import Radii
 from lightning_robust.results.verdicts import Verdicts
+from lightning_robust.search.model import Search
 from lightning_robust.threat import Threat
 from lightning_robust.threat.region import Normalization
-from lightning_robust.verification.verifiers import resolve_verifier
 
 R = TypeVar("R", Verdicts, Radii)
 

@@ -11,8 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_robust import IFGSM, PGD, AdversarialTraining, KNNModule, Threat, TorchAttack
-from lightning_robust.callbacks.batches import unpack, with_entry
-from tests.attacks.linear import distances
+from lightning_robust.trainer.batches import unpack, with_entry
 from tests.callbacks.users import (
     Classifier,
     UnifiedClassifier,
@@ -21,6 +20,7 @@ from tests.callbacks.users import (
     small_problem,
     trainer,
 )
+from tests.networks.attacks.linear import distances
 
 THREAT = Threat("linf", 0.1)
 Pair = namedtuple("Pair", "x y")

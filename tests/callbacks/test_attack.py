@@ -15,8 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_robust import IFGSM, PGD, AttackCallback, Threat, TorchAttack, Uniform
-from lightning_robust.attacks.margin import MarginAttack
-from tests.attacks.linear import linear_case, survivors
+from lightning_robust.networks.attacks.margin import MarginAttack
 from tests.callbacks.users import (
     Classifier,
     UnifiedClassifier,
@@ -25,6 +24,7 @@ from tests.callbacks.users import (
     small_problem,
     trainer,
 )
+from tests.networks.attacks.linear import linear_case, survivors
 
 THREAT = Threat("linf", 0.1, (0, 1))
 UPPER, LOWER = "test/astuteness_upper", "test/astuteness_lower"

@@ -22,14 +22,14 @@ from lightning_robust import (
     Uniform,
     verify,
 )
-from lightning_robust.adapters.base import Search
-from lightning_robust.certification.pacing import TimeBudget, paced
-from lightning_robust.modules.strategies import check_strategy
+from lightning_robust.networks.pacing import TimeBudget, paced
+from lightning_robust.networks.verification.verifiers import Intervals, resolve_verifier
 from lightning_robust.results.verdicts import ContradictionError
-from lightning_robust.verification.verifiers import Intervals, resolve_verifier
-from tests.attacks.linear import linear_case
+from lightning_robust.search.model import Search
+from lightning_robust.trainer.strategies import check_strategy
 from tests.callbacks.users import Classifier, loader, measure, trainer
 from tests.grid import ASTUTE, THREAT, Then, X, Y, threshold
+from tests.networks.attacks.linear import linear_case
 
 UPPER, LOWER = "test/astuteness_upper", "test/astuteness_lower"
 

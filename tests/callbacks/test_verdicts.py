@@ -6,8 +6,8 @@ from torch import nn
 
 from lightning_robust import PGD, AttackCallback, KNNModule, PosteriorModule, Threat, mlflow_logger
 from tests import toys
-from tests.attacks.linear import linear_case
 from tests.callbacks.users import Classifier, loader, measure, small_problem
+from tests.networks.attacks.linear import linear_case
 
 UPPER, LOWER = "test/astuteness_upper", "test/astuteness_lower"
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 
 from lightning_robust import AdversarialTraining, KNNModule, Threat, Uniform
-from tests.attacks.linear import linear_case
 from tests.callbacks.users import Classifier, loader, measure, trainer
 from tests.metrics.test_metrics import cases
+from tests.networks.attacks.linear import linear_case
 
 
 def evaluate(**options):

@@ -5,7 +5,7 @@ from sklearn.ensemble import RandomForestClassifier
 from xgboost import XGBClassifier
 
 from lightning_robust import Threat, robust_radii, verify
-from lightning_robust.adapters.estimators import choose, from_sklearn, tree_search
+from lightning_robust.estimators import choose, from_sklearn, tree_search
 from tests.estimators.oracles import (
     ENSEMBLES,
     check_verdicts,

@@ -7,7 +7,7 @@ import pytorch_lightning as pl
 import torch
 from pytorch_lightning.demos.boring_classes import BoringModel
 
-from lightning_robust.modules.checkpoints import CheckpointedModule
+from lightning_robust.trainer.checkpoints import CheckpointedModule
 
 
 class Small(CheckpointedModule, BoringModel):

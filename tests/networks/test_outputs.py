@@ -6,8 +6,8 @@ from torch import nn
 from torch.nn import functional
 
 from lightning_robust import IFGSM, PGD, MarginAttack, TorchAttack
-from lightning_robust.networks.outputs import Logits
-from tests.attacks.linear import linear_case, survivors
+from lightning_robust.networks.calling.outputs import Logits
+from tests.networks.attacks.linear import linear_case, survivors
 
 Z = 200 * torch.tensor([[1.0, -2.0, 0.5], [-1.0, 3.0, 0.0]])
 

@@ -9,7 +9,7 @@ from scipy import optimize, stats
 
 from lightning_robust import Threat, Uniform
 from lightning_robust.threat.region import Region
-from tests.attacks.linear import MEAN, STD, distances
+from tests.networks.attacks.linear import MEAN, STD, distances
 
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
 

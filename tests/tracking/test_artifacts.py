@@ -7,11 +7,11 @@ from pytorch_lightning.loggers import CSVLogger
 from pytorch_lightning.utilities import rank_zero_only
 
 from lightning_robust import Threat, __version__
-from lightning_robust.modules.checkpoints import CheckpointedModule
 from lightning_robust.tracking.artifacts import log_figure, log_file, log_model, log_text
 from lightning_robust.tracking.context import log_context
 from lightning_robust.tracking.logger import mlflow_logger
 from lightning_robust.tracking.store import tracking_uri
+from lightning_robust.trainer.checkpoints import CheckpointedModule
 from tests.tracking.stores import new_store, run_of
 
 

@@ -23,7 +23,7 @@ from lightning_robust import (
     certify,
 )
 from lightning_robust.bounds.forms import RISKS, exact_forms
-from lightning_robust.seeds import stream
+from lightning_robust.core.seeds import stream
 from tests import toys
 
 DELTA, RADIUS, NOISE, N, M = 0.5, 0.1, 0.05, 3, 300

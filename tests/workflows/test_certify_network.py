@@ -14,11 +14,11 @@ from torch.utils import data
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_robust import KNNModule, SmoothedModule, Threat, certify_network
-from lightning_robust.certification.pacing import TimeBudget
+from lightning_robust.core.fingerprint import fingerprint
 from lightning_robust.data import streams
-from lightning_robust.data.fingerprint import fingerprint
-from tests.attacks.linear import linear_case
+from lightning_robust.networks.pacing import TimeBudget
 from tests.grid import THREAT, Then, X, Y, threshold
+from tests.networks.attacks.linear import linear_case
 
 GRID = TensorDataset(X, Y)
 

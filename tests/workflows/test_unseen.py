@@ -7,7 +7,7 @@ from torch.utils.data import TensorDataset
 
 from lightning_robust import Threat, certify_network, fit_and_certify
 from tests import toys
-from tests.verification.parts import Function
+from tests.networks.verification.parts import Function
 
 THREAT = Threat("linf", 0.001)
 

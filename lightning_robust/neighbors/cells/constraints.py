@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lightning_robust.jit import jit
+from lightning_robust.core.jit import jit
 
 compiled = jit(error_model="numpy", fastmath={"reassoc", "contract", "nsz"})
 

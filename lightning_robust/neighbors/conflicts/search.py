@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import njit
 
-from lightning_robust.jit import jit
+from lightning_robust.core.jit import jit
 from lightning_robust.neighbors.conflicts.tree import Tree
 from lightning_robust.threat.footprints import Footprints
 

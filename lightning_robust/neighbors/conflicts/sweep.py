@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from lightning_robust.jit import jit
+from lightning_robust.core.jit import jit
+from lightning_robust.core.progress import progress_bar
 from lightning_robust.neighbors.threads import each
 from lightning_robust.threat.footprints import Footprints
-from lightning_robust.work import progress_bar
 
 BLOCK_PAIRS = 2**22
 

@@ -9,7 +9,7 @@ import math
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from lightning_robust.jit import jit
+from lightning_robust.core.jit import jit
 from lightning_robust.neighbors.index import SCIPY_METRICS
 from lightning_robust.neighbors.radii.closed_form import INFLATE, kernel_wins
 from lightning_robust.neighbors.weights import KernelWeights, KNNWeights

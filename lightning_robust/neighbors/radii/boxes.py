@@ -5,10 +5,10 @@ import math
 
 import numpy as np
 
+from lightning_robust.core.progress import Effort
 from lightning_robust.neighbors.radii.box_proofs import proved_safe, relevant_points
 from lightning_robust.neighbors.radii.brackets import Brackets
 from lightning_robust.neighbors.weights import KernelWeights, KNNWeights
-from lightning_robust.work import Effort
 
 BATCH = 128  # boxes split in one round
 MAX_OPEN = 1_000_000

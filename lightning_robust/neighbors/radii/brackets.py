@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from lightning_robust.checks import check_seconds
+from lightning_robust.core.checks import check_seconds
 from lightning_robust.neighbors.classifier import WeightedVote
 from lightning_robust.results.radii import Radii
 from lightning_robust.results.verdicts import ContradictionError

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from lightning_robust.jit import interruptible
+from lightning_robust.core.jit import interruptible
+from lightning_robust.core.progress import Effort, progress_bar
 from lightning_robust.neighbors.arrays import as_labels
 from lightning_robust.neighbors.classifier import WeightedVote
 from lightning_robust.neighbors.histogram import HistogramWeights
@@ -22,7 +23,6 @@ from lightning_robust.neighbors.weights import KernelWeights, KNNWeights
 from lightning_robust.results.radii import Radii
 from lightning_robust.threat import Threat
 from lightning_robust.threat.balls import Balls
-from lightning_robust.work import Effort, progress_bar
 
 FEW_DIMENSIONS = 3  # boxes close the bracket
 SOME_DIMENSIONS = 10  # boxes narrow it, given time

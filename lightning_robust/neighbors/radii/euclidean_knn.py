@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.spatial.distance import cdist
 
+from lightning_robust.core.progress import Effort
 from lightning_robust.neighbors.cells.constraints import Query
 from lightning_robust.neighbors.cells.search import make_query, pair_bounds, solve
 from lightning_robust.neighbors.index import chunks
@@ -18,7 +19,6 @@ from lightning_robust.neighbors.radii.brackets import Brackets
 from lightning_robust.neighbors.radii.closed_form import losing_counts, smallest
 from lightning_robust.neighbors.radii.one_nn import Cell, enter_cells
 from lightning_robust.neighbors.weights import KNNWeights
-from lightning_robust.work import Effort
 
 STARTS = 12
 PULLS = (0.02, 0.1, 0.25, 0.5, -0.1)  # shares of the way from a cell back to the input

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lightning_robust.jit import jit
+from lightning_robust.core.jit import jit
 
 compiled = jit(error_model="numpy")
 

@@ -1,1 +1,0 @@
-"""A user's object in, a `RobustModel` out."""

@@ -1,1 +1,0 @@
-"""Voters and tensors in, a certificate out."""

@@ -1,0 +1,1 @@
+"""Seeds, progress, time, threads, ranks, fingerprints and errors, which every layer uses."""

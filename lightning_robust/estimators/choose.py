@@ -1,0 +1,100 @@
+"""Which method measures which estimator."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from sklearn import ensemble
+from sklearn.dummy import DummyClassifier
+from sklearn.linear_model._base import LinearClassifierMixin
+from sklearn.neighbors import KNeighborsClassifier
+from sklearn.neural_network import MLPClassifier
+from sklearn.svm import SVC, NuSVC
+from sklearn.tree import DecisionTreeClassifier
+
+from lightning_robust.estimators import from_lightgbm, from_sklearn, from_xgboost
+from lightning_robust.estimators.fitted import Fitted, library_of
+from lightning_robust.estimators.job import Job
+from lightning_robust.estimators.knn import search_neighbors
+from lightning_robust.estimators.linear import solve_linear
+from lightning_robust.estimators.mlp import verify_perceptron
+from lightning_robust.estimators.model import ATTACK_ONLY, EstimatorModel, Method
+from lightning_robust.estimators.tree_search import search_trees
+from lightning_robust.results.radii import Radii
+from lightning_robust.results.verdicts import Verdicts
+from lightning_robust.search.model import RobustModel, Search
+from lightning_robust.threat import Threat
+
+_BOOSTERS = {
+    "xgboost": from_xgboost.FittedXGBooster,
+    "lightgbm": from_lightgbm.FittedLightGBMBooster,
+}
+_LIBRARIES = {"xgboost": from_xgboost.convert_xgboost, "lightgbm": from_lightgbm.convert_lightgbm}
+_TREES = {
+    DecisionTreeClassifier: from_sklearn.convert_tree,
+    ensemble.RandomForestClassifier: from_sklearn.convert_forest,
+    ensemble.ExtraTreesClassifier: from_sklearn.convert_forest,
+    ensemble.GradientBoostingClassifier: from_sklearn.convert_boosting,
+    ensemble.HistGradientBoostingClassifier: from_sklearn.convert_histogram_boosting,
+}
+
+
+def as_fitted(model: Any) -> Fitted:
+    native = type(model).__name__ == "Booster" and _BOOSTERS.get(str(library_of(model)))
+    return (native or Fitted)(model)
+
+
+def adapt_estimator(model: Any) -> RobustModel:
+    """A fitted classifier, pipeline or native Booster behind the common interface."""
+    fitted = as_fitted(model)
+    return EstimatorModel(fitted, _method(fitted.final))
+
+
+class RefittedModel(RobustModel):
+    """The estimator that a module holds now. A callback adapts a module before it is fitted."""
+
+    gives_radii = True
+
+    def __init__(self, estimator: Callable[[], Any], subject: str) -> None:
+        self._estimator, self.subject = estimator, subject
+
+    def predict(self, x: Any) -> Any:
+        return adapt_estimator(self._estimator()).predict(x)
+
+    def verdicts(self, x: Any, y: Any, threat: Threat, search: Search) -> Verdicts:
+        return adapt_estimator(self._estimator()).verdicts(x, y, threat, search)
+
+    def radii(self, x: Any, y: Any, threat: Threat, search: Search) -> Radii:
+        return adapt_estimator(self._estimator()).radii(x, y, threat, search)
+
+
+def _method(model: Any) -> Method:
+    library = library_of(model)
+    if library in _LIBRARIES:
+        return Method("tree search", partial(search_trees, _LIBRARIES[library]))
+    if library != "sklearn":
+        return ATTACK_ONLY
+    for kind, convert in _TREES.items():
+        if isinstance(model, kind):
+            return Method("tree search", partial(search_trees, convert))
+    if isinstance(model, LinearClassifierMixin) or (
+        isinstance(model, SVC | NuSVC) and model.kernel == "linear" and len(model.classes_) == 2
+    ):
+        return Method("closed form", solve_linear)
+    if isinstance(model, KNeighborsClassifier):
+        return Method("geometry", search_neighbors)
+    if isinstance(model, MLPClassifier):
+        return Method("linear", verify_perceptron)
+    if isinstance(model, DummyClassifier):
+        if model.strategy in ("stratified", "uniform"):
+            raise ValueError(
+                f"DummyClassifier(strategy={model.strategy!r}) guesses at random, so it has no "
+                "label to measure. Use strategy='most_frequent'."
+            )
+        return Method("constant", _constant)
+    return ATTACK_ONLY
+
+
+def _constant(job: Job) -> None:
+    job.evidence.lower[job.evidence.correct] = math.inf

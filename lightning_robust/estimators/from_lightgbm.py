@@ -1,0 +1,109 @@
+"""LightGBM's classifier and its native Booster, read from their text format."""
+
+from typing import Any
+
+import numpy as np
+
+from lightning_robust.estimators.conversion import (
+    Conversion,
+    boosted_classes,
+    set_bits,
+    with_codes,
+)
+from lightning_robust.estimators.fitted import Fitted, UnsupportedError, dense
+from lightning_robust.threat.columns import is_frame
+from lightning_robust.trees.ensemble import Ensemble, Nodes
+
+_OBJECTIVES = ("binary", "cross_entropy", "multiclass", "multiclassova")
+_ZERO = float(np.float32(1e-35))  # LightGBM reads anything this small as 0
+_LINK_ERROR = 1e-9
+_CATEGORICAL, _DEFAULT_LEFT = 1, 2
+_NEVER_MISSING, _ZERO_MISSING = 0, 1
+
+
+class FittedLightGBMBooster(Fitted):
+    """A Booster's labels are class indices."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        objective = _objective(_fields(model.model_to_string(num_iteration=1).split("Tree=")[0]))
+        if objective not in _OBJECTIVES:
+            raise TypeError(f"this Booster's objective is {objective}, not a classifier's.")
+        self.names = model.feature_name()
+        self.classes = np.arange(max(2, model.num_model_per_iteration()))
+
+    def scores(self, table: Any) -> None:
+        return None
+
+    def _labels(self, table: Any) -> np.ndarray:
+        output = self.model.predict(table)
+        return output.argmax(axis=1) if output.ndim == 2 else (output > 0.5).astype(np.int64)
+
+
+def convert_lightgbm(model: Any) -> Conversion:
+    booster = getattr(model, "booster_", model)
+    # By default this ends at the best iteration, as `predict` does.
+    text = booster.model_to_string().split("\nend of trees")[0]
+    header, *trees = map(_fields, text.split("\nTree="))
+    if (objective := _objective(header)) not in _OBJECTIVES:
+        raise UnsupportedError(f"its objective is {objective}")
+    if booster.params.get("pred_early_stop"):
+        raise UnsupportedError("it predicts with pred_early_stop")
+    if not trees or any(tree.get("is_linear", "0") != "0" for tree in trees):
+        raise UnsupportedError("it has no trees with constant leaves (linear_tree)")
+
+    outputs = int(header["num_tree_per_iteration"])
+    classes, base = boosted_classes(len(trees), outputs), np.zeros(max(2, outputs))
+    # Separate sigmoids lose more as they near 1.
+    link_error = 1e-3 if objective == "multiclassova" else _LINK_ERROR
+    ensemble = Ensemble.of([_nodes(tree) for tree in trees], base, classes, link_error=link_error)
+    kinds, features = (
+        np.concatenate([_array(tree, name) for tree in trees])
+        for name in ("decision_type", "split_feature")
+    )
+    zero_missing = ((kinds >> 2 & 3) == _ZERO_MISSING) & (kinds & _CATEGORICAL == 0)
+    if zero_missing.any():
+        ensemble = ensemble.with_missing(-_ZERO, _ZERO, features[zero_missing])
+    return Conversion(
+        ensemble=ensemble,
+        scores=lambda x: model.predict(x, raw_score=True),
+        read=lambda x: with_codes(x, booster.pandas_categorical) if is_frame(x) else dense(x),
+    )
+
+
+def _fields(block: str) -> dict[str, str]:
+    return dict(line.partition("=")[::2] for line in block.splitlines())
+
+
+def _objective(header: dict[str, str]) -> str:
+    return header.get("objective", "custom").split()[0]
+
+
+def _array(tree: dict[str, str], name: str, kind: type = np.int64) -> np.ndarray:
+    return np.array(tree.get(name, "").split(), dtype=kind)
+
+
+def _nodes(tree: dict[str, str]) -> Nodes:
+    """The splits come first, and then the leaves, which LightGBM numbers -1, -2 and so on."""
+    kinds, written = _array(tree, "decision_type"), _array(tree, "threshold", np.float64)
+    values = _array(tree, "leaf_value", np.float64)
+    left, right = (_array(tree, f"{side}_child") for side in ("left", "right"))
+    left, right = (np.where(child < 0, len(kinds) + ~child, child) for child in (left, right))
+    near_zero = np.where(written < 0, np.nextafter(-_ZERO, -1), _ZERO)
+    threshold = np.where(np.abs(written) <= _ZERO, near_zero, written)
+    as_zero = (kinds >> 2 & 3) == _NEVER_MISSING
+    missing_left = np.where(as_zero, written >= 0, kinds & _DEFAULT_LEFT > 0)
+    categorical = kinds & _CATEGORICAL > 0
+    starts, words = _array(tree, "cat_boundaries"), _array(tree, "cat_threshold")
+    return Nodes(
+        left=np.append(left, np.full(len(values), -1)),
+        right=np.append(right, np.full(len(values), -1)),
+        feature=np.append(_array(tree, "split_feature"), np.zeros(len(values), np.int64)),
+        threshold=np.append(threshold, np.zeros(len(values))),
+        missing_left=np.append(missing_left & ~categorical, np.zeros(len(values), bool)),
+        scores=np.append(np.zeros(len(kinds)), values)[:, None],
+        categories={
+            int(node): set_bits(words[starts[int(written[node])] : starts[int(written[node]) + 1]])
+            for node in np.flatnonzero(categorical)
+        },
+    )

@@ -1,0 +1,86 @@
+"""scikit-learn's trees, forests and boosted trees."""
+
+from typing import Any
+
+import numpy as np
+from sklearn.dummy import DummyClassifier
+
+from lightning_robust.estimators.conversion import Conversion, boosted_classes, set_bits
+from lightning_robust.estimators.fitted import UnsupportedError, dense, per_class
+from lightning_robust.trees.ensemble import Ensemble, Nodes, through_float32
+
+
+def convert_tree(model: Any) -> Conversion:
+    one_hot = np.eye(len(model.classes_))
+    nodes = _nodes(model.tree_, one_hot[model.tree_.value[:, 0].argmax(axis=1)])
+    return Conversion(
+        ensemble=Ensemble.of([nodes], np.zeros(len(one_hot)), [0]),
+        scores=lambda x: one_hot[model.predict_proba(x).argmax(axis=1)],
+    )
+
+
+def convert_forest(model: Any) -> Conversion:
+    trees = [_nodes(tree.tree_, tree.tree_.value[:, 0]) for tree in model.estimators_]
+    return Conversion(
+        ensemble=Ensemble.of(trees, np.zeros(len(model.classes_)), [0] * len(trees)),
+        scores=lambda x: model.predict_proba(x) * len(trees),
+    )
+
+
+def convert_boosting(model: Any) -> Conversion:
+    start = model.init_
+    if start != "zero" and not (type(start) is DummyClassifier and start.strategy == "prior"):
+        raise UnsupportedError(f"it starts from another model, init={type(start).__name__}")
+    base = per_class(model._raw_predict_init(np.zeros((1, model.n_features_in_))))[0]
+    trees = [
+        _nodes(tree.tree_, model.learning_rate * tree.tree_.value[:, 0])
+        for tree in model.estimators_.ravel()
+    ]
+    classes = boosted_classes(len(trees), model.estimators_.shape[1])
+    return Conversion(
+        ensemble=Ensemble.of(trees, base, classes, link_error=0.0), scores=model.decision_function
+    )
+
+
+def convert_histogram_boosting(model: Any) -> Conversion:
+    trees = [_histogram_nodes(tree) for round_ in model._predictors for tree in round_]
+    classes = boosted_classes(len(trees), model.n_trees_per_iteration_)
+    base, order = per_class(model._baseline_prediction)[0], None
+    if model.is_categorical_ is not None:
+        # The model encodes its categories itself, and moves them to the front.
+        order = np.argsort(~model.is_categorical_, kind="stable").tolist()
+    return Conversion(
+        ensemble=Ensemble.of(trees, base, classes, link_error=0.0),
+        scores=model.decision_function,
+        read=lambda x: dense(x if order is None else model._preprocess_X(x, reset=False)),
+        order=order,
+        categorical=range(0 if order is None else model.is_categorical_.sum()),
+    )
+
+
+def _nodes(tree: Any, scores: np.ndarray) -> Nodes:
+    return Nodes(
+        left=tree.children_left,
+        right=tree.children_right,
+        feature=tree.feature,
+        threshold=through_float32(tree.threshold),
+        missing_left=tree.missing_go_to_left.astype(bool),
+        scores=scores,
+    )
+
+
+def _histogram_nodes(tree: Any) -> Nodes:
+    nodes = tree.nodes
+    categorical = np.flatnonzero(nodes["is_categorical"] & (1 - nodes["is_leaf"]))
+    return Nodes(
+        left=np.where(nodes["is_leaf"], -1, nodes["left"].astype(np.int64)),
+        right=nodes["right"].astype(np.int64),
+        feature=nodes["feature_idx"],
+        threshold=nodes["num_threshold"],
+        missing_left=nodes["missing_go_to_left"].astype(bool),
+        scores=nodes["value"][:, None],
+        categories={
+            int(node): set_bits(tree.raw_left_cat_bitsets[nodes["bitset_idx"][node]])
+            for node in categorical
+        },
+    )

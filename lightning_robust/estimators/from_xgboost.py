@@ -1,0 +1,114 @@
+"""XGBoost's classifier and its native Booster."""
+
+import json
+from typing import Any
+
+import numpy as np
+
+from lightning_robust.estimators.conversion import Conversion, with_codes
+from lightning_robust.estimators.fitted import Fitted, UnsupportedError, dense
+from lightning_robust.threat.columns import is_frame
+from lightning_robust.trees.ensemble import Ensemble, Nodes, through_float32
+
+_CONVERTED = ("binary:logistic", "multi:softprob", "multi:softmax")
+_LINK_ERROR = 1e-6  # float32 probabilities cannot tell closer scores apart
+
+
+class FittedXGBooster(Fitted):
+    """A Booster's labels are class indices. Like its own `predict`, it uses every tree."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        learner = json.loads(model.save_config())["learner"]
+        self._objective = learner["objective"]["name"]
+        if not self._objective.startswith(("binary:", "multi:")):
+            raise TypeError(f"this Booster's objective is {self._objective}, not a classifier's.")
+        self.names = model.feature_names
+        self.classes = np.arange(max(2, int(learner["learner_model_param"]["num_class"])))
+
+    def scores(self, table: Any) -> None:
+        return None
+
+    def _labels(self, table: Any) -> np.ndarray:
+        output = _booster_output(self.model, table, margin=False)
+        if self._objective.startswith("multi:"):
+            return output.argmax(axis=1) if output.ndim == 2 else output.astype(np.int64)
+        return (output > (0 if self._objective == "binary:logitraw" else 0.5)).astype(np.int64)
+
+
+def convert_xgboost(model: Any) -> Conversion:
+    native = not hasattr(model, "get_booster")
+    booster = model if native else model.get_booster()
+    if not native and booster.attr("best_iteration") is not None and model.booster != "gblinear":
+        booster = booster[: booster.best_iteration + 1]
+    learner = json.loads(booster.save_raw("json"))["learner"]
+    objective, kind = learner["objective"]["name"], learner["gradient_booster"]["name"]
+    if objective not in _CONVERTED:
+        raise UnsupportedError(f"its objective is {objective}")
+    forest = learner["gradient_booster"].get("model", {})
+    if kind != "gbtree" or learner["gradient_booster"].get("weight_drop"):
+        raise UnsupportedError(f"its booster is {kind}")
+    if not forest["trees"] or int(forest["trees"][0]["tree_param"]["size_leaf_vector"]) > 1:
+        raise UnsupportedError("it has no trees with one score in each leaf (multi_strategy)")
+
+    settings, classes = learner["learner_model_param"], np.array(forest["tree_info"])
+    base = np.array(json.loads(settings["base_score"]), np.float32).reshape(-1)
+    if objective == "binary:logistic":
+        base, classes = np.append(0, -np.log(1 / base - 1)), classes + 1
+    base = np.broadcast_to(base, max(2, int(settings["num_class"])))
+    trees = [_nodes(tree) for tree in forest["trees"]]
+    ensemble = Ensemble.of(trees, base, classes, np.float32, _LINK_ERROR)
+    if not native and model.missing is not None and not np.isnan(model.missing):
+        marker, features = np.array(model.missing, np.float32), np.arange(booster.num_features())
+        below, last = (float(through_float32(marker, strict)) for strict in (True, False))
+        ensemble = ensemble.with_missing(np.nextafter(below, np.inf), last, features)
+
+    def scores(x: Any) -> np.ndarray:
+        return _booster_output(model, x, True) if native else model.predict(x, output_margin=True)
+
+    def read(x: Any) -> np.ndarray:
+        if is_frame(x) and "category" in map(str, x.dtypes):
+            return with_codes(x, _categories(model if native else model.get_booster()))
+        return dense(x)
+
+    return Conversion(ensemble=ensemble, scores=scores, read=read, sparse_is_missing=True)
+
+
+def _booster_output(booster: Any, table: Any, margin: bool) -> np.ndarray:
+    import xgboost
+
+    matrix = xgboost.DMatrix(table, enable_categorical=True)
+    return booster.predict(matrix, output_margin=margin, validate_features=is_frame(table))
+
+
+def _categories(booster: Any) -> list[list[Any]] | None:
+    """From version 3.1, XGBoost codes a DataFrame's categories as they were in training."""
+    if not hasattr(booster, "get_categories"):
+        return None
+    stored = booster.get_categories(export_to_arrow=True)
+    columns = [] if stored.empty() else stored.to_arrow()
+    return [values.to_pylist() for _, values in columns if values is not None]
+
+
+def _nodes(tree: dict[str, Any]) -> Nodes:
+    left, right = np.array(tree["left_children"]), np.array(tree["right_children"])
+    values = np.array(tree["split_conditions"], np.float32)
+    missing_left = np.array(tree["default_left"], bool)
+    spans = zip(tree["categories_segments"], tree["categories_sizes"], strict=True)
+    categories = {
+        node: np.array(tree["categories"][start : start + size], np.int64)
+        for node, (start, size) in zip(tree["categories_nodes"], spans, strict=True)
+        if left[node] >= 0
+    }
+    if at := list(categories):
+        # XGBoost lists the categories that go right.
+        left[at], right[at], missing_left[at] = right[at], left[at], ~missing_left[at]
+    return Nodes(
+        left=left,
+        right=right,
+        feature=np.array(tree["split_indices"]),
+        threshold=through_float32(values, strict=True),
+        missing_left=missing_left,
+        scores=values[:, None],
+        categories=categories,
+    )

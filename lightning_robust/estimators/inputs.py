@@ -1,0 +1,90 @@
+"""Which columns, categories and labels a fitted model knows."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from lightning_robust.estimators.choose import as_fitted
+from lightning_robust.estimators.fitted import library_of
+from lightning_robust.estimators.preprocessing import Lineage
+
+Categories = dict[int, list[Any]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelInputs:
+    """What a model says of the table that it was fitted on. None is what it does not say.
+
+    Attributes:
+        categories: By position, the values of each column that it reads as categories.
+        wants_categorical: Whether those, and any text, must have pandas' categorical type.
+        is_module: Whether it takes an array of numbers, and class indices as labels.
+    """
+
+    names: list[str] | None = None
+    count: int | None = None
+    classes: np.ndarray | None = None
+    categories: Categories = field(default_factory=dict)
+    wants_categorical: bool = False
+    is_module: bool = False
+
+
+def model_inputs(model: Any) -> ModelInputs:
+    if isinstance(model, nn.Module):
+        return ModelInputs(is_module=True)
+    if not hasattr(model, "predict") or isinstance(model, type):
+        raise ValueError(
+            f"the model must be a fitted classifier or a torch.nn.Module, not {model!r:.80}."
+        )
+    fitted = as_fitted(model)
+    names, count = fitted.names, getattr(model, "n_features_in_", None)
+    library, categories = library_of(fitted.final), {}
+    if fitted.steps:
+        categories = Lineage(fitted.steps, range(count or 0), set()).encoded
+    elif library == "xgboost":
+        count, categories = _xgboost(fitted.final)
+    elif library == "lightgbm":
+        count, categories = _lightgbm(fitted.final)
+    elif getattr(fitted.final, "is_categorical_", None) is not None:
+        encoder = fitted.final._preprocessor.named_transformers_["encoder"]
+        positions = np.flatnonzero(fitted.final.is_categorical_).tolist()
+        categories = dict(zip(positions, map(list, encoder.categories_), strict=True))
+    if names == [f"Column_{at}" for at in range(count or 0)]:
+        names = None  # LightGBM's own names for the columns of an array.
+    return ModelInputs(
+        names=names,
+        count=count,
+        classes=fitted.classes,
+        categories=categories,
+        wants_categorical=not fitted.steps and library in ("xgboost", "lightgbm"),
+    )
+
+
+def _xgboost(model: Any) -> tuple[int, Categories]:
+    booster = model.get_booster() if hasattr(model, "get_booster") else model
+    categories: Categories = {}
+    if "c" in (booster.feature_types or ()):
+        stored = hasattr(booster, "get_categories") and booster.get_categories(export_to_arrow=True)
+        if not stored or stored.empty():
+            raise ValueError(
+                "this XGBoost model reads categories by their codes, and does not store which "
+                "code is which. Fit it on a DataFrame with XGBoost 3.1 or later, or call verify "
+                "with the DataFrame that it takes."
+            )
+        columns = enumerate(values for _, values in stored.to_arrow())
+        categories = {at: values.to_pylist() for at, values in columns if values is not None}
+    return booster.num_features(), categories
+
+
+def _lightgbm(model: Any) -> tuple[int, Categories]:
+    booster = getattr(model, "booster_", model)
+    text = booster.model_to_string(num_iteration=1)
+    declared = re.search(r"\[categorical_feature: ([\d,]*)\]", text)
+    positions = sorted(map(int, re.findall(r"\d+", declared[1]))) if declared else []
+    stored = booster.pandas_categorical or []
+    # It does not say where an ordered categorical stands. Its own predict finds those.
+    found = dict(zip(positions, stored, strict=True)) if len(positions) == len(stored) else {}
+    return booster.num_feature(), found

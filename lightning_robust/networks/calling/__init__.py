@@ -1,0 +1,1 @@
+"""Calling, copying and checking a user's network."""

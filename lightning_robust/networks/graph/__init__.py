@@ -1,0 +1,1 @@
+"""A network's real forward, recorded as a graph of a few kinds of node."""

@@ -1,0 +1,280 @@
+"""Record what a network's real forward does to real tensors.
+
+Nothing is simulated, so hooks, parametrizations, shared layers and branches on shapes are recorded
+as they ran. A forward that looks at the input's values in any other way is refused.
+"""
+
+import inspect
+from collections.abc import Callable, Container, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lightning_robust.networks.calling.modes import eager
+
+_READS_LAYOUT = {
+    *("shape", "size", "numel", "nelement", "len", "stride", "is_contiguous", "dim", "ndim"),
+    *("ndimension", "dtype", "device", "layout", "is_cuda", "is_cpu", "is_floating_point"),
+    *("is_complex", "is_nested", "is_sparse", "requires_grad", "is_inference", "grad_fn"),
+    *("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"),
+}
+# These have no rule, but end an output that is read through its logits. Their shape is certain.
+_SQUASHING = {
+    "exp",
+    "log",
+    "log_sigmoid",
+    "special_expit",
+    "special_softmax",
+    "special_log_softmax",
+}
+# These read the layout of all their arguments but the first.
+_COPIES_LAYOUT = {"to", "type_as", "view_as", "reshape_as", "expand_as", "new_tensor"}
+
+
+class UnsupportedOperation(ValueError):
+    """No bound can be proved through this network."""
+
+
+def refusal(name: str, place: str, reason: str) -> UnsupportedOperation:
+    return UnsupportedOperation(
+        f"no bound can be proved through '{name}' in {place}: {reason}. "
+        "SmoothedModule gives an L2 guarantee for any network."
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Varying:
+    """A tensor that depends on the input, as one call left it."""
+
+    tensor: Tensor
+    call: "Call | None" = None
+    version: int = 0
+    # The first operation without a rule that it came through. Its very shape may then vary.
+    obstacle: "Call | None" = None
+
+
+@dataclass(eq=False)
+class Call:
+    """One function of torch, with `Varying` in place of the tensors that depend on the input."""
+
+    function: Callable[..., Any]
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    modules: list[nn.Module]
+    results: list[Varying] = field(default_factory=list)
+
+    @property
+    def arguments(self) -> list[Any]:
+        return list(leaves((self.args, self.kwargs)))
+
+    def refuse(self, reason: str) -> UnsupportedOperation:
+        return refusal(self.name, _place(self.modules), reason)
+
+
+@dataclass(frozen=True)
+class Tape:
+    """The calls that lead from the input to the output, in order."""
+
+    source: Varying
+    calls: list[Call]
+    output: Varying
+
+    def same_functions(self, other: "Tape", ignore: Container[Any] = ()) -> bool:
+        """Whether both called the same functions, apart from those to ignore."""
+        ours, theirs = ([call.function for call in t._without(ignore)] for t in (self, other))
+        return ours == theirs
+
+    def same_as(self, other: "Tape", ignore: Container[Any] = ()) -> bool:
+        """Whether they also had the same constants."""
+        ours, theirs = (
+            [value for call in t._without(ignore) for value in call.arguments]
+            for t in (self, other)
+        )
+        alike = self.same_functions(other, ignore) and len(ours) == len(theirs)
+        return alike and all(map(_same, ours, theirs))
+
+    def _without(self, ignore: Container[Any]) -> list[Call]:
+        return [call for call in self.calls if call.function not in ignore]
+
+
+def record(net: Callable[[Tensor], Any], x: Tensor, known: Container[Any], guard: bool) -> Tape:
+    """Run `net(x)` once. `known` holds the functions that have rules.
+
+    With `guard`, constants are copied as they are used, and work that bypasses torch's Python
+    functions is refused. Proofs need that. Training does not, and `vmap` does not allow it.
+    """
+    start = x.clone()  # A network may work on its input in place.
+    recorder = _Recorder(known, guard)
+    source = recorder.track(start, None, None)
+    with ExitStack() as stack:
+        stack.enter_context(eager())
+        if guard:
+            stack.enter_context(_Guard(recorder))
+        stack.enter_context(recorder)
+        try:
+            result = net(start)
+        finally:
+            if recorder.refused:  # The forward may have caught it, and TorchScript wraps it.
+                raise recorder.refused
+    output = recorder.read(result, "forward") if isinstance(result, Tensor) else None
+    if not isinstance(output, Varying):
+        reason = "it must return one tensor of logits that torch computed from the input"
+        raise refusal("forward", type(net).__name__, reason)
+    needed, calls = {output.call}, []
+    for call in reversed(recorder.calls):
+        if call in needed:
+            calls.append(call)
+            needed.update(value.call for value in call.arguments if isinstance(value, Varying))
+    return Tape(source, calls[::-1], output)
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self, known: Container[Any], guard: bool) -> None:
+        super().__init__()
+        self.calls: list[Call] = []
+        self.storages: set[int] = set()
+        self.expected = False  # Whether a function that was seen here is at work on the input.
+        self.refused: UnsupportedOperation | None = None
+        self._known, self._guard = known, guard
+        self._varying: dict[int, Varying] = {}
+
+    def track(self, tensor: Tensor, call: Call | None, obstacle: Call | None) -> Varying:
+        if self._guard and tensor.numel():
+            self.storages.add(tensor.untyped_storage().data_ptr())
+        value = self._varying[id(tensor)] = Varying(tensor, call, tensor._version, obstacle)
+        return value
+
+    def read(self, value: Any, name: str) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        if (known := self._varying.get(id(value))) is None:
+            return value.detach().clone() if self._guard else value
+        # Views share one counter, so this sees a write under any other name.
+        if value._version != known.version:
+            reason = "it overwrites a tensor that is read again; do not work in place"
+            raise refusal(name, _place(_running_modules()), reason)
+        return known
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        tensors = [value for value in leaves((args, kwargs)) if isinstance(value, Tensor)]
+        varying = [self._varying[id(t)] for t in tensors if id(t) in self._varying]
+        if not varying:
+            return func(*args, **kwargs)
+        name, obstacle = _name(func), next((v.obstacle for v in varying if v.obstacle), None)
+        self.expected = True
+        try:
+            template = name in _COPIES_LAYOUT and id(args[0]) not in self._varying
+            if name in _READS_LAYOUT or template or (name == "type" and len(args) == 1):
+                if obstacle and name not in ("dtype", "device"):
+                    raise obstacle.refuse("it is not supported")
+                return func(*args, **kwargs)
+            return self._record(func, name, (args, kwargs), tensors, obstacle)
+        except UnsupportedOperation as error:
+            self.refused = error
+            raise
+        finally:
+            self.expected = False
+
+    def _record(
+        self, func: Any, name: str, given: Any, tensors: list[Tensor], obstacle: Call | None
+    ) -> Any:
+        args, kwargs = map_leaves(lambda value: self.read(value, name), given)
+        call = Call(func, name, args, kwargs, _running_modules())
+        if name == "data":
+            raise call.refuse("a write through .data cannot be followed")
+        if kwargs.get("out") is not None:
+            raise call.refuse("it writes to out=")
+        constants = [t for t in tensors if id(t) not in self._varying and not t.is_inference()]
+        versions = [tensor._version for tensor in constants]
+        result = func(*given[0], **given[1])
+        if versions != [tensor._version for tensor in constants] and name != "batch_norm":
+            raise call.refuse("it writes the input into another tensor; do not work in place")
+        outputs = list(leaves(result))
+        if name == "setitem" or not all(isinstance(output, Tensor) for output in outputs):
+            raise call.refuse("it takes the input's values out of torch, so we cannot trace it")
+        obstacle = obstacle or (None if func in self._known or name in _SQUASHING else call)
+        call.results = [self.track(output, call, obstacle) for output in outputs]
+        self.calls.append(call)
+        return result
+
+
+class _Guard(TorchDispatchMode):
+    """Sees every kernel that runs, also those of TorchScript and of extensions."""
+
+    def __init__(self, recorder: _Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, recorder = kwargs or {}, self._recorder
+        with torch._C.DisableTorchFunction():
+            tensors = (value for value in leaves((args, kwargs)) if isinstance(value, Tensor))
+            if not recorder.expected and any(
+                t.layout == torch.strided and t.untyped_storage().data_ptr() in recorder.storages
+                for t in tensors
+            ):
+                reason = "it runs outside Python, as TorchScript does, so we cannot trace it"
+                name = func.__name__.partition(".")[0]
+                recorder.refused = refusal(name, _place(_running_modules()), reason)
+                raise recorder.refused
+            return func(*args, **kwargs)
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    """Everything inside nested lists, tuples, dicts and slices."""
+    if isinstance(value, slice):
+        value = (value.start, value.stop, value.step)
+    if isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, slice):
+        return slice(*map_leaves(function, (value.start, value.stop, value.step)))
+    if isinstance(value, dict):
+        return {key: map_leaves(function, item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [map_leaves(function, item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return function(value)
+
+
+def _same(one: Any, other: Any) -> bool:
+    if type(one) is not type(other):
+        return False
+    if isinstance(one, Tensor):
+        return one.shape == other.shape and bool(((one == other) | (one != one)).all())
+    return isinstance(one, Varying) or bool(one == other)
+
+
+def _name(function: Any) -> str:
+    name = getattr(function, "__name__", repr(function))
+    if name in ("__get__", "__set__"):
+        name = function.__self__.__name__
+    return name.strip("_")
+
+
+def _running_modules() -> list[nn.Module]:
+    """The user's modules whose forward is running, innermost first."""
+    modules, frame = [], inspect.currentframe()
+    while (frame := frame and frame.f_back) and frame.f_code is not record.__code__:
+        if frame.f_code.co_name == "_call_impl":
+            modules.append(frame.f_locals["self"])
+    return [m for m in modules if not type(m).__module__.startswith("lightning_robust")]
+
+
+def _place(modules: list[nn.Module]) -> str:
+    if not modules:
+        return "the network"
+    path = next((name for name, part in modules[-1].named_modules() if part is modules[0]), "")
+    return type(modules[0]).__name__ + (f" '{path}'" if path else "")

@@ -1,0 +1,193 @@
+"""The whole PAC-Bayes pipeline in one call, and in one run."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pytorch_lightning.loggers import Logger
+from torch import nn
+from torch.utils.data import Dataset
+
+from lightning_robust.bounds.forms import check_risk
+from lightning_robust.bounds.theorems import check_delta
+from lightning_robust.core.checks import check_count
+from lightning_robust.networks.attacks.base import Attack
+from lightning_robust.networks.training.interval_training import IntervalTraining
+from lightning_robust.pac_bayes.certify import certify, check_vote
+from lightning_robust.pac_bayes.datamodule import PacBayesDataModule, read_test_set
+from lightning_robust.pac_bayes.evaluate import evaluate_vote
+from lightning_robust.pac_bayes.posterior import PosteriorModule, electorate
+from lightning_robust.pac_bayes.preconditions import check_posterior
+from lightning_robust.pac_bayes.prior import PriorModule
+from lightning_robust.pac_bayes.stages import (
+    Stages,
+    check_provable,
+    default_defense,
+    drawn_vote_defaults,
+    trainer_settings,
+)
+from lightning_robust.results.certificate import Certificate
+from lightning_robust.results.vote_risks import VoteRisks
+from lightning_robust.threat import Threat, check_inputs, require_network_norm
+from lightning_robust.tracking.artifacts import log_model
+from lightning_robust.tracking.logger import mlflow_logger
+from lightning_robust.tracking.status import best_effort
+from lightning_robust.tracking.tracked_run import TrackedRun
+from lightning_robust.votes.monte_carlo import plan_blocks
+from lightning_robust.votes.perturbations import Perturbations, paper_attack
+
+
+@dataclass(frozen=True)
+class CertifiedRun:
+    """What `fit_and_certify` returns. Print it for the certificate and the test risks.
+
+    Attributes:
+        certificate: The bound on the vote's risk.
+        posterior: The vote.
+        data: The split, for further calls of `certify`.
+        test_risks: Estimates on the test set, or None without one.
+        run_id: The MLflow run, or None with another logger.
+    """
+
+    certificate: Certificate
+    posterior: PosteriorModule
+    data: PacBayesDataModule
+    test_risks: VoteRisks | None
+    run_id: str | None
+
+    @property
+    def baseline(self) -> Certificate | None:
+        """The Clopper-Pearson certificate of the prior's mean network."""
+        return self.certificate.baseline
+
+    def __str__(self) -> str:
+        return "\n".join(str(part) for part in (self.certificate, self.test_risks) if part)
+
+
+def fit_and_certify(
+    net: nn.Module,
+    train_set: Dataset,
+    test_set: Dataset | None,
+    threat: Threat,
+    *,
+    risk: str = "averaged",
+    bound_size: int | Literal["all"] | None = None,
+    variance: float | Sequence[float] = 1e-6,
+    attack: Attack | None = None,
+    defense: Attack | IntervalTraining | Threat | Literal["auto"] | None = "auto",
+    prior_epochs: int | None = None,
+    posterior_epochs: int = 2,
+    delta: float = 0.05,
+    n: int = 50,
+    draws: int | None = None,
+    test_examples: int | None = 2500,
+    seed: int = 0,
+    logger: Logger | bool | None = None,
+    data_kwargs: Mapping[str, Any] | None = None,
+    prior_kwargs: Mapping[str, Any] | None = None,
+    posterior_kwargs: Mapping[str, Any] | None = None,
+    trainer_kwargs: Mapping[str, Any] | None = None,
+    vote: Literal["exact", "drawn"] = "exact",
+    kl_budget: float | None = None,
+    method: Any = "intervals",
+    groups: Any = None,
+    outputs: str | None = None,
+) -> CertifiedRun:
+    """Train a prior and a posterior over `net`, certify their vote, and test it.
+
+    Args:
+        net: Any classifier. It is left unchanged. Its weights must not have learned from
+            `train_set`, part of which becomes S.
+        train_set: A Dataset of (x, y), which is split into S′ and S.
+        test_set: The same, or None.
+        threat: An L∞ or L2 threat.
+        risk: "averaged", "averaged_max" or "worst_case".
+        bound_size: m, the size of S. The default is 5,000, or half of a smaller training set.
+            "all" leaves the prior untrained.
+        variance: λ. Given several, a posterior is trained for each and the best is certified;
+            T counts them.
+        attack: What the averaged risks hold against. The default is PGD_U.
+        defense: How the prior trains, as in `PriorModule`. "auto" is certified training for the
+            worst case, and for a shallow network under L∞; otherwise it is PGD.
+        prior_epochs: The epochs on S′, which T counts. The default is 30, or up to 150 on data so
+            small that 30 would make fewer than 2,000 steps.
+        posterior_epochs: The epochs on S. With 0, the posterior is the prior.
+        delta: The probability that the bound fails.
+        n: The number of perturbations for each example.
+        draws: The exact vote's Monte Carlo draws, as in `certify`.
+        test_examples: Test on at most this many examples, or on all if None.
+        seed: It decides the split, training and the certificate, but not `net`'s initial weights.
+        logger: The default is `mlflow_logger("lightning-robust")`. False logs nothing.
+        data_kwargs: Further arguments of `PacBayesDataModule`, such as `augment`.
+        prior_kwargs: Further arguments of `PriorModule`, such as `optimizer` or `tried`.
+        posterior_kwargs: Further arguments of `PosteriorModule`, such as `voters`.
+        trainer_kwargs: Further arguments of both Trainers. They run on one GPU or on the CPU,
+            unless `devices` or `strategy` asks for more.
+        vote: "drawn" certifies `run.posterior(x)` itself, and is much tighter. "exact" is the
+            paper's vote of infinitely many networks.
+        kl_budget: As in `PosteriorModule`. For a drawn vote the default is 0.02 or, with
+            `bound_size="all"`, m/10 for a single voter.
+        method: The verifier of a drawn vote's worst case, as in `certify`.
+        groups: One id for each row of `train_set`, as in `PacBayesDataModule`.
+        outputs: "logits" or "probabilities", where the network leaves that open.
+    """
+    require_network_norm(threat)
+    check_risk(risk)
+    check_vote(vote, "kl", method)
+    check_delta(delta)
+    check_count("posterior_epochs", posterior_epochs, least=0)
+    if test_examples is not None:
+        check_count("test_examples", test_examples)
+    attack = paper_attack(threat) if attack is None else attack
+    trainers = trainer_settings(trainer_kwargs or {})
+    splitting = _given(seed=seed, groups=groups) | dict(data_kwargs or {})
+    data = PacBayesDataModule(train_set, test_set, bound_size, **splitting)
+    check_inputs(data.split.x, threat)
+
+    settings = _given(seed=seed, outputs=outputs) | dict(prior_kwargs or {})
+    if defense == "auto":
+        defense = default_defense(net, settings.get("outputs"), data.split, threat, risk)
+    prior = PriorModule(net, variance, defense, **settings)
+    settings = drawn_vote_defaults(data) if vote == "drawn" else {}
+    settings |= _given(objective=risk, attack=attack, threat=threat, delta=delta, seed=seed)
+    settings |= _given(kl_budget=kl_budget) | dict(posterior_kwargs or {})
+    stages = Stages(prior, data, settings, trainers)
+    if prior_epochs is None:
+        prior_epochs = stages.default_prior_epochs()
+    if not stages.data_free:
+        check_count("prior_epochs", prior_epochs)
+
+    # Whatever a later step would refuse is refused now, before any training.
+    trial = stages.untrained_posterior()
+    check_posterior(trial, data.split)
+    if risk == "worst_case":
+        check_provable(trial.prior, data.split, threat)
+    Perturbations(trial.prior, attack, n, seed)
+    plan_blocks(len(data.bound_set), 1 if draws is None else draws)
+    if test_set is not None:
+        check_inputs(read_test_set(data)[0], threat)
+
+    log = mlflow_logger("lightning-robust") if logger is None or logger is True else logger or None
+    examples = data.split.x, data.split.y
+    with TrackedRun(log, threat=threat, model_kind="vote", data=examples, seed=seed):
+        if log:
+            sizes = {"bound_size": len(data.bound_set), "batch_size": data.batch_size}
+            epochs = {"prior_epochs": prior_epochs, "posterior_epochs": posterior_epochs}
+            asked = {"risk": risk, "vote": vote, "delta": delta, "n": n}
+            log.log_hyperparams(asked | sizes | epochs)
+        posterior = stages.train(prior_epochs, posterior_epochs, log)
+        electorate(posterior)  # The run shows this vote, so its checkpoint must record that.
+        with best_effort("the checkpoint"):
+            log_model(log, posterior, example=data.split.x[:2])
+        shared: dict[str, Any] = {"n": n, "seed": seed, "logger": log}
+        shared["progress"] = trainers.get("enable_progress_bar", True)
+        claim: dict[str, Any] = {"risk": risk, "vote": vote, "method": method, "draws": draws}
+        certificate = certify(posterior, data, attack, delta, **claim, **shared)
+        risks = None
+        if test_set is not None:
+            risks = evaluate_vote(posterior, data, attack, max_examples=test_examples, **shared)
+    return CertifiedRun(certificate, posterior.cpu(), data, risks, getattr(log, "run_id", None))
+
+
+def _given(**values: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}

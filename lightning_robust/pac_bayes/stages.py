@@ -1,0 +1,127 @@
+"""The two training stages of `fit_and_certify`, and the defaults that it chooses for them."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.loggers import Logger
+from torch import nn
+
+from lightning_robust.networks.attacks.base import Attack
+from lightning_robust.networks.attacks.gradient import PGD
+from lightning_robust.networks.graph.tracing import UnsupportedOperation
+from lightning_robust.networks.verification.prover import Prover
+from lightning_robust.networks.verification.task import Task
+from lightning_robust.pac_bayes.bound_logger import BoundLogger
+from lightning_robust.pac_bayes.datamodule import PacBayesDataModule
+from lightning_robust.pac_bayes.posterior import PosteriorModule
+from lightning_robust.pac_bayes.prior import PriorModule
+from lightning_robust.pac_bayes.split import Split
+from lightning_robust.threat import Threat
+from lightning_robust.threat.region import Region
+from lightning_robust.votes.gaussian import GaussianNetwork
+from lightning_robust.votes.validation import check_network
+
+# Intervals widen with each layer, and beyond this depth they cost an averaged bound its accuracy.
+_SHALLOW_LAYERS = 5
+# A shift of 0.2 standard deviations, which adds a few percent to the hold-out bound.
+_BUDGET = 0.02
+# Without a trained prior the posterior must learn it all. This adds about as much to the risk.
+_BUDGET_PER_EXAMPLE = 0.1
+
+
+@dataclass(frozen=True)
+class Stages:
+    """A prior and its data, with the keywords of its posteriors and of the Trainers."""
+
+    prior: PriorModule
+    data: PacBayesDataModule
+    posterior_settings: Mapping[str, Any]
+    trainer_settings: Mapping[str, Any]
+
+    @property
+    def data_free(self) -> bool:
+        return len(self.data.prior_set) == 0
+
+    def default_prior_epochs(self) -> int:
+        steps = math.ceil(max(1, len(self.data.prior_set)) / self.data.batch_size)
+        return min(150, max(30, 2000 // steps))
+
+    def untrained_posterior(self) -> PosteriorModule:
+        return PosteriorModule(self.prior, data_free=True, **self.posterior_settings)
+
+    def train(self, prior_epochs: int, epochs: int, logger: Logger | None) -> PosteriorModule:
+        """The posterior, on the training device. Training's own draws choose among variances."""
+        if not self.data_free:
+            self._fit(self.prior, prior_epochs, logger)
+
+        def estimate(variance: float) -> float:
+            trainer = self._fit(self._posterior(variance), epochs, None)
+            return trainer.callback_metrics["posterior/bound_estimate"].item()
+
+        variances = self.prior.hparams["variance"]
+        searched = len(variances) > 1 and epochs > 0
+        posterior = self._posterior(min(variances, key=estimate) if searched else None)
+        # A Trainer hands its module back on the CPU.
+        return posterior.to(self._fit(posterior, epochs, logger).strategy.root_device)
+
+    def _posterior(self, variance: float | None) -> PosteriorModule:
+        settings = self.posterior_settings
+        return PosteriorModule(self.prior, variance=variance, data_free=self.data_free, **settings)
+
+    def _fit(self, module: pl.LightningModule, epochs: int, logger: Logger | None) -> pl.Trainer:
+        callbacks = self.trainer_settings.get("callbacks") or []
+        callbacks = [callbacks] if isinstance(callbacks, pl.Callback) else list(callbacks)
+        callbacks += [BoundLogger()] if isinstance(module, PosteriorModule) else []
+        settings = {**self.trainer_settings, "callbacks": callbacks}
+        trainer = pl.Trainer(max_epochs=epochs, logger=logger or False, **settings)
+        trainer.fit(module, self.data)
+        return trainer
+
+
+def trainer_settings(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The user's, on one device that has float64 unless they say otherwise."""
+    if clash := {"max_epochs", "logger"} & given.keys():
+        raise ValueError(
+            f"trainer_kwargs cannot hold {clash.pop()}. Use prior_epochs=, posterior_epochs= "
+            "and logger=."
+        )
+    defaults: dict[str, Any] = {"enable_checkpointing": False, "enable_model_summary": False}
+    if given.get("strategy", "auto") == "auto" and "num_nodes" not in given:
+        defaults["devices"] = 1
+    settings = defaults | dict(given)
+    if settings.get("accelerator", "auto") == "auto":
+        settings["accelerator"] = "cuda" if torch.cuda.is_available() else "cpu"
+    return settings
+
+
+def drawn_vote_defaults(data: PacBayesDataModule) -> dict[str, Any]:
+    """A budget and a size for the drawn vote. They depend on the sizes of the split alone."""
+    if len(data.prior_set):
+        return {"kl_budget": _BUDGET}
+    return {"kl_budget": _BUDGET_PER_EXAMPLE * len(data.bound_set), "vote_size": 1}
+
+
+def default_defense(
+    net: nn.Module, outputs: str | None, split: Split, threat: Threat, risk: str
+) -> Attack | Threat:
+    if risk == "worst_case":
+        return threat
+    gaussian = GaussianNetwork(net, 1.0, outputs)
+    check_network(gaussian.logits, split.x, split.y)
+    layers = sum(weight.ndim > 1 for weight in net.parameters())
+    if threat.norm == "linf" and layers <= _SHALLOW_LAYERS:
+        try:
+            check_provable(gaussian, split, threat)
+            return threat
+        except UnsupportedOperation:
+            pass
+    return PGD(threat, steps=10, noise=0.01)
+
+
+def check_provable(gaussian: GaussianNetwork, split: Split, threat: Threat) -> None:
+    x = gaussian.prepare(split.x[:2])
+    Prover(gaussian.logits).check(Task.over(Region(x, threat), split.y[:2].to(x.device)))

@@ -1,0 +1,1 @@
+"""What every kind of model answers, and the evidence that it gathers on the way."""

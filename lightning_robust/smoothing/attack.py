@@ -1,0 +1,67 @@
+"""Witnesses against a smoothed classifier, each confirmed by fresh votes."""
+
+import copy
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from lightning_robust.core.seeds import stream
+from lightning_robust.networks.attacks.gradient import IFGSM
+from lightning_robust.search.model import Adversary
+from lightning_robust.smoothing.procedures import ABSTAIN, predict
+from lightning_robust.smoothing.votes import NoisyBatch, Votes
+from lightning_robust.threat import Threat
+
+UNNAMED = ""
+_COPIES = 16
+
+
+def chosen_attacks(
+    batch: NoisyBatch, threat: Threat, given: Mapping[str, Adversary]
+) -> dict[str, Adversary]:
+    """The given attacks in the batch's units, else a cheap one if the network has gradients."""
+    if not given and _has_gradients(batch):
+        given = {UNNAMED: IFGSM(threat, steps=8, step_size=threat.radius / 4 or None)}
+    attacks = {name: copy.copy(attack) for name, attack in given.items()}
+    for attack in attacks.values():
+        attack.normalized = batch.settings.normalized
+    return attacks
+
+
+def find_witnesses(
+    batch: NoisyBatch, y: Tensor, attack: Adversary, alpha: float, purpose: str
+) -> tuple[Tensor, Tensor]:
+    """(N, d) points of the region, and where another class wins there, with probability 1 - alpha.
+
+    The attack climbs the mean softmax over a few noisy copies (Salman et al., 2019).
+    """
+    region, copies = batch.region, max(1, min(_COPIES, batch.batch_size) // 2)
+    noise = torch.randn(copies, region.center.shape[1], generator=stream("attack"))
+    noise = torch.cat([noise, -noise]).to(region.center)
+
+    def soft_logits(x: Tensor) -> Tensor:
+        logits = batch.noisy_logits(x.reshape(len(x), -1), noise)
+        return logits.float().nan_to_num().log_softmax(-1).logsumexp(1)
+
+    points = region.center.to(region.dtype, copy=True)
+    for rows in torch.arange(len(batch)).split(max(1, batch.batch_size // len(noise))):
+        if batch.clock.spend():
+            x, ids = points[rows].reshape(-1, *region.shape), batch.positions[rows]
+            found = attack(soft_logits, x, y[rows].to(x.device), ids=ids, outputs="logits")
+            points[rows] = region[rows].project(found.reshape(len(x), -1))
+    classes = torch.from_numpy(
+        predict(Votes(batch, purpose, points), alpha, batch.settings.samples)
+    )
+    return points, (classes != ABSTAIN) & (classes != y)
+
+
+def _has_gradients(batch: NoisyBatch) -> bool:
+    point = batch.region.center[:1].clone().requires_grad_()
+    try:
+        with torch.enable_grad():
+            total = batch.noisy_logits(point, point.new_zeros(2, point.shape[1])).sum()
+        torch.autograd.grad(total, point)
+    except RuntimeError:  # It leaves torch, or autograd.
+        return False
+    return True

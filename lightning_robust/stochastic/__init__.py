@@ -1,1 +1,0 @@
-"""Gaussian weights and votes."""

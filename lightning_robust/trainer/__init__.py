@@ -1,0 +1,1 @@
+"""What our modules and callbacks share of Lightning: batches, shards and checkpoints."""

@@ -1,0 +1,1 @@
+"""Gaussian weights, the votes that they make, and their certificates."""
