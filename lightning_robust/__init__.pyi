@@ -8,6 +8,14 @@ from .callbacks.adversarial_training import AdversarialTraining as AdversarialTr
 from .callbacks.attack import AttackCallback as AttackCallback
 from .callbacks.certified_training import CertifiedTraining as CertifiedTraining
 from .callbacks.noise_training import NoiseTraining as NoiseTraining
+from .core.errors import ContradictionError as ContradictionError
+from .core.errors import CopyMismatchError as CopyMismatchError
+from .core.errors import FallbackWarning as FallbackWarning
+from .core.errors import MaskedGradientWarning as MaskedGradientWarning
+from .core.errors import NoProofError as NoProofError
+from .core.errors import NoProofWarning as NoProofWarning
+from .core.errors import RoundingWarning as RoundingWarning
+from .core.errors import UnsupportedOperation as UnsupportedOperation
 from .data.mnist import load_mnist as load_mnist
 from .metrics.astuteness import Astuteness as Astuteness
 from .metrics.astuteness import AstutenessCurve as AstutenessCurve

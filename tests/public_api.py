@@ -54,9 +54,13 @@ def members(cls):
     }
 
 
+def is_error(value):
+    return inspect.isclass(value) and issubclass(value, Exception)
+
+
 def signature(value):
     """The parameters as they are written, without annotations."""
-    if isinstance(value, property):
+    if isinstance(value, property) or is_error(value):
         return []
     words = []
     for parameter in inspect.signature(value).parameters.values():
@@ -94,7 +98,9 @@ def markdown(value):
 
 
 def entry(name, value):
-    call = "" if isinstance(value, property) else f"({', '.join(signature(value))})"
+    call = (
+        "" if isinstance(value, property) or is_error(value) else f"({', '.join(signature(value))})"
+    )
     return f"`{name}{call}`\n\n{markdown(value)}\n"
 
 

@@ -20,9 +20,9 @@ from lightning_robust.audit.runs import AuditRuns
 from lightning_robust.audit.study import Study
 from lightning_robust.audit.witnesses import rows_table, witnesses_of
 from lightning_robust.audit.wording import CONSTANT
+from lightning_robust.core.errors import MaskedGradientWarning
 from lightning_robust.neighbors.pruning import prune
 from lightning_robust.neighbors.separation import separation
-from lightning_robust.networks.calling.target import MaskedGradientWarning
 from lightning_robust.trainer.quiet import quiet_lightning
 
 _GEOMETRIC = {"knn", "kernel", "network"}  # These come with the pruning and the separation.

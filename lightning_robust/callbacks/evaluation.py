@@ -14,6 +14,7 @@ from torch import Tensor
 from lightning_robust.callbacks.attacking import Trial
 from lightning_robust.callbacks.reports import pictures_of
 from lightning_robust.callbacks.tally import MAX_WITNESS_BYTES, SHOWN_WITNESSES, Tally
+from lightning_robust.core.deadline import Deadline
 from lightning_robust.core.fingerprint import fingerprint
 from lightning_robust.core.ranks import Ranks
 from lightning_robust.networks.pacing import TimeBudget, paced
@@ -61,7 +62,9 @@ def rehearse(plan: Plan, examples: Examples) -> None:
     x, y, model_for = examples
     for trial in plan.trials:
         if (model := model_for(trial, torch.arange(len(x)))).takes_verifier:
-            model.verdicts(x, y, trial.threat, replace(plan.search(trial, model), time_budget=0))
+            model.verdicts(
+                x, y, trial.threat, replace(plan.search(trial, model), deadline=Deadline(0))
+            )
 
 
 class Evaluation:
@@ -132,7 +135,7 @@ class Evaluation:
         own, radii = self._budget.part(share), None
         verdicts = paced(ask, len(x), search, self._budget, share / 2 if curve else share)
         if curve:
-            radii = model.radii(x, y, trial.threat, replace(search, time_budget=own.left))
+            radii = model.radii(x, y, trial.threat, replace(search, deadline=Deadline(own.left)))
         tally.add(places, verdicts, radii)
         if self._draws_pictures and len(tally.pictures) < SHOWN_WITNESSES:
             with best_effort("the attack's pictures"):

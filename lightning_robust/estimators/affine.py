@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from scipy.sparse import csr_array
 
-from lightning_robust.estimators.fitted import UnsupportedError, dense
+from lightning_robust.core.errors import NoProofError
+from lightning_robust.estimators.fitted import dense
 from lightning_robust.estimators.job import Job
 from lightning_robust.estimators.preprocessing import Shape
 from lightning_robust.threat.enclosure import Enclosure
@@ -32,7 +33,7 @@ class AffineFeatures:
         job.evidence.wide, rows = True, np.arange(len(region))
         self.own = dense(job.inputs(rows, region.values))
         if self.own.shape[1] != len(features):
-            raise UnsupportedError("its features could not be traced to the table's columns")
+            raise NoProofError("its features could not be traced to the table's columns")
         self._columns = columns = np.array([feature.column for feature in features])
         self._slopes = np.array([feature.slope for feature in features]) * job.moving[columns]
         shape = len(features), region.columns.count
@@ -126,7 +127,7 @@ class AffineFeatures:
         points = part.project(points)
         found = dense(job.inputs(rows, points))
         if not (np.abs(found - self.at(rows, points)) <= self.error(rows, points)).all():
-            raise UnsupportedError("its pipeline does not scale the columns as it says")
+            raise NoProofError("its pipeline does not scale the columns as it says")
         return found, self._evidence.fitted.predict(self._evidence.table(rows, points))
 
     def require_same_labels(self, scores: np.ndarray) -> None:
@@ -134,4 +135,4 @@ class AffineFeatures:
         classes, ordered = np.asarray(self._evidence.fitted.classes), np.sort(scores, axis=1)
         clear = ordered[:, -1] - ordered[:, -2] > 1e-6 * (1 + np.abs(scores).max(axis=1))
         if (classes[scores.argmax(axis=1)] != self.probes[1])[clear].any():
-            raise UnsupportedError("our copy of it does not predict as it does")
+            raise NoProofError("our copy of it does not predict as it does")

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_robust.core.errors import ContradictionError
 from lightning_robust.estimators.fitted import Fitted
 from lightning_robust.results.radii import Radii
-from lightning_robust.results.verdicts import ContradictionError, Verdicts
+from lightning_robust.results.verdicts import Verdicts
 from lightning_robust.threat.columns import is_frame
 from lightning_robust.threat.table import TableRegion
 

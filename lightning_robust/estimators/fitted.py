@@ -23,10 +23,6 @@ _WRAPPERS = {
 _PREDICTING = ("predict", "predict_proba", "decision_function", "transform", "kneighbors")
 
 
-class UnsupportedError(Exception):
-    """No proof can be made about this model, for the reason given. It can still be attacked."""
-
-
 class Fitted:
     """A classifier with `predict`.
 

@@ -4,13 +4,14 @@ from typing import Any
 
 import numpy as np
 
+from lightning_robust.core.errors import NoProofError
 from lightning_robust.estimators.conversion import (
     Conversion,
     boosted_classes,
     set_bits,
     with_codes,
 )
-from lightning_robust.estimators.fitted import Fitted, UnsupportedError, dense
+from lightning_robust.estimators.fitted import Fitted, dense
 from lightning_robust.threat.columns import is_frame
 from lightning_robust.trees.ensemble import Ensemble, Nodes
 
@@ -46,11 +47,11 @@ def convert_lightgbm(model: Any) -> Conversion:
     text = booster.model_to_string().split("\nend of trees")[0]
     header, *trees = map(_fields, text.split("\nTree="))
     if (objective := _objective(header)) not in _OBJECTIVES:
-        raise UnsupportedError(f"its objective is {objective}")
+        raise NoProofError(f"its objective is {objective}")
     if booster.params.get("pred_early_stop"):
-        raise UnsupportedError("it predicts with pred_early_stop")
+        raise NoProofError("it predicts with pred_early_stop")
     if not trees or any(tree.get("is_linear", "0") != "0" for tree in trees):
-        raise UnsupportedError("it has no trees with constant leaves (linear_tree)")
+        raise NoProofError("it has no trees with constant leaves (linear_tree)")
 
     outputs = int(header["num_tree_per_iteration"])
     classes, base = boosted_classes(len(trees), outputs), np.zeros(max(2, outputs))

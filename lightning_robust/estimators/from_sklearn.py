@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 from sklearn.dummy import DummyClassifier
 
+from lightning_robust.core.errors import NoProofError
 from lightning_robust.estimators.conversion import Conversion, boosted_classes, set_bits
-from lightning_robust.estimators.fitted import UnsupportedError, dense, per_class
+from lightning_robust.estimators.fitted import dense, per_class
 from lightning_robust.trees.ensemble import Ensemble, Nodes, through_float32
 
 
@@ -30,7 +31,7 @@ def convert_forest(model: Any) -> Conversion:
 def convert_boosting(model: Any) -> Conversion:
     start = model.init_
     if start != "zero" and not (type(start) is DummyClassifier and start.strategy == "prior"):
-        raise UnsupportedError(f"it starts from another model, init={type(start).__name__}")
+        raise NoProofError(f"it starts from another model, init={type(start).__name__}")
     base = per_class(model._raw_predict_init(np.zeros((1, model.n_features_in_))))[0]
     trees = [
         _nodes(tree.tree_, model.learning_rate * tree.tree_.value[:, 0])

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from lightning_robust.core.errors import NoProofError
 from lightning_robust.estimators.conversion import Conversion, with_codes
-from lightning_robust.estimators.fitted import Fitted, UnsupportedError, dense
+from lightning_robust.estimators.fitted import Fitted, dense
 from lightning_robust.threat.columns import is_frame
 from lightning_robust.trees.ensemble import Ensemble, Nodes, through_float32
 
@@ -44,12 +45,12 @@ def convert_xgboost(model: Any) -> Conversion:
     learner = json.loads(booster.save_raw("json"))["learner"]
     objective, kind = learner["objective"]["name"], learner["gradient_booster"]["name"]
     if objective not in _CONVERTED:
-        raise UnsupportedError(f"its objective is {objective}")
+        raise NoProofError(f"its objective is {objective}")
     forest = learner["gradient_booster"].get("model", {})
     if kind != "gbtree" or learner["gradient_booster"].get("weight_drop"):
-        raise UnsupportedError(f"its booster is {kind}")
+        raise NoProofError(f"its booster is {kind}")
     if not forest["trees"] or int(forest["trees"][0]["tree_param"]["size_leaf_vector"]) > 1:
-        raise UnsupportedError("it has no trees with one score in each leaf (multi_strategy)")
+        raise NoProofError("it has no trees with one score in each leaf (multi_strategy)")
 
     settings, classes = learner["learner_model_param"], np.array(forest["tree_info"])
     base = np.array(json.loads(settings["base_score"]), np.float32).reshape(-1)

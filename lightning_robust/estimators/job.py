@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from lightning_robust.core.errors import NoProofError
 from lightning_robust.core.progress import progress_bar
 from lightning_robust.estimators.evidence import Evidence
-from lightning_robust.estimators.fitted import UnsupportedError
 from lightning_robust.estimators.preprocessing import Feature, Lineage, Shape
 from lightning_robust.search.model import Search
 
@@ -65,11 +65,11 @@ class Job:
     def features(self, most: Shape) -> list[Feature]:
         """The final classifier's features. Those of a moving column must have such a shape."""
         if self.lineage.obstacle:
-            raise UnsupportedError(self.lineage.obstacle)
+            raise NoProofError(self.lineage.obstacle)
         moving, columns = self.moving, self.evidence.region.columns
         for feature in self.lineage.features:
             if moving[feature.column] and feature.slope and feature.shape > most:
-                raise UnsupportedError(
+                raise NoProofError(
                     f"its {feature.cause} does more than scale {columns.title(feature.column)}"
                 )
         return self.lineage.features

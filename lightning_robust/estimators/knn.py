@@ -6,10 +6,12 @@ from functools import partial
 
 import numpy as np
 
+from lightning_robust.core.deadline import Deadline
+from lightning_robust.core.errors import NoProofError
 from lightning_robust.estimators import black_box
 from lightning_robust.estimators.affine import AffineFeatures
 from lightning_robust.estimators.bracketing import Methods, bracket
-from lightning_robust.estimators.fitted import UnsupportedError, dense
+from lightning_robust.estimators.fitted import dense
 from lightning_robust.estimators.job import Job
 from lightning_robust.estimators.knn_boxes import Ballot
 from lightning_robust.neighbors.classifier import WeightedVote
@@ -25,9 +27,9 @@ def search_neighbors(job: Job) -> None:
     model, region = evidence.fitted.final, evidence.region
     metric = _METRICS.get(model.effective_metric_) if isinstance(model.metric, str) else None
     if metric is None or (model.metric_params or {}).get("w") is not None:
-        raise UnsupportedError(f"its metric is {model.effective_metric_}")
+        raise NoProofError(f"its metric is {model.effective_metric_}")
     if callable(model.weights):
-        raise UnsupportedError("its weights are a function")
+        raise NoProofError("its weights are a function")
     features, points, labels = AffineFeatures(job), dense(model._fit_X), model._y.astype(np.int64)
     k, uniform = model.n_neighbors, model.weights != "distance" or model.n_neighbors == 1
     ballot = Ballot(points, labels, k, k // 2 + 1 if uniform else k, NORM_ORDERS[metric])
@@ -35,7 +37,7 @@ def search_neighbors(job: Job) -> None:
     for probe, label in zip(probes[:32], predicted[:32], strict=True):
         rivals = np.flatnonzero(model.classes_ != label)
         if any(ballot.is_safe(probe, probe, rival) for rival in rivals[:10]):
-            raise UnsupportedError("our copy of it does not predict as it does")
+            raise NoProofError("our copy of it does not predict as it does")
 
     # Our own k-NN breaks ties in distance differently. Euclidean ties have no volume, unless two
     # training points coincide.
@@ -73,7 +75,7 @@ def _has_clashing_copies(points: np.ndarray, labels: np.ndarray) -> bool:
 def _use_own_neighbors(job: Job, neighbors: NeighborsModel) -> None:
     evidence, rows = job.evidence, np.flatnonzero(job.evidence.correct)
     x, y, threat = evidence.region.values[rows], evidence.classes[rows], evidence.region.threat
-    search = replace(job.search, method=None, time_budget=job.seconds_left())
+    search = replace(job.search, method=None, deadline=Deadline(job.seconds_left()))
     if job.measures:
         radii = neighbors.radii(x, y, threat, search)
         evidence.lower[rows], evidence.solved[rows] = radii.lower.numpy(), radii.exact.numpy()

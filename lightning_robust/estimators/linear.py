@@ -6,8 +6,9 @@ from functools import partial
 
 import numpy as np
 
+from lightning_robust.core.errors import NoProofError
 from lightning_robust.estimators.affine import EPS, AffineFeatures
-from lightning_robust.estimators.fitted import UnsupportedError, dense
+from lightning_robust.estimators.fitted import dense
 from lightning_robust.estimators.job import Job
 
 PRECISION = 1e-10  # of a radius, relative to itself
@@ -29,7 +30,7 @@ class _Linear:
         if classes == 2 and len(weights) == 1:
             weights, biases = np.vstack([0 * weights, weights]), np.append(0, biases)
         if len(weights) != classes or classes < 2:
-            raise UnsupportedError("it does not have one score for each class")
+            raise NoProofError("it does not have one score for each class")
         self.weights, self.biases = weights, biases
         self.features.require_same_labels(self.features.probes[0] @ weights.T + biases)
 

@@ -31,7 +31,7 @@ def verify_perceptron(job: Job) -> str:
             (sets.low + sets.high) / 2,
             torch.from_numpy(evidence.classes[rows[owners]]),
             partial(_some, sets),
-            deadline=job.deadline,
+            deadline=job.search.deadline,
         )
         # A search at every step of a bisection would take too long.
         chosen = prover if (radius == evidence.radius).all() else prover.quick()

@@ -11,10 +11,11 @@ import numpy as np
 import pandas as pd
 import torch
 
+from lightning_robust.core.errors import NoProofError
 from lightning_robust.core.labels import class_indices
 from lightning_robust.estimators.black_box import attack_only
 from lightning_robust.estimators.evidence import Evidence
-from lightning_robust.estimators.fitted import Fitted, UnsupportedError
+from lightning_robust.estimators.fitted import Fitted
 from lightning_robust.estimators.job import Job
 from lightning_robust.estimators.preprocessing import Lineage
 from lightning_robust.results.radii import Radii
@@ -86,7 +87,7 @@ class EstimatorModel(RobustModel):
             return self._method.name
         try:
             return self._method.run(job) or self._method.name
-        except UnsupportedError as error:
+        except NoProofError as error:
             warnings.warn(
                 f"Nothing can be proved about this {self._fitted.title}, because {error}. It is "
                 "attacked without gradients, and its lower bounds are 0.",

@@ -16,7 +16,8 @@ from sklearn.feature_selection import SelectorMixin
 from sklearn.impute import SimpleImputer
 from sklearn.pipeline import Pipeline
 
-from lightning_robust.estimators.fitted import UnsupportedError, library_of
+from lightning_robust.core.errors import NoProofError
+from lightning_robust.estimators.fitted import library_of
 
 _DIVIDING = preprocessing.StandardScaler, preprocessing.RobustScaler, preprocessing.MaxAbsScaler
 _ENCODERS = preprocessing.OneHotEncoder, preprocessing.OrdinalEncoder, preprocessing.TargetEncoder
@@ -76,7 +77,7 @@ class Lineage:
                 before, features = self.obstacle, self._follow(step, features)
                 if self.obstacle != before:
                     return []
-        except UnsupportedError as error:
+        except NoProofError as error:
             self.obstacle = f"{self.obstacle}, and {error}" if self.obstacle else str(error)
             return []
         return features
@@ -84,13 +85,13 @@ class Lineage:
     def _follow(self, step: Any, features: list[Feature]) -> list[Feature]:
         if step is None or isinstance(step, str):
             return [] if step == "drop" else features
-        unknown = UnsupportedError(f"its {type(step).__name__} is not a scaler, imputer or encoder")
+        unknown = NoProofError(f"its {type(step).__name__} is not a scaler, imputer or encoder")
         if library_of(step) != "sklearn":
             raise unknown
         if isinstance(step, Pipeline):
             return self._try([part for _, part in step.steps], features)
         if getattr(step, "n_features_in_", len(features)) != len(features):
-            raise UnsupportedError(f"the columns of its {type(step).__name__} could not be traced")
+            raise NoProofError(f"the columns of its {type(step).__name__} could not be traced")
         if isinstance(step, ColumnTransformer):
             return self._branch(step, features)
         if isinstance(step, preprocessing.FunctionTransformer) and step.func is None:
@@ -140,7 +141,7 @@ class Lineage:
         kept = features
         if not isinstance(step, SimpleImputer):
             if any(f.column in self._incomplete or f.shape == Shape.ANY for f in features):
-                raise UnsupportedError(f"its {type(step).__name__} fills gaps from other columns")
+                raise NoProofError(f"its {type(step).__name__} fills gaps from other columns")
         elif step.strategy != "constant" and not step.keep_empty_features:
             kept = [f for f, fill in zip(features, step.statistics_, strict=True) if fill == fill]
         return kept + [flags[at] for at in (step.indicator_.features_ if step.indicator_ else ())]

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from scipy.sparse import issparse
 
+from lightning_robust.core.errors import ContradictionError, NoProofError
 from lightning_robust.core.jit import interruptible
 from lightning_robust.estimators.cells import Cells
 from lightning_robust.estimators.conversion import Conversion
-from lightning_robust.estimators.fitted import UnsupportedError, per_class
+from lightning_robust.estimators.fitted import per_class
 from lightning_robust.estimators.job import Job
 from lightning_robust.estimators.preprocessing import Feature, Shape
-from lightning_robust.results.verdicts import ContradictionError
 from lightning_robust.threat import NORM_ORDERS
 from lightning_robust.trees.schedule import search_rows
 from lightning_robust.trees.search import RowSearch
@@ -36,7 +36,7 @@ def search_trees(convert: Callable[[Any], Conversion], job: Job) -> None:
     inputs = job.inputs(np.arange(len(region)), region.values)
     numbers = np.array(conversion.read(inputs), order="C")
     if numbers.shape[1] != len(features):
-        raise UnsupportedError("its features could not be traced to the table's columns")
+        raise NoProofError("its features could not be traced to the table's columns")
     if conversion.sparse_is_missing and issparse(inputs):
         ensemble = conversion.ensemble.with_missing(0.0, 0.0, np.arange(len(features)))
         conversion = replace(conversion, ensemble=ensemble)
@@ -129,4 +129,4 @@ def _check(job: Job, conversion: Conversion, cells: Cells, numbers: np.ndarray) 
     labels = np.asarray(evidence.fitted.classes)[ours.argmax(axis=1)]
     same = labels == evidence.fitted.predict(evidence.table(rows, points))
     if not agrees or not same[(first - second > doubt) | (doubt == 0)].all():
-        raise UnsupportedError("our copy of its trees does not predict as it does")
+        raise NoProofError("our copy of its trees does not predict as it does")

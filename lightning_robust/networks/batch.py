@@ -1,19 +1,19 @@
 """A network on a batch of any size, and the witnesses that its own predictions have confirmed."""
 
 import math
-import time
 import warnings
 
 import torch
 from torch import Tensor
 
+from lightning_robust.core.deadline import Deadline
+from lightning_robust.core.errors import ContradictionError, RoundingWarning
 from lightning_robust.core.progress import progress_bar
 from lightning_robust.networks.calling.checks import is_correct
 from lightning_robust.networks.calling.sizes import values_per_example
 from lightning_robust.networks.calling.target import BatchNet, Net, Target
 from lightning_robust.networks.verification.prover import Prover
 from lightning_robust.networks.verification.task import Task
-from lightning_robust.results.verdicts import ContradictionError
 from lightning_robust.search.model import Adversary
 from lightning_robust.threat import Threat, check_inputs
 from lightning_robust.threat.region import Normalization, Region
@@ -24,10 +24,6 @@ _CHUNK_VALUES = 2**25
 _CHUNK_EXAMPLES = 1024
 # Under a time budget the clock is read between chunks, so they are smaller.
 _TIMED_VALUES = 2**21
-
-
-class RoundingWarning(UserWarning):
-    """The network's own rounding changes a prediction that is right in exact arithmetic."""
 
 
 class NetworkBatch:
@@ -85,14 +81,14 @@ class Witnesses:
         return self.distances.isfinite()
 
     def attack(
-        self, attack: Adversary, deadline: float, progress: bool, rows: Tensor | None = None
+        self, attack: Adversary, deadline: Deadline, progress: bool, rows: Tensor | None = None
     ) -> Tensor:
         """(N,), bool: the examples that are misclassified, or that this attack refutes."""
         refuted = ~self.batch.correct
         rows = torch.arange(len(refuted)) if rows is None else rows
         with progress_bar("Attacking", len(rows), progress) as advance:
-            for part in self.batch.chunks(rows, timed=deadline < math.inf):
-                if time.monotonic() >= deadline:
+            for part in self.batch.chunks(rows, timed=deadline.timed):
+                if deadline.expired:
                     break
                 refuted[part] |= self.keep(part, self.batch.attacked(attack, part))
                 advance(len(part))

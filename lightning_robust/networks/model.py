@@ -1,7 +1,5 @@
 """A network behind the common interface: attacked from above, and proved from below."""
 
-import math
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -69,7 +67,7 @@ class NetworkModel(RobustModel):
 
     def radii(self, x: Any, y: Any, threat: Threat, search: Search) -> Radii:
         threat = _by_position(threat, x)
-        deadline, attacks = _deadline(search), self._attacks(threat, search)
+        deadline, attacks = search.deadline, self._attacks(threat, search)
         with self._batch(x, y) as batch:
             found = Witnesses(batch, threat, self._normalization(attacks))
             prover = self._prover(search) if search.prove else None
@@ -78,7 +76,7 @@ class NetworkModel(RobustModel):
     def _verdicts(
         self, x: Any, y: Any, threat: Threat, search: Search, attacks: dict[str, Adversary]
     ) -> Verdicts:
-        deadline = _deadline(search)
+        deadline = search.deadline
         with self._batch(x, y) as batch:
             prover = self._prover(search) if search.prove else None
             found = Witnesses(batch, threat, self._normalization(attacks))
@@ -169,7 +167,3 @@ def _as_inputs(x: Any) -> Tensor:
         raise TypeError(
             f"a network's inputs must be a tensor or an array of numbers, not {type(x).__name__}."
         ) from error
-
-
-def _deadline(search: Search) -> float:
-    return math.inf if search.time_budget is None else time.monotonic() + search.time_budget

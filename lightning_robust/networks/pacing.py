@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from lightning_robust.core.deadline import Deadline
 from lightning_robust.networks.verification.verifiers import resolve_verifier
 from lightning_robust.results.joining import overwritten
 from lightning_robust.results.verdicts import Verdicts
@@ -50,12 +51,14 @@ def paced(
     """
     rows, own = torch.arange(count), budget.part(share)
     if budget.left is None or search.method is None:
-        return ask(rows, replace(search, time_budget=own.left))
+        return ask(rows, replace(search, deadline=Deadline(own.left)))
     verifier = resolve_verifier(search.method)
     if not (search.prove and verifier.searches):
-        return ask(rows, replace(search, time_budget=budget.left))
-    quick = ask(rows, replace(search, method=resolve_verifier(None), time_budget=budget.left))
+        return ask(rows, replace(search, deadline=Deadline(budget.left)))
+    quick = ask(
+        rows, replace(search, method=resolve_verifier(None), deadline=Deadline(budget.left))
+    )
     rows = quick.undecided.nonzero()[:, 0]
     if own.is_spent or len(rows) == 0:
         return replace(quick, method=verifier.name)
-    return overwritten(quick, rows, ask(rows, replace(search, time_budget=own.left)))
+    return overwritten(quick, rows, ask(rows, replace(search, deadline=Deadline(own.left))))

@@ -1,12 +1,12 @@
 """Brackets on a network's robust radii: witnesses drawn inwards, and proofs pushed outwards."""
 
 import math
-import time
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from lightning_robust.core.deadline import Deadline
 from lightning_robust.core.progress import progress_bar
 from lightning_robust.networks.batch import Witnesses
 from lightning_robust.networks.calling.target import rivals
@@ -28,11 +28,11 @@ def bracket_radii(
     attacks: Sequence[Adversary],
     prover: Prover | None,
     search: Search,
-    deadline: float,
+    deadline: Deadline,
 ) -> Radii:
     """Search each example's radius up to the threat's, within a third of the time for witnesses."""
-    threat, now = found.region.threat, time.monotonic()
-    _find_witnesses(found, attacks, now + (deadline - now) / (3 if prover else 1), search.progress)
+    threat = found.region.threat
+    _find_witnesses(found, attacks, deadline.share(1 / 3 if prover else 1), search.progress)
     proved = torch.full_like(found.distances, -math.inf)
     if prover is not None:
         tolerance = search.tolerance or _TOLERANCE * threat.radius
@@ -44,16 +44,16 @@ def bracket_radii(
 
 
 def _find_witnesses(
-    found: Witnesses, attacks: Sequence[Adversary], deadline: float, progress: bool
+    found: Witnesses, attacks: Sequence[Adversary], deadline: Deadline, progress: bool
 ) -> None:
     batch, radius = found.batch, found.region.threat.radius
     if radius == 0:
         return
-    for rows in batch.chunks(batch.correct.nonzero()[:, 0], timed=deadline < math.inf):
+    for rows in batch.chunks(batch.correct.nonzero()[:, 0], timed=deadline.timed):
         leads = rivals(batch.logits(rows, batch.x[rows]), batch.y[rows])
         # On a linear model, one of these rays leads to the nearest error.
         for aim in leads.topk(min(_RAY_CLASSES, leads.shape[1] - 1)).indices.T:
-            if time.monotonic() < deadline:
+            if not deadline.expired:
                 _follow_gradient(found, rows, batch.x[rows], aim)
     # Each example is attacked at ever smaller radii, for as long as that succeeds.
     rows = batch.correct.nonzero()[:, 0]
@@ -66,14 +66,14 @@ def _find_witnesses(
         rows = rows[found.distances[rows] <= reach]
 
 
-def _draw_in(found: Witnesses, rows: Tensor, deadline: float) -> None:
+def _draw_in(found: Witnesses, rows: Tensor, deadline: Deadline) -> None:
     """Bring witnesses nearer: straight, then along the boundary's normal where they meet it."""
     for part in found.batch.chunks(rows):
         region = found.region[part]
         change = found.points[part].flatten(1) - region.center
         _search_ray(found, part, lambda share, c=change, r=region: r.center + share * c)  # type: ignore[misc]
         for _ in range(_TURNS):
-            if time.monotonic() < deadline:
+            if not deadline.expired:
                 points = found.points[part]
                 aim = rivals(found.batch.logits(part, points), found.batch.y[part]).argmax(1)
                 _follow_gradient(found, part, points, aim)
@@ -120,12 +120,12 @@ class _Bisection:
         self._found, self._proved = found, proved
         self._tolerance, self._progress = tolerance, progress
 
-    def run(self, prover: Prover, deadline: float) -> None:
+    def run(self, prover: Prover, deadline: Deadline) -> None:
         # Where no search is needed, it is not spent.
         for each in [prover.quick(), prover] if prover.verifier.searches else [prover]:
             self._bisect(each, deadline)
 
-    def _bisect(self, prover: Prover, deadline: float) -> None:
+    def _bisect(self, prover: Prover, deadline: Deadline) -> None:
         found, proved = self._found, self._proved
         radius = found.region.threat.radius
         failed = found.distances.clone()
@@ -139,16 +139,15 @@ class _Bisection:
                     trial = ((proved.clamp(min=0) + failed) / 2).clamp(max=radius)
                     is_open = failed - proved.clamp(min=0) > self._tolerance
                 is_open &= (proved < radius) & found.batch.correct
-                now = time.monotonic()
-                share = (deadline - now) / (steps - step if prover.verifier.searches else 1)
-                task = self._task(trial, is_open, now + share)
+                share = 1 / (steps - step) if prover.verifier.searches else 1
+                task = self._task(trial, is_open, deadline.share(share))
                 held = prover.solve(task).proved & is_open
                 held &= ~found.reconcile(prover, task, held & (found.distances <= trial))
                 proved[held] = trial[held]
                 failed = torch.where(is_open & ~held, trial, failed).minimum(found.distances)
                 advance(1)
 
-    def _task(self, radii: Tensor, is_open: Tensor, deadline: float) -> Task:
+    def _task(self, radii: Tensor, is_open: Tensor, deadline: Deadline) -> Task:
         found, region = self._found, self._found.region.at(radii)
 
         def refutes(row: int, point: Tensor) -> bool:

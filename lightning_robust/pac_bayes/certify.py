@@ -7,6 +7,7 @@ from pytorch_lightning.loggers import Logger
 from lightning_robust.bounds import theorems
 from lightning_robust.bounds.forms import check_risk
 from lightning_robust.core.checks import check_count, check_seconds
+from lightning_robust.core.deadline import Deadline
 from lightning_robust.core.fingerprint import fingerprint
 from lightning_robust.core.ranks import Ranks
 from lightning_robust.networks.attacks.base import Attack
@@ -82,7 +83,7 @@ def certify(
     check_vote(vote, form, method)
     theorems.check_delta(delta)
     tried = check_count("tried", tried)
-    search = Search(method=method, time_budget=check_seconds(time_budget))
+    search = Search(method=method, deadline=Deadline(check_seconds(time_budget)))
     x, y = data.split.bound_tensors()
     check_inputs(x, threat)
     omega = None if risk == "worst_case" else Perturbations(posterior.prior, attack, n, seed)

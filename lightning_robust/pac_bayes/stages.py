@@ -10,9 +10,9 @@ import torch
 from pytorch_lightning.loggers import Logger
 from torch import nn
 
+from lightning_robust.core.errors import UnsupportedOperation
 from lightning_robust.networks.attacks.base import Attack
 from lightning_robust.networks.attacks.gradient import PGD
-from lightning_robust.networks.graph.tracing import UnsupportedOperation
 from lightning_robust.networks.verification.prover import Prover
 from lightning_robust.networks.verification.task import Task
 from lightning_robust.pac_bayes.bound_logger import BoundLogger

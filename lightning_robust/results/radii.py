@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from typing import Any, Self
 
+import numpy as np
 from torch import Tensor
 
 from lightning_robust.core.printing import printable
@@ -32,6 +33,9 @@ class Radii:
             None stands for the ball of `norm` within `bounds`.
         alpha: The probability, for each point, that an end of its bracket is wrong. It is 0 except
             for smoothing.
+        methods: (N,). The method that gave each lower end, or "none".
+        seconds: (N,), float64. The time spent on each point.
+        obstacle: Why no proof could be made, or None.
     """
 
     lower: Tensor
@@ -42,6 +46,9 @@ class Radii:
     witness_distance: Tensor | None = None
     threat: Threat | None = None
     alpha: float = 0.0
+    methods: np.ndarray | None = None
+    seconds: Tensor | None = None
+    obstacle: str | None = None
 
     @classmethod
     def under(

@@ -9,21 +9,12 @@ import torch
 from torch import Tensor
 
 from lightning_robust.bounds.binomial import clopper_pearson_upper
+from lightning_robust.core.errors import ContradictionError
 from lightning_robust.core.printing import printable
 from lightning_robust.results.rounding import rounded_down, rounded_up
 from lightning_robust.threat import Threat
 
 _SHOWN_CLASSES = 20
-
-
-class ContradictionError(RuntimeError):
-    """A witness lies inside a region that was proved to hold none."""
-
-    def __init__(self, detail: str) -> None:
-        super().__init__(
-            f"{detail}. This is a bug in lightning_robust, and no figure of this call can be "
-            "trusted. Please report it, with the model, the inputs and the threat."
-        )
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -45,6 +36,12 @@ class Verdicts:
         alpha: The probability, for each example, that its verdict is wrong. It is 0 except for
             smoothing.
         refuted_by: For each named attack, the examples that it refuted.
+        margin: (N,), float64. A proved lower bound on the label's least lead over the region, in
+            the model's own scores. Just below 0, more time or a tighter method may prove the
+            example. It is NaN where no score was bounded.
+        methods: (N,). The method that gave each example's best bound, or "none".
+        seconds: (N,), float64. The time spent on each example.
+        obstacle: Why no proof could be made, or None.
     """
 
     proved: Tensor
@@ -57,6 +54,10 @@ class Verdicts:
     method: str
     alpha: float = 0.0
     refuted_by: Mapping[str, Tensor] = field(default_factory=dict)
+    margin: Tensor | None = None
+    methods: np.ndarray | None = None
+    seconds: Tensor | None = None
+    obstacle: str | None = None
 
     def __post_init__(self) -> None:
         if len(both := (self.proved & self.refuted).nonzero()):

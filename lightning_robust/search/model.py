@@ -7,8 +7,10 @@ from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor
 
+from lightning_robust.core.deadline import Deadline
 from lightning_robust.results.radii import Radii
 from lightning_robust.results.verdicts import Verdicts
+from lightning_robust.search.journal import Journal
 from lightning_robust.threat import Threat
 
 
@@ -31,7 +33,8 @@ class Search:
         method: A network's verifier, by name or as an instance. None is the model's default.
         prove: Whether proofs are wanted. A model whose search proves anyway may ignore it.
         attacks: Named attacks, for a model that has gradients. Without any it picks its own.
-        time_budget: Seconds for the whole call. None is a fixed effort, which repeats.
+        deadline: It bounds the whole call. Without a time the effort is fixed, so results repeat.
+        journal: Where `Evidence` resumes from, and is saved as it grows.
         tolerance: The width at which the bracket on a radius counts as closed.
         positions: (N,), int64: each example's place in its data set. None is 0…N−1.
         progress: Whether long work shows a progress bar.
@@ -40,10 +43,15 @@ class Search:
     method: Any = None
     prove: bool = True
     attacks: Mapping[str, Adversary] = field(default_factory=dict)
-    time_budget: float | None = None
+    deadline: Deadline = field(default_factory=Deadline)
+    journal: Journal | None = None
     tolerance: float | None = None
     positions: Tensor | None = None
     progress: bool = False
+
+    @property
+    def time_budget(self) -> float | None:
+        return self.deadline.left if self.deadline.timed else None
 
 
 class RobustModel(ABC):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_robust.bounds.forms import BOUNDS
+from lightning_robust.core.deadline import Deadline
 from lightning_robust.networks.calling.margins import Voters
 from lightning_robust.networks.verification.verifiers import resolve_verifier
 from lightning_robust.results.certificate import Certificate
@@ -81,7 +82,7 @@ def _count_errors(
     def unproved(rows: Tensor) -> Tensor:
         x, y = claim.x[rows].to(like.device), claim.y[rows].to(like.device)
         seconds = search.time_budget and search.time_budget * len(rows) / m / len(votes)
-        share = replace(search, time_budget=seconds)
+        share = replace(search, deadline=Deadline(seconds))
         return torch.stack([(~proves(vote, x, y, claim.threat, share)).sum() for vote in votes])
 
     def perturbed(rows: Tensor) -> Tensor:

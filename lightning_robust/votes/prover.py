@@ -1,6 +1,5 @@
 """Proofs for a vote, from proofs for its voters."""
 
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -69,8 +68,8 @@ class VoteProver(Prover):
                 break
             part = replace(task, rows=rows, progress=False)
             if verifier.searches:  # Or the first voter would take all the time.
-                now, needed = time.monotonic(), max(1, size // 2 + 1 - done)
-                part = replace(part, deadline=now + (task.deadline - now) / needed)
+                needed = max(1, size // 2 + 1 - done)
+                part = replace(part, deadline=task.deadline.share(1 / needed))
             prover = Prover(Logits(net, "logits"), verifier, self._panel.takes_rows)
             total[rows] += 1 - voter_loss(prover.solve(part).margins[rows], self._panel.voters)
         return (total / size - 0.5 - _ROUNDING)[:, None]

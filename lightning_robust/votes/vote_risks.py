@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lightning_robust.core.errors import UnsupportedOperation
 from lightning_robust.networks.attacks.base import Attack
 from lightning_robust.networks.calling.margins import margins_of, voter_loss
-from lightning_robust.networks.graph.tracing import UnsupportedOperation
 from lightning_robust.networks.verification.verifiers import Intervals, resolve_verifier
 from lightning_robust.search.model import Search
 from lightning_robust.threat import Threat

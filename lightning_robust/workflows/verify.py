@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lightning_robust.adapt import adapt
 from lightning_robust.core.checks import check_seconds
+from lightning_robust.core.deadline import Deadline
 from lightning_robust.core.fingerprint import fingerprint
 from lightning_robust.core.ranks import Ranks
 from lightning_robust.networks.attacks.base import Attack
@@ -121,7 +122,10 @@ def _search(
     resolve_verifier(method)
     attacks = {} if attack is None else {"": attack}
     return Search(
-        method=method, attacks=attacks, time_budget=check_seconds(time_budget), progress=progress
+        method=method,
+        attacks=attacks,
+        deadline=Deadline(check_seconds(time_budget)),
+        progress=progress,
     )
 
 

@@ -22,9 +22,9 @@ from lightning_robust import (
     Uniform,
     verify,
 )
+from lightning_robust.core.errors import ContradictionError
 from lightning_robust.networks.pacing import TimeBudget, paced
 from lightning_robust.networks.verification.verifiers import Intervals, resolve_verifier
-from lightning_robust.results.verdicts import ContradictionError
 from lightning_robust.search.model import Search
 from lightning_robust.trainer.strategies import check_strategy
 from tests.callbacks.users import Classifier, loader, measure, trainer

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from lightning_robust import HistogramModule, KernelModule, KNNModule, Threat
+from lightning_robust.core.errors import ContradictionError
 from lightning_robust.neighbors.radii import dispatch
-from lightning_robust.results.verdicts import ContradictionError
 from lightning_robust.search.model import Search
 from tests.neighbors.oracles import ORDERS, sample
 

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from lightning_robust.core.checks import check_seconds
+from lightning_robust.core.errors import ContradictionError
 from lightning_robust.neighbors.classifier import WeightedVote
 from lightning_robust.results.radii import Radii
-from lightning_robust.results.verdicts import ContradictionError
 from lightning_robust.threat import Threat
 from lightning_robust.threat.balls import Balls
 

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from lightning_robust.core.checks import check_count
+from lightning_robust.core.errors import MaskedGradientWarning
 from lightning_robust.networks.attacks.base import SEARCH, Attack
 from lightning_robust.networks.calling.checks import is_correct
-from lightning_robust.networks.calling.target import MaskedGradientWarning, Target, rivals
+from lightning_robust.networks.calling.target import Target, rivals
 from lightning_robust.threat import Threat
 from lightning_robust.threat.randomness import Randomness
 from lightning_robust.threat.region import Normalization, Region

@@ -12,16 +12,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
+from lightning_robust.core.errors import MaskedGradientWarning
 from lightning_robust.core.labels import class_indices
 from lightning_robust.networks.calling.checks import check_logits
 from lightning_robust.networks.calling.modes import eval_mode
 from lightning_robust.networks.calling.outputs import Logits
 
 Net = Callable[[Tensor], Tensor]
-
-
-class MaskedGradientWarning(UserWarning):
-    """The network's gradients mislead the attack, so its figure is likely to be too high."""
 
 
 @contextmanager

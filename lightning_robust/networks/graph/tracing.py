@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from lightning_robust.core.errors import UnsupportedOperation
 from lightning_robust.networks.calling.modes import eager
 
 _READS_LAYOUT = {
@@ -34,10 +35,6 @@ _SQUASHING = {
 }
 # These read the layout of all their arguments but the first.
 _COPIES_LAYOUT = {"to", "type_as", "view_as", "reshape_as", "expand_as", "new_tensor"}
-
-
-class UnsupportedOperation(ValueError):
-    """No bound can be proved through this network."""
 
 
 def refusal(name: str, place: str, reason: str) -> UnsupportedOperation:

@@ -1,17 +1,17 @@
 """What a verifier is asked, and what it has found so far."""
 
-import math
-import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lightning_robust.core.deadline import Deadline
 from lightning_robust.threat import require_network_norm
 from lightning_robust.threat.enclosure import Enclosure
 from lightning_robust.threat.region import Region
+from lightning_robust.threat.specification import KeepsLabel, Specification
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Task:
         rows: The examples to work on, if not all.
         settled: (N,), bool: the examples that need no more than intervals, such as refuted ones.
         refutes: Given a row and a flat point near its region, whether that led to a witness.
-        deadline: The `time.monotonic()` at which to stop. Without one the effort is fixed.
+        deadline: When to stop. Without a time the effort is fixed.
         effort: A factor on that fixed effort.
         tight: Go on with the linear pass where intervals have already proved an example.
         progress: Whether long work shows a progress bar.
@@ -37,7 +37,7 @@ class Task:
     rows: Tensor | None = None
     settled: Tensor | None = None
     refutes: Callable[[int, Tensor], bool] | None = None
-    deadline: float = math.inf
+    deadline: Deadline = field(default_factory=Deadline)
     effort: float = 1.0
     tight: bool = False
     progress: bool = False
@@ -49,12 +49,16 @@ class Task:
         return cls(x, y.long(), lambda rows, dtype: region[rows].enclosure(dtype), **options)
 
     @property
+    def specification(self) -> Specification:
+        return KeepsLabel(self.y)
+
+    @property
     def chosen(self) -> Tensor:
         return torch.arange(len(self.y)) if self.rows is None else self.rows
 
     @property
     def expired(self) -> bool:
-        return time.monotonic() >= self.deadline
+        return self.deadline.expired
 
 
 @dataclass

@@ -3,8 +3,8 @@ import torch
 from torch import nn
 
 from lightning_robust import Threat
+from lightning_robust.core.errors import MaskedGradientWarning
 from lightning_robust.networks.attacks.margin import MarginAttack
-from lightning_robust.networks.calling.target import MaskedGradientWarning
 from tests.networks.attacks.linear import linear_case, survivors
 
 pytestmark = pytest.mark.filterwarnings(

@@ -12,11 +12,10 @@ from torch.nn.utils import parametrize
 from torch.utils.data import TensorDataset
 
 from lightning_robust import Threat, Uniform, certify_network, verify
+from lightning_robust.core.errors import ContradictionError, UnsupportedOperation
 from lightning_robust.networks.calling.margins import margins_of
-from lightning_robust.networks.graph.tracing import UnsupportedOperation
 from lightning_robust.networks.verification import verifiers
 from lightning_robust.networks.verification.prover import Prover
-from lightning_robust.results.verdicts import ContradictionError
 from lightning_robust.threat.region import Region
 from lightning_robust.votes.gaussian import GaussianNetwork
 from tests import grid

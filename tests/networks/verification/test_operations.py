@@ -9,8 +9,8 @@ from torch.nn import functional
 from torch.nn.utils import prune
 
 from lightning_robust import PGD, Threat, Uniform
+from lightning_robust.core.errors import UnsupportedOperation
 from lightning_robust.networks.calling.margins import margins_of
-from lightning_robust.networks.graph.tracing import UnsupportedOperation
 from lightning_robust.networks.verification.prover import Prover
 from lightning_robust.threat.region import Region
 from tests.networks.verification.parts import HEADS, LAYERS, Function, conv

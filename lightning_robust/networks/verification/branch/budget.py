@@ -1,9 +1,9 @@
 """What a search may spend."""
 
 import threading
-import time
 from dataclasses import dataclass
 
+from lightning_robust.core.deadline import Deadline
 from lightning_robust.networks.verification.branch.system import System
 
 
@@ -14,13 +14,13 @@ class Budget:
     Its unit is about a second of one core.
     """
 
-    deadline: float
+    deadline: Deadline
     stop: threading.Event
     spent: float = 0.0
 
     @property
     def interrupted(self) -> bool:
-        return self.stop.is_set() or time.monotonic() >= self.deadline
+        return self.stop.is_set() or self.deadline.expired
 
     def below(self, limit: float) -> bool:
         return self.spent < limit and not self.interrupted

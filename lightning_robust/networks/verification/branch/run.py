@@ -1,7 +1,6 @@
 """Branching over a task's open examples, with the likeliest proofs first."""
 
 import heapq
-import math
 import threading
 import warnings
 from collections.abc import Iterator
@@ -10,16 +9,13 @@ from itertools import chain
 import torch
 from tqdm.auto import tqdm
 
+from lightning_robust.core.errors import FallbackWarning
 from lightning_robust.core.jit import interruptible
 from lightning_robust.networks.verification.branch.budget import Budget
 from lightning_robust.networks.verification.branch.case import Case
 from lightning_robust.networks.verification.branch.folding import MAX_TERMS
 from lightning_robust.networks.verification.linear.affine import TooLarge
-from lightning_robust.networks.verification.linear.examples import (
-    Example,
-    Examples,
-    FallbackWarning,
-)
+from lightning_robust.networks.verification.linear.examples import Example, Examples
 from lightning_robust.networks.verification.subject import Subject
 from lightning_robust.networks.verification.task import Findings
 from lightning_robust.networks.verification.workers import in_parallel, workers_within
@@ -50,7 +46,7 @@ class _Schedule:
         self._examples = Examples(subject)
         self._cases = {row: Case(findings.margins[row].clone()) for row in rows}
         self._queue = sorted((0.0, -findings.margins[row].min().item(), row) for row in rows)
-        self._limit = _FIXED_WORK * self._task.effort if self._task.deadline == math.inf else 1e30
+        self._limit = 1e30 if self._task.deadline.timed else _FIXED_WORK * self._task.effort
         self.too_large: TooLarge | None = None
 
     def attempts(self) -> Iterator[None]:

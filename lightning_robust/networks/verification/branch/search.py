@@ -1,7 +1,5 @@
 """Branch and bound on one example's margins, until they are proved or an error turns up."""
 
-import time
-
 import torch
 from torch import Tensor
 
@@ -66,7 +64,7 @@ class MarginSearch:
         """Bound a leaf precisely. If it stays open, -1 stalls mark it as due to be split."""
         system, budget, leaf = self._system, self._budget, self.tree.frontier.take(place)
         goal, signs = self._goals.pick(leaf.goal), leaf.signs.T
-        bound, choice, seconds = leaf.bound, leaf.choice, max(0, budget.deadline - time.monotonic())
+        bound, choice, seconds = leaf.bound, leaf.choice, budget.deadline.left
         for found in programs.solutions(system, goal, signs, leaf.parameters.T, seconds):
             budget.spent += cost_of_program(system)
             bound = bound.maximum(proved_bounds(system, goal, signs, found.multipliers))

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_robust.core.errors import FallbackWarning
 from lightning_robust.networks.calling.margins import margins_of
 from lightning_robust.networks.graph.graph import Graph
 from lightning_robust.networks.graph.rules import SIZED
@@ -17,10 +18,6 @@ from lightning_robust.networks.verification.linear.affine import TooLarge
 from lightning_robust.networks.verification.linear.layers import Layers
 from lightning_robust.networks.verification.subject import Chunk, Subject, close
 from lightning_robust.threat.enclosure import Enclosure
-
-
-class FallbackWarning(UserWarning):
-    """A verifier could not be used in full, so fewer examples may be proved."""
 
 
 @dataclass(frozen=True)

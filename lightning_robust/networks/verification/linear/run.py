@@ -6,14 +6,11 @@ from itertools import chain
 
 from torch import Tensor
 
+from lightning_robust.core.errors import FallbackWarning
 from lightning_robust.core.jit import interruptible
 from lightning_robust.core.progress import progress_bar
 from lightning_robust.networks.verification.linear.crown import Crown
-from lightning_robust.networks.verification.linear.examples import (
-    Example,
-    Examples,
-    FallbackWarning,
-)
+from lightning_robust.networks.verification.linear.examples import Example, Examples
 from lightning_robust.networks.verification.subject import Subject
 from lightning_robust.networks.verification.task import Findings
 from lightning_robust.networks.verification.workers import in_parallel, workers_within
