@@ -3,6 +3,7 @@ import signal
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import settings
 
 os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", DO_NOT_TRACK="true", MLFLOW_MODEL_CATALOG_URI="")
@@ -30,3 +31,9 @@ def real_data():
     if not directory.is_dir():
         pytest.skip("set LIGHTNING_ROBUST_DATA to a folder with mnist/ and tabular/")
     return directory
+
+
+@pytest.fixture(params=["cpu", *(["cuda"] if torch.cuda.is_available() else [])])
+def device(request):
+    """A test that takes this runs on the CPU, and on CUDA too where there is one."""
+    return torch.device(request.param)
