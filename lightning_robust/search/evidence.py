@@ -21,6 +21,7 @@ from lightning_robust.core.errors import (
 from lightning_robust.results.joining import in_words
 from lightning_robust.results.radii import Radii
 from lightning_robust.results.verdicts import Verdicts
+from lightning_robust.search.copies import Copy, check_copy
 from lightning_robust.search.journal import Entries
 from lightning_robust.search.model import Search
 from lightning_robust.threat import Threat
@@ -43,19 +44,6 @@ class RealModel(Protocol):
 
     def distances(self, rows: np.ndarray, points: np.ndarray) -> np.ndarray:
         """(n,), float64: the radius from which the threat allows each point, or infinity."""
-
-
-class Copy(Protocol):
-    """What a proof is really about: a recorded graph, converted trees, a pulled-back pipeline."""
-
-    def compare(self, rows: np.ndarray, points: np.ndarray) -> tuple[np.ndarray, ...]:
-        """The real model's scores (n, C), the copy's, and the rounding allowed between them."""
-
-    def holds(self, rows: np.ndarray, points: np.ndarray) -> np.ndarray:
-        """(n,), bool: where the copy meets the specification, in exact arithmetic."""
-
-    def explain(self, row: int, point: np.ndarray) -> str:
-        """Why the two may differ at this point, and what the user can do about it."""
 
 
 class Evidence:
@@ -182,23 +170,11 @@ class Evidence:
         finds worst. The witnesses are compared at the end. A mismatch voids every proof.
         """
         self._copy = copy
-        if not len(rows):
-            return
-        real, copied, allowed = copy.compare(rows, points)
-        if real.shape != copied.shape:
-            at, found = 0, f"{copied.shape[1]} scores where the model gives {real.shape[1]}"
-        else:
-            with np.errstate(invalid="ignore"):
-                agrees = (real == copied) | (np.abs(real - copied) <= allowed)
-            if agrees.all():
-                return
-            at, output = np.argwhere(~agrees)[0].tolist()
-            found = f"{copied[at, output]:.9g} where the model scores {real[at, output]:.9g}"
-        self._void_proofs()
-        raise CopyMismatchError(
-            f"near example {self._positions[rows[at]]}, our copy of the {self.model.title} gives "
-            f"{found}, so no proof about the copy stands. {copy.explain(int(rows[at]), points[at])}"
-        )
+        try:
+            check_copy(copy, rows, points, self.model.title, self._positions)
+        except CopyMismatchError:
+            self._void_proofs()
+            raise
 
     def reconcile(self) -> None:
         """Check the copy on every witness, and settle those that lie inside a proved region.
