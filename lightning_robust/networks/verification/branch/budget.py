@@ -1,6 +1,5 @@
 """What a search may spend."""
 
-import threading
 from dataclasses import dataclass
 
 from lightning_robust.core.deadline import Deadline
@@ -15,12 +14,11 @@ class Budget:
     """
 
     deadline: Deadline
-    stop: threading.Event
     spent: float = 0.0
 
     @property
     def interrupted(self) -> bool:
-        return self.stop.is_set() or self.deadline.expired
+        return self.deadline.expired
 
     def below(self, limit: float) -> bool:
         return self.spent < limit and not self.interrupted

@@ -72,12 +72,15 @@ class Case:
 
     def _fold(self, example: Example, like: Tensor) -> Folded | None:
         crown = Crown(example.net, example.enclosure, self._known)
-        self.margins = self.margins.fmax(crown.margins(example.label))
+        rows = example.rows
+        bounds = crown.row_bounds(rows.weights[0], rows.offsets[0])
+        self.margins = self.margins.fmax(rows.best_of_groups(bounds[None])[0])
         self.hopeless = not self.margins.min().isfinite()  # The bounds have overflowed.
         rivals = (self.margins <= 0).nonzero()[:, 0].numpy()
         if self.hopeless or not len(rivals):
             return None
-        return fold(crown, example.label, rivals, self._neglect, like)
+        best = [bounds.where(rows.groups == group, -np.inf).argmax().item() for group in rivals]
+        return fold(crown, rows.weights[0, best], rows.offsets[0, best], self._neglect, like)
 
     def _remember(self, known: np.ndarray) -> None:
         """Neurons that an earlier attempt made stable are no longer in the system."""

@@ -44,10 +44,10 @@ class Folded:
         return np.stack([self.kept, *ends])
 
 
-def fold(crown: Crown, label: int, rivals: np.ndarray, neglect: float, like: Tensor) -> Folded:
+def fold(crown: Crown, weights: Tensor, offsets: Tensor, neglect: float, like: Tensor) -> Folded:
     """Keep the unstable ReLUs, except those that make up the share `neglect` of a layer's slack."""
     net = crown.net
-    pairs = net.layers[-1].start + np.stack([np.full_like(rivals, label), rivals], 1)
+    pairs, factors = crown.terms(weights)
     kept, whole = _chosen(crown, pairs, neglect)
     if len(kept) > MAX_NEURONS:
         raise TooLarge(f"an example has more than {MAX_NEURONS:,} unstable ReLUs")
@@ -55,8 +55,9 @@ def fold(crown: Crown, label: int, rivals: np.ndarray, neglect: float, like: Ten
     for index, layer in enumerate(net.layers, 1):
         if len(own := kept[(kept >= layer.start) & (kept < layer.stop)]):
             own_size = np.maximum(-crown.low[own], crown.high[own])
-            layers.append(folder.rows(index, np.stack([own, np.full_like(own, -1)], 1), own_size))
-    margins = folder.rows(len(net.layers), pairs, np.zeros(len(pairs)))
+            layers.append(folder.rows(index, own[:, None], np.ones((len(own), 1)), own_size))
+    margins = folder.rows(len(net.layers), pairs, factors, offsets.abs().numpy())
+    margins = Rows(margins.matrix, margins.offset + offsets.numpy(), margins.error)
     low, high = (torch.from_numpy(end[kept]).to(like) for end in (crown.low, crown.high))
     system = System.of(net.inputs, folder.unit, layers, low, high)
     return Folded(system, margins, kept, folder.origin, folder.scale, whole)
@@ -92,7 +93,9 @@ class _Folder:
         self._variables = np.concatenate([np.arange(crown.net.inputs), kept])
         self._rounding = 4 * (len(self._variables) + 16) * EPS
 
-    def rows(self, index: int, targets: np.ndarray, own_size: np.ndarray) -> Rows:
+    def rows(
+        self, index: int, targets: np.ndarray, factors: np.ndarray, own_size: np.ndarray
+    ) -> Rows:
         """Differences of rows of layer `index`, over the system's variables."""
         crown, inputs = self._crown, self._crown.net.inputs
         origin, scale = self.origin.numpy(), self.scale.numpy()
@@ -100,7 +103,9 @@ class _Folder:
         sizes = np.concatenate([np.abs(origin) + scale, crown.magnitudes[read[inputs:]]])
         step, parts = max(1, _BLOCK_VALUES // len(read)), []
         for start in range(0, len(targets), step):
-            matrix, low, high = crown.express(index, targets[start : start + step], read)
+            matrix, low, high = crown.express(
+                index, targets[start : start + step], factors[start : start + step], read
+            )
             size = np.abs(matrix) @ sizes + np.abs(low) + np.abs(high)
             offset = matrix[:, :inputs] @ origin + (low + high) / 2
             matrix[:, :inputs] *= scale

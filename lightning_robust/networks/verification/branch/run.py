@@ -1,7 +1,6 @@
 """Branching over a task's open examples, with the likeliest proofs first."""
 
 import heapq
-import threading
 import warnings
 from collections.abc import Iterator
 from itertools import chain
@@ -11,6 +10,7 @@ from tqdm.auto import tqdm
 
 from lightning_robust.core.errors import FallbackWarning
 from lightning_robust.core.jit import interruptible
+from lightning_robust.core.threads import in_parallel
 from lightning_robust.networks.verification.branch.budget import Budget
 from lightning_robust.networks.verification.branch.case import Case
 from lightning_robust.networks.verification.branch.folding import MAX_TERMS
@@ -18,7 +18,6 @@ from lightning_robust.networks.verification.linear.affine import TooLarge
 from lightning_robust.networks.verification.linear.examples import Example, Examples
 from lightning_robust.networks.verification.subject import Subject
 from lightning_robust.networks.verification.task import Findings
-from lightning_robust.networks.verification.workers import in_parallel, workers_within
 
 # Without a deadline, an example is left once its proof is expected to need more work than this.
 _FIXED_WORK = 20.0
@@ -43,6 +42,7 @@ class _Schedule:
 
     def __init__(self, subject: Subject, findings: Findings, rows: list[int]) -> None:
         self._subject, self._task, self._findings = subject, subject.task, findings
+        self._deadline = subject.task.deadline.share()
         self._examples = Examples(subject)
         self._cases = {row: Case(findings.margins[row].clone()) for row in rows}
         self._queue = sorted((0.0, -findings.margins[row].min().item(), row) for row in rows)
@@ -52,18 +52,20 @@ class _Schedule:
     def attempts(self) -> Iterator[None]:
         while (first := next(waiting := self._waiting(), None)) is not None:
             terms = min(MAX_TERMS, len(first.net.rows.weights))
-            workers = workers_within(2**27 + first.net.scratch_bytes + 100 * terms)
+            workers = 2**30 // (2**27 + first.net.scratch_bytes + 100 * terms)
             most = min(workers, len(self._queue) + 1)
-            for example, _ in in_parallel(self._attempt, chain([first], waiting), most):
+            for example, _ in in_parallel(
+                self._attempt, chain([first], waiting), self._deadline, most
+            ):
                 self._review(example.row)
                 yield
 
     def _waiting(self) -> Iterator[Example]:
-        while self._queue and not self._task.expired:
+        while self._queue and not self._deadline.expired:
             yield from self._examples.of(torch.tensor([heapq.heappop(self._queue)[-1]]))
 
-    def _attempt(self, example: Example, stop: threading.Event) -> None:
-        case, budget = self._cases[example.row], Budget(self._task.deadline, stop)
+    def _attempt(self, example: Example) -> None:
+        case, budget = self._cases[example.row], Budget(self._deadline)
         try:
             if not budget.interrupted:
                 case.attempt(example, self._subject.like, budget)

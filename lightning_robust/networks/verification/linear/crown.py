@@ -15,6 +15,11 @@ _ALLOWANCE = 5e10
 _THREAD = threading.local()
 
 
+def _both_ends(targets: np.ndarray, factors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    signed = np.stack([factors, -factors], 1).reshape(-1, factors.shape[1])
+    return targets.repeat(2, 0), signed
+
+
 class Crown:
     """Bounds on every neuron of a network, over one example's enclosure.
 
@@ -47,17 +52,19 @@ class Crown:
         """(V,): bounds on the absolute value of each variable."""
         return self._box[:, 2]
 
-    def margins(self, label: int) -> torch.Tensor:
-        """(C,): lower bounds on the label's logit minus each other one."""
-        logits = self.net.layers[-1]
-        rivals = np.arange(logits.start, logits.stop)
-        targets = np.stack([np.full_like(rivals, logits.start + label), rivals], 1)
-        bounds = self._substitute(len(self.net.layers), targets, self._lines)
-        bounds[label] = np.inf
-        return torch.from_numpy(bounds)
+    def row_bounds(self, weights: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+        """(R,): lower bounds on weights @ outputs + offsets."""
+        bounds = self._substitute(len(self.net.layers), *self.terms(weights), self._lines)
+        bounds = torch.from_numpy(bounds)
+        return torch.where(offsets == np.inf, np.inf, bounds + offsets)
+
+    def terms(self, weights: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
+        """The variables that each row of weights reads, and their factors."""
+        places = weights.abs().topk(max(1, int((weights != 0).sum(1).max()))).indices
+        return self.net.layers[-1].start + places.numpy(), weights.gather(1, places).numpy()
 
     def express(
-        self, index: int, targets: np.ndarray, kept: np.ndarray
+        self, index: int, targets: np.ndarray, factors: np.ndarray, kept: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The targets, which are rows of layer `index`, in terms of the earlier variables `kept`.
 
@@ -73,8 +80,8 @@ class Crown:
         columns = self._nothing_kept.copy()
         columns[kept] = np.arange(len(kept))
         recorded = np.zeros((2 * len(targets), len(kept)))
-        both = np.stack([targets, targets[:, ::-1]], 1).reshape(-1, 2)
-        ends = self._substitute(index, both, lines, np.inf, (columns, recorded))
+        both = _both_ends(targets, factors)
+        ends = self._substitute(index, *both, lines, np.inf, (columns, recorded))
         # The two passes may have rounded their coefficients differently.
         mismatch = 2 * np.abs(recorded[::2] + recorded[1::2]) @ self.magnitudes[kept]
         return recorded[::2], ends[::2], mismatch - ends[1::2]
@@ -94,10 +101,9 @@ class Crown:
             order = self.net.wiring.order[part]
             if layer.relax is relaxations.relu:
                 order = order[((low < 0) & (high > 0))[order - layer.start]]
-            targets = np.full((len(order), 2, 2), -1)
-            targets[:, 0, 0] = targets[:, 1, 1] = order
+            both = _both_ends(order[:, None], np.ones((len(order), 1)))
             allowance = _ALLOWANCE / len(self.net.layers)
-            ends = self._substitute(index, targets.reshape(-1, 2), self._lines, allowance)
+            ends = self._substitute(index, *both, self._lines, allowance)
             self.complete &= not np.isnan(ends).any()
             self.low[order] = np.fmax(self.low[order], ends[::2])
             self.high[order] = np.fmin(self.high[order], -ends[1::2])
@@ -127,6 +133,7 @@ class Crown:
         self,
         index: int,
         targets: np.ndarray,
+        factors: np.ndarray,
         lines: np.ndarray,
         allowance: float = np.inf,
         recording: tuple[np.ndarray, np.ndarray] | None = None,
@@ -139,7 +146,7 @@ class Crown:
         kept, recorded = recording or (self._nothing_kept, np.empty((0, 0)))
         wiring = self.net.wiring
         bounds = kernels.substitute(
-            wiring, index, targets, lines, ball, kept, recorded, scratch, allowance
+            wiring, index, targets, factors, lines, ball, kept, recorded, scratch, allowance
         )
         _THREAD.scratch = scratch
         return bounds

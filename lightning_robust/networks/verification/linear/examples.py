@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from lightning_robust.core.errors import FallbackWarning
-from lightning_robust.networks.calling.margins import margins_of
 from lightning_robust.networks.graph.graph import Graph
 from lightning_robust.networks.graph.rules import SIZED
 from lightning_robust.networks.verification.linear import kernels
@@ -18,14 +17,20 @@ from lightning_robust.networks.verification.linear.affine import TooLarge
 from lightning_robust.networks.verification.linear.layers import Layers
 from lightning_robust.networks.verification.subject import Chunk, Subject, close
 from lightning_robust.threat.enclosure import Enclosure
+from lightning_robust.threat.specification import Rows, Specification
 
 
 @dataclass(frozen=True)
 class Example:
     row: int
-    label: int
+    specification: Specification
     net: Layers
     enclosure: Enclosure
+
+    @property
+    def rows(self) -> Rows:
+        outputs = self.net.layers[-1]
+        return self.specification.rows(outputs.stop - outputs.start)
 
 
 class Examples:
@@ -46,11 +51,11 @@ class Examples:
 
     def _in_chunk(self, chunk: Chunk) -> Iterator[Example]:
         subject, exact = self._subject, None
-        real = margins_of(chunk.graph.logits, chunk.y.to(chunk.graph.logits.device))
+        specification = subject.task.specification[chunk.rows]
+        real = specification.margins(chunk.graph.logits)
         shared = self._latest is not None and self._latest[0].tape.same_as(chunk.graph.tape, SIZED)
-        for index, (row, label) in enumerate(
-            zip(chunk.rows.tolist(), chunk.y.tolist(), strict=True)
-        ):
+        for index, row in enumerate(chunk.rows.tolist()):
+            own = specification[index : index + 1]
             if self._latest is None or not shared:  # Its constants may belong to its row.
                 alone = subject.graph(chunk.rows[index : index + 1])
                 if not alone.tape.same_functions(chunk.graph.tape, SIZED):
@@ -58,12 +63,12 @@ class Examples:
                 self._latest = alone, Layers.of(alone, subject.like)
                 shared = index == 0 and alone.tape.same_as(chunk.graph.tape, SIZED)
             net = self._latest[1]
-            ours = _margins_at(net, subject.task.x[row], label)
+            ours = _margins_at(net, subject.task.x[row], own)
             if not close(real[index], ours, 1e-4):
                 exact = subject.exact_margins(chunk.rows, chunk.graph) if exact is None else exact
                 if not close(exact[index], ours, 1e-4):
                     return self._fall_back("The network gives other logits on a batch of one.")
-            yield Example(row, label, net, chunk.enclosure.map(itemgetter(index)).map(Tensor.cpu))
+            yield Example(row, own, net, chunk.enclosure.map(itemgetter(index)).map(Tensor.cpu))
         return None
 
     def _fall_back(self, reason: str) -> None:
@@ -71,7 +76,7 @@ class Examples:
         warnings.warn(f"{reason} Its proofs fall back to intervals.", FallbackWarning, stacklevel=2)
 
 
-def _margins_at(net: Layers, x: Tensor, label: int) -> Tensor:
+def _margins_at(net: Layers, x: Tensor, specification: Specification) -> Tensor:
     box = np.zeros((len(net.rows), 3))
     box[: net.inputs, 0] = x.flatten().cpu().double().numpy()
     with np.errstate(all="ignore"):
@@ -79,4 +84,4 @@ def _margins_at(net: Layers, x: Tensor, label: int) -> Tensor:
             z = kernels.row_ranges(net.wiring, start, stop, box)[0] + net.rows.offset[start:stop]
             box[start:stop, 0] = relax(z, z).most
     logits = torch.from_numpy(box[net.layers[-1].start :, 0])
-    return margins_of(logits[None], torch.tensor([label]))[0]
+    return specification.margins(logits[None])[0]

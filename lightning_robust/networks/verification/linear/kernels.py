@@ -36,6 +36,7 @@ def substitute(
     wiring: Wiring,
     top: int,
     targets: np.ndarray,
+    factors: np.ndarray,
     lines: np.ndarray,
     ball: np.ndarray,
     kept: np.ndarray,
@@ -43,12 +44,12 @@ def substitute(
     scratch: np.ndarray,
     allowance: float,
 ) -> np.ndarray:
-    """Lower bounds on variable p minus variable q, for each (p, q) of `targets`. -1 stands for 0.
+    """Lower bounds on Σ factor * variable, for each row of `targets`. -1 stands for none.
 
     Args:
         wiring: The network.
         top: The index of the targets' layer, where the inputs are layer 0.
-        targets: (K, 2).
+        targets, factors: (K, m).
         lines: (V, 4): each variable's lower and upper line over its row, without the row's offset.
         ball: (2, d) with the center and axes of an ellipsoid that holds the inputs, or (2, 0).
         kept: (V,): for a variable that is not to be substituted its column in `recorded`, else -1.
@@ -67,10 +68,10 @@ def substitute(
         used = min(LANES, count - block)
         lanes = (used + 15) // 16 * 16
         for lane in range(used):
-            for side in range(2):
+            for side in range(targets.shape[1]):
                 target = targets[block + lane, side]
                 if target >= 0:
-                    scratch[target, lane] += 1 - 2 * side
+                    scratch[target, lane] += factors[block + lane, side]
                     touched[target] = True
         total, in_ball, squares = np.zeros(lanes), np.zeros(lanes), np.zeros(lanes)
         for layer in range(top, -1, -1):
