@@ -1,7 +1,7 @@
 """What every kind of model answers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
@@ -54,6 +54,14 @@ class Search:
         return self.deadline.left if self.deadline.timed else None
 
 
+@dataclass(frozen=True)
+class TrainingRows:
+    """Rows that a model keeps from its fit. `transform` takes inputs to their space, if need be."""
+
+    rows: Any
+    transform: Callable[[Any], Any] | None = None
+
+
 class RobustModel(ABC):
     """A classifier that can say where it is right on a whole region. Results are on the CPU.
 
@@ -87,9 +95,9 @@ class RobustModel(ABC):
         """Verdicts of which only `proved` matters, so that a model may save its attack."""
         return self.verdicts(x, y, threat, search)
 
-    def training_rows(self) -> Tensor | None:
-        """The inputs that it was fitted on, if it keeps them. They cannot certify it."""
-        return None
+    def training_rows(self) -> list[TrainingRows]:
+        """The inputs that it was fitted on, as far as it keeps them. They cannot certify it."""
+        return []
 
 
 @runtime_checkable
