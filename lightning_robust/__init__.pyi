@@ -1,6 +1,6 @@
-from .audit.embeddings import audit_embeddings as audit_embeddings
-from .audit.job import audit as audit
-from .audit.report import AuditReport as AuditReport
+from .auditing.embeddings import audit_embeddings as audit_embeddings
+from .auditing.job import audit as audit
+from .auditing.report import AuditReport as AuditReport
 from .bounds.kl import kl_inverse as kl_inverse
 from .bounds.theorems import theorem6_bound as theorem6_bound
 from .bounds.theorems import theorem7_bound as theorem7_bound

@@ -17,7 +17,7 @@ from docstring_parser import parse
 from jsonargparse import ArgumentParser
 
 from lightning_robust import __version__
-from lightning_robust.audit.job import Kind, audit
+from lightning_robust.auditing.job import Kind, audit
 from lightning_robust.core.printing import printable
 from lightning_robust.pac_bayes.demo import demo
 from lightning_robust.workflows.ui import ui
@@ -68,7 +68,7 @@ def _complain(text: str) -> None:
 
 
 def _audit(out: str, track: bool, **flags: Any) -> int:
-    from lightning_robust.audit.wording import brief
+    from lightning_robust.auditing.wording import brief
 
     for name in ("models", "classes", "ignore"):
         flags[name] = [flags[name]] if isinstance(flags[name], str) else flags[name]

@@ -25,7 +25,7 @@ SECTIONS = {
     "modules": "Modules",
     "estimators": "Estimators",
     "neighbors": "Neighbours",
-    "audit": "The audit",
+    "auditing": "The audit",
     "pac_bayes": "PAC-Bayes",
     "bounds": "Bounds",
     "metrics": "Metrics",

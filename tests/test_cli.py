@@ -12,7 +12,7 @@ from sklearn.tree import DecisionTreeClassifier
 
 from lightning_robust import audit, cli
 from lightning_robust.workflows.runs import load_results
-from tests.audit.loans import THREAT, astute, fitted, loans
+from tests.auditing.loans import THREAT, astute, fitted, loans
 from tests.tracking.stores import new_store
 
 FIXTURE = Path(__file__).parent / "fixtures" / "report_v1.json"
@@ -120,7 +120,7 @@ def test_an_error_is_one_message_and_the_status_2(files, capsys, line, cause):
 
 
 def test_a_crash_is_never_taken_for_a_failed_gate(files, capsys, monkeypatch):
-    monkeypatch.setattr("lightning_robust.audit.steps.ceiling", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr("lightning_robust.auditing.steps.ceiling", lambda *_, **__: 1 / 0)
     assert run(OWN) == 2
     assert "ZeroDivisionError" in capsys.readouterr().err
 

@@ -1,0 +1,83 @@
+"""The audit's figure. Each model has a panel of its own, so that no bracket hides another."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from lightning_robust.auditing.wording import CONSTANT
+from lightning_robust.plots.text import literal
+
+_PROVED, _ATTACKED, _GREY = "#0b62a4", "#c2571a", "#6b7280"
+_PANELS_IN_A_ROW = 5
+
+
+def draw_brackets(results: Mapping[str, Any]) -> Figure:
+    """The subject's bracket against the radius, above smaller panels for the other models."""
+    subject, threat = results["subject"], results["threat"]
+    others = [name for name in results["models"] if name not in (subject, CONSTANT)]
+    lines = math.ceil(len(others) / _PANELS_IN_A_ROW)
+    columns = max(3, math.ceil(len(others) / lines)) if others else 1
+    figure = Figure(figsize=(8.4, 4 + 1.6 * lines), layout="constrained")
+    grid = figure.add_gridspec(1 + lines, columns, height_ratios=[2.4] + [1] * lines)
+
+    units = "" if "budgets" in threat else f", in {threat['units']}"
+    main = figure.add_subplot(grid[0, :], title=subject + units, ylabel="Astuteness")
+    main.set_xlabel(threat["axis"][0].upper() + threat["axis"][1:])
+    _draw(main, subject, results)
+    for at, name in enumerate(others):
+        axes = figure.add_subplot(grid[1 + at // columns, at % columns])
+        axes.set_title(name, fontsize=10)
+        _draw(axes, name, results)
+        axes.xaxis.set_major_locator(MaxNLocator(3))
+        axes.tick_params(labelsize=8, labelleft=at % columns == 0)
+    handles, labels = main.get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside lower center", ncols=3, frameon=False, fontsize=9)
+    return literal(figure)
+
+
+def _draw(axes: Axes, name: str, results: Mapping[str, Any]) -> None:
+    curves = results["curves"]
+    radii, bracket = curves["radii"], curves["models"][name]
+    marker = "o" if len(radii) == 1 else ""
+    axes.plot(
+        radii,
+        bracket["lower"],
+        color=_PROVED,
+        marker=marker,
+        zorder=4,
+        label="proved (lower bound)",
+    )
+    axes.plot(
+        radii,
+        bracket["upper"],
+        "--",
+        color=_ATTACKED,
+        marker=marker,
+        zorder=3,
+        label="attacked (upper bound)",
+    )
+    axes.fill_between(
+        radii, bracket["lower"], bracket["upper"], color=_GREY, alpha=0.18, lw=0, label="undecided"
+    )
+    axes.plot(
+        radii,
+        curves["ceiling"],
+        ":",
+        color="black",
+        marker=marker,
+        label="ceiling for any classifier",
+    )
+    constant = results["models"][CONSTANT]["accuracy"]
+    axes.axhline(constant, color=_GREY, ls="-.", lw=1, label="constant classifier")
+    axes.axvline(
+        results["threat"]["radius"], color="#e0b100", alpha=0.5, lw=3, zorder=0, label="the threat"
+    )
+    axes.set(ylim=(-0.03, 1.03))
+    axes.margins(x=0)
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.2)

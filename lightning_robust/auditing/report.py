@@ -1,0 +1,134 @@
+"""What an audit returns, prints and writes."""
+
+import io
+import json
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from lightning_robust.auditing import wording
+from lightning_robust.auditing.page import render_page
+from lightning_robust.core.files import replacing
+from lightning_robust.core.printing import printable
+from lightning_robust.results.certificate import Certificate
+from lightning_robust.results.radii import Radii
+from lightning_robust.threat import Threat
+
+_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+_NUMBER = re.compile(r"[-+]?\d+\.?\d*")
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class AuditReport:
+    """The findings of `audit`. Print it for a summary. Distances are in the scaled units.
+
+    Attributes:
+        threat: The threat of `summary`, of the pruning and of the certificate.
+        summary: A row for each model: `accuracy`, `astuteness_lower` and `astuteness_upper` on the
+            test rows, and `run_id`.
+        ceiling: By radius, an upper bound on any classifier's astuteness on the test rows.
+        separation: The exact smallest distance between two rows of different classes. It is NaN
+            unless neighbours or a network were trained on numbers alone, under a ball.
+        rows: A row for each of the table's, weakest first: its split, whether pruning dropped
+            it, its radii, and a witness in the table's own units.
+        radii: By model, the bracket of each test row, in the table's order.
+        models: By name, the fitted models. Those that the audit trained take `(x - offset) / unit`.
+        scaling: By feature, that `offset` and `unit`.
+        certificate: The worst-case certificate of the network's drawn vote, or None without one.
+            Its `baseline` is the certificate of the network in `summary`.
+        figure: Every bracket under the ceiling.
+        notes: Each choice that was made for you, and whatever was left out.
+        run_id: The MLflow run that the models' runs are nested under, or None.
+        results: The content of report.json.
+    """
+
+    threat: Threat
+    summary: pd.DataFrame
+    ceiling: pd.Series
+    separation: float
+    rows: pd.DataFrame
+    radii: Mapping[str, Radii]
+    models: Mapping[str, Any]
+    scaling: pd.DataFrame
+    certificate: Certificate | None
+    figure: Figure
+    notes: tuple[str, ...]
+    run_id: str | None
+    results: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def passed(self) -> bool:
+        """False if the proved astuteness is below `min_astuteness`."""
+        gate = self.results.get("gate")
+        return gate is None or gate["passed"]
+
+    def save(self, directory: str | Path) -> list[Path]:
+        """Write report.txt, astuteness.png, rows.csv and scaling.csv, and return their paths.
+
+        The page report.html and its figures, report.json, are written beside them.
+
+        Args:
+            directory: The folder. It is created, and files of these names in it are replaced.
+        """
+        self.figure.savefig(picture := io.BytesIO(), format="png", dpi=150)
+        files = {
+            "report.txt": f"{self._text()}\n".encode(),
+            "astuteness.png": picture.getvalue(),
+            "rows.csv": safe_csv(self.rows).encode(),
+            "scaling.csv": safe_csv(self.scaling.reset_index()).encode(),
+        }
+        paths = [Path(directory, name) for name in files]
+        if self.results:
+            page = render_page(self.results, picture.getvalue(), self._findings())
+            values = json.dumps(self.results, indent=2, allow_nan=False)
+            files |= {"report.html": page.encode(), "report.json": f"{values}\n".encode()}
+        for name, content in files.items():
+            with replacing(Path(directory, name)) as path:
+                path.write_bytes(content)
+        return paths
+
+    def __repr__(self) -> str:
+        return printable(self._text())
+
+    def _text(self) -> str:
+        parts = [self.summary.to_string()]
+        if self.results:
+            parts = [*wording.opening(self.results), wording.brackets_table(self.results)]
+        return "\n\n".join([*parts, wording.items(self._findings()), wording.items(self.notes)])
+
+    def _findings(self) -> list[str]:
+        ceilings = (f"{wording.at_most(c)} at {r:.3g}" for r, c in self.ceiling[::5].items())
+        findings = [
+            f"Ceiling (an upper bound for any classifier on the test rows): {', '.join(ceilings)}."
+        ]
+        if not math.isnan(self.separation):
+            findings.append(
+                f"Separation (exact): the closest rows of different classes are "
+                f"{self.separation:.4g} apart."
+            )
+        if len(pruned := self.rows.dropped_by_pruning.dropna()):
+            findings.append(
+                f"Pruning dropped {pruned.sum():,} of {len(pruned):,} training rows."
+                + " Check their labels: rows.csv marks them." * bool(pruned.any())
+            )
+        return findings + (wording.certificates(self.results) if self.results else [])
+
+
+def safe_csv(frame: pd.DataFrame) -> str:
+    """CSV in which an apostrophe guards any text that a spreadsheet would run as a formula."""
+
+    def guard(cell: object) -> object:
+        risky = isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell)
+        return f"'{cell}" if risky else cell
+
+    texts = frame.select_dtypes(exclude=["number", "bool"])
+    guarded = frame.assign(
+        **{name: cells.astype(object).map(guard) for name, cells in texts.items()}
+    )
+    return guarded.to_csv(index=False, lineterminator="\n")

@@ -1,0 +1,76 @@
+"""An audit in MLflow: one run, and a nested run for each model."""
+
+import math
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lightning_robust.auditing.measure import Trained
+from lightning_robust.auditing.report import AuditReport, safe_csv
+from lightning_robust.auditing.study import Study
+from lightning_robust.core.fingerprint import fingerprint
+from lightning_robust.tracking.artifacts import log_file, log_text, writes_to_mlflow
+from lightning_robust.tracking.context import log_context
+from lightning_robust.tracking.logger import child_logger, mlflow_logger, tracked
+from lightning_robust.tracking.status import best_effort
+from lightning_robust.tracking.threats import log_under
+
+
+class AuditRuns:
+    """With `logger=False`, or a logger that is not MLflow's, it records nothing.
+
+    Attributes:
+        ids: By model, its run's id, or None.
+    """
+
+    def __init__(
+        self, study: Study, logger: Any, experiment: str, files: Mapping[str, str], ceiling: float
+    ) -> None:
+        if logger is None or logger is True:
+            logger = mlflow_logger(experiment, run_name=Path(files.get("data", "table")).name)
+        self._logger = logger if writes_to_mlflow(logger) else None
+        self._study, self._ceiling = study, {"test/ceiling": ceiling}
+        self._tag = partial(
+            log_context,
+            threat=study.threat,
+            fingerprint=fingerprint(study.table.x, study.table.y),
+            seed=study.seed,
+            units=study.split.units,
+        )
+        self.run_id: str | None = self._logger and self._logger.run_id
+        self.ids: dict[str | None, str | None] = {}
+
+    @contextmanager
+    def parent(self) -> Iterator[None]:
+        with tracked(self._logger):
+            self._tag(self._logger, model_kind="audit")
+            yield
+
+    @contextmanager
+    def child(self, name: str | None) -> Iterator[Any]:
+        """The logger of a model's run. A model without a name has none."""
+        child = None if name is None else child_logger(self._logger, name)
+        self.ids[name] = None if child is None else child.run_id
+        with tracked(child):
+            yield child
+
+    def log_model(self, child: Any, trained: Trained, figures: Mapping[str, float]) -> None:
+        kind = type(trained.model).__name__ if trained.certificate is None else "network"
+        with best_effort("a model's results"):
+            self._tag(child, model_kind=kind)
+            tested = {f"test/{name}": value for name, value in figures.items()}
+            log_under(child, self._study.threat, tested | self._ceiling)
+            log_text(child, safe_csv(self._study.scaling.reset_index()), "scaling.csv")
+
+    def log_report(self, report: AuditReport) -> None:
+        if self._logger is None:
+            return
+        apart = {} if math.isnan(report.separation) else {"data/separation": report.separation}
+        with best_effort("the audit"), tempfile.TemporaryDirectory() as scratch:
+            log_under(self._logger, report.threat, self._ceiling | apart)
+            report.save(scratch)
+            for path in sorted(Path(scratch).iterdir()):
+                log_file(self._logger, path)
