@@ -176,15 +176,19 @@ class Evidence:
             self._void_proofs()
             raise
 
-    def reconcile(self) -> None:
+    def reconcile(self, every: int = 1) -> None:
         """Check the copy on every witness, and settle those that lie inside a proved region.
 
         Such a witness is put down to rounding only if the copy agrees with the model there.
+
+        Args:
+            every: Of the witnesses that contradict no proof, compare only each so-manyth.
         """
         found = np.flatnonzero(self.correct & (self.distances < math.inf))
-        if self._copy is not None:
-            self.check_copy(self._copy, found, self.points[found])
         clashes = np.flatnonzero(self.distances + self.slack < self.lower)
+        if self._copy is not None:
+            compared = np.union1d(found[::every], clashes)
+            self.check_copy(self._copy, compared, self.points[compared])
         explained = np.zeros(len(clashes), bool)
         if len(clashes) and self._copy is not None:
             explained = self._copy.holds(clashes, self.points[clashes])
