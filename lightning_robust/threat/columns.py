@@ -1,23 +1,37 @@
-"""A table as float64, with codes for its categories, and the way back."""
+"""A user's rows in any container, as float64 with codes for categories, and the way back.
+
+A container is an array, a tensor, a list of rows, a SciPy sparse matrix, a pandas DataFrame, or a
+frame of another library that narwhals knows, such as polars.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import narwhals.stable.v2 as nw
 import numpy as np
+import torch
+from scipy import sparse
 from torch import Tensor
 
+from lightning_robust.core.fingerprint import fingerprint
 from lightning_robust.threat.budgets import locate
 from lightning_robust.threat.model import Threat
 
+# A region holds several dense float64 arrays of this many values.
+MAX_SPARSE_CELLS = 2**27
+
 
 class Columns:
-    """The layout of an array or DataFrame. A missing value is NaN among the coded values.
+    """The layout of a table. A missing value is NaN among the coded values.
 
     Attributes:
         names: The columns' names, or None.
         categories: For each column that holds no numbers, by position, the category of each code.
             A pandas categorical keeps its codes, and booleans are 0 and 1.
         budgets: The threat's budgets, by position.
+        dtypes: Each column's own type of number, or None if it has none.
+        fallbacks: By position, the type that a column takes for values that its own cannot hold.
+            The default is float64.
     """
 
     def __init__(
@@ -32,6 +46,8 @@ class Columns:
         given = table.columns if is_frame(table) else names
         self.names = None if given is None else list(given)
         self.budgets = locate(threat.budgets or (), self.names, self.count)
+        self.dtypes = _number_types(x if is_other_frame(x) else table)
+        self.fallbacks: dict[int, np.dtype] = {}
         self.categories: dict[int, list[Any]] = {}
         for at in range(self.count):
             column = _column(table, at)
@@ -72,25 +88,69 @@ class Columns:
             values[present, at] = self.codes(at, cells)
         return values
 
-    def decode(self, values: np.ndarray, like: Any) -> Any:
-        """The rows `like`, changed where `values` differ from them.
+    def decode(self, values: np.ndarray, like: Any, encoded: np.ndarray | None = None) -> Any:
+        """The rows `like`, in their container, changed where `values` differ from them.
 
-        A column keeps its type if that holds the new values exactly, and else becomes float64.
+        A column keeps its type if that holds the new values exactly. A sparse row stores its
+        nonzero values, and the zeros that it stored before.
+
+        Args:
+            encoded: `encode(like)`, if the caller has it.
         """
-        table = as_table(like)
-        moved = (values != self.encode(table)) & ~np.isnan(values)
-        if not is_frame(table) and table.dtype.kind in "fiub":
-            return _narrowed(values, table.dtype)
-        result = table.copy() if is_frame(table) else table.astype(object)
+        if sparse.issparse(like):
+            return _sparse_like(self._narrowed(0, values), like)
+        table = like if is_other_frame(like) else as_table(like)
+        if isinstance(table, np.ndarray) and table.dtype.kind in "fiub":
+            return self._narrowed(0, values)
+        encoded = self.encode(table) if encoded is None else encoded
+        moved = (values != encoded) & ~np.isnan(values)
+        changes = {}
         for at in np.flatnonzero(moved.any(0)).tolist():
-            rows, new = moved[:, at], values[moved[:, at], at].tolist()
-            if at in self.categories:
-                new = [self.categories[at][int(code)] for code in new]
+            rows = np.flatnonzero(moved[:, at])
+            changes[at] = rows, self._cells(at, values[rows, at])
+        if is_other_frame(table):
+            return self._changed_other_frame(table, changes)
+        result = table.copy() if is_frame(table) else table.astype(object)
+        for at, (rows, cells) in changes.items():
             if is_frame(table):
-                result.isetitem(at, _with_cells(table.iloc[:, at], rows, new))
+                result.isetitem(at, self._changed_series(at, table.iloc[:, at], rows, cells))
             else:
-                result[rows, at] = new
+                result[rows, at] = cells
         return result
+
+    def _cells(self, at: int, values: np.ndarray) -> Any:
+        if at in self.categories:
+            return [self.categories[at][int(code)] for code in values]
+        return values.tolist() if self.dtypes[at] is None else self._narrowed(at, values)
+
+    def _narrowed(self, at: int, values: np.ndarray) -> np.ndarray:
+        """The values in the first type that holds them: the column's, its fallback, or float64."""
+        for dtype in (self.dtypes[at], self.fallbacks.get(at)):
+            if dtype is not None:
+                with np.errstate(invalid="ignore", over="ignore"):
+                    narrow = values.astype(dtype)
+                if dtype == np.float64 or np.array_equal(narrow, values, equal_nan=True):
+                    return narrow
+        return values.copy()
+
+    def _changed_series(self, at: int, column: Any, rows: np.ndarray, cells: Any) -> Any:
+        if isinstance(cells, np.ndarray) and cells.dtype != self.dtypes[at]:
+            nullable = not isinstance(column.dtype, np.dtype)
+            column = column.astype(cells.dtype.name.title() if nullable else cells.dtype)
+        changed = column.array.copy()
+        changed[rows] = cells
+        return type(column)(changed, index=column.index, dtype=column.dtype)
+
+    def _changed_other_frame(self, table: Any, changes: dict[int, tuple[np.ndarray, Any]]) -> Any:
+        frame = nw.from_native(table, eager_only=True)
+        changed = []
+        for at, (rows, cells) in changes.items():
+            column = frame[:, at]
+            if isinstance(cells, np.ndarray) and cells.dtype != self.dtypes[at]:
+                column = column.cast(nw.Float32 if cells.dtype == np.float32 else nw.Float64)
+            new = nw.new_series(column.name, cells, column.dtype, backend=frame.implementation)
+            changed.append(column.scatter(rows.tolist(), new))
+        return frame.with_columns(changed).to_native()
 
     def _read_objects(self, at: int, column: Any, others: list[Any]) -> None:
         """A column of Python objects is numeric if all that it holds and may hold are numbers."""
@@ -107,20 +167,101 @@ class Columns:
 
 
 def is_frame(x: Any) -> bool:
+    """Whether it is a pandas DataFrame."""
     return hasattr(x, "iloc") and hasattr(x, "columns")
 
 
+def is_other_frame(x: Any) -> bool:
+    """Whether it is a frame of another library, such as polars."""
+    return not is_frame(x) and nw.dependencies.is_into_dataframe(x)
+
+
+def row_count(x: Any) -> int:
+    """How many rows, or labels, any container holds."""
+    _refuse_lazy(x)
+    return x.shape[0] if sparse.issparse(x) else len(x)
+
+
+def take_rows(x: Any, rows: Any) -> Any:
+    """Some rows, or labels, in the same container and types.
+
+    Args:
+        rows: A slice, a mask, or indices, which may repeat.
+    """
+    if not isinstance(rows, slice):
+        rows = rows.numpy(force=True) if torch.is_tensor(rows) else np.asarray(rows)
+        rows = np.flatnonzero(rows) if rows.dtype == bool else rows.astype(np.int64, copy=False)
+    if hasattr(x, "iloc"):
+        return x.iloc[rows]
+    if sparse.issparse(x):
+        return x.tocsr()[rows].asformat(x.format)
+    if isinstance(x, np.ndarray | Tensor):
+        return x[rows]
+    wrapped = nw.from_native(x, eager_only=True, allow_series=True, pass_through=True)
+    if isinstance(wrapped, nw.DataFrame | nw.Series):
+        return wrapped[np.arange(len(wrapped))[rows]].to_native()
+    return [x[row] for row in np.arange(len(x))[rows].tolist()]
+
+
+def join_rows(parts: Sequence[Any]) -> Any:
+    """The rows of several containers of one kind, one after the other."""
+    first = parts[0]
+    if hasattr(first, "iloc"):
+        import pandas as pd
+
+        return pd.concat(parts)
+    if sparse.issparse(first):
+        return sparse.vstack(parts, format=first.format)
+    if is_other_frame(first):
+        frames = [nw.from_native(part, eager_only=True) for part in parts]
+        # A column of whole numbers may have taken fractions in some parts only.
+        schema = dict(frames[0].schema)
+        for frame in frames:
+            schema |= {name: kind for name, kind in frame.schema.items() if kind.is_float()}
+        casts = [nw.col(name).cast(kind) for name, kind in schema.items() if kind.is_float()]
+        return nw.concat([frame.with_columns(casts) for frame in frames]).to_native()
+    return torch.cat(list(parts)) if torch.is_tensor(first) else np.concatenate(parts)
+
+
+def rows_fingerprint(x: Any) -> str:
+    """A hash of the values, types and column names of any container of rows or labels."""
+    if sparse.issparse(x):
+        stored = x.tocsr().sorted_indices()
+        places = (part.astype(np.int64) for part in (stored.indices, stored.indptr))
+        return fingerprint(np.array(x.shape), stored.data, *places)
+    if is_frame(x) or is_other_frame(x):
+        import pandas as pd
+
+        table = as_table(x)
+        layout = np.array([f"{name}: {dtype}" for name, dtype in table.dtypes.items()])
+        return fingerprint(layout, pd.util.hash_pandas_object(table, index=False).to_numpy())
+    return fingerprint(x if torch.is_tensor(x) else np.asarray(x))
+
+
 def as_table(x: Any) -> Any:
-    """A DataFrame as it is, and anything else as an array with two axes."""
+    """Any frame as a pandas DataFrame, and anything else as a dense array with two axes.
+
+    It is for reading. A model gets the user's own container: see `Columns.decode`.
+    """
     if is_frame(x):
         return x
+    if is_other_frame(x):
+        return nw.from_native(x, eager_only=True).to_pandas()
+    if sparse.issparse(x):
+        if (count := x.shape[0] * x.shape[-1]) > MAX_SPARSE_CELLS:
+            raise ValueError(
+                f"these sparse rows have {count:,} cells, zeros included, above the limit of "
+                f"{MAX_SPARSE_CELLS:,}. Pass {MAX_SPARSE_CELLS // x.shape[-1]:,} rows at a time."
+            )
+        x = x.toarray()
+    _refuse_lazy(x)
     table = x.detach().cpu().numpy() if isinstance(x, Tensor) else np.asarray(x)
     if table.dtype.kind in "US":
         # NumPy turns every number of a list into text if one cell is text.
         table = np.array(x, dtype=object)
     if table.ndim != 2:
         raise ValueError(
-            f"a table must be a DataFrame or a dense array of shape (rows, columns), but this "
+            f"a table must be a DataFrame or an array of shape (rows, columns), but this "
             f"{type(x).__name__} has shape {getattr(x, 'shape', table.shape)}."
         )
     return table
@@ -142,18 +283,27 @@ def _present(column: Any) -> tuple[np.ndarray, list[Any]]:
     return present, column[present].tolist()
 
 
-def _narrowed(values: np.ndarray, dtype: Any) -> np.ndarray:
-    with np.errstate(invalid="ignore", over="ignore"):
-        narrow = values.astype(dtype)
-    return narrow if np.array_equal(narrow, values, equal_nan=True) else values.copy()
+def _refuse_lazy(x: Any) -> None:
+    if nw.dependencies.is_polars_lazyframe(x):
+        raise TypeError("a LazyFrame holds no rows yet. Pass frame.collect().")
 
 
-def _with_cells(column: Any, rows: np.ndarray, new: list[Any]) -> Any:
-    cells: Any = new
-    if column.dtype.kind in "fiu":
-        own = getattr(column.dtype, "numpy_dtype", column.dtype)
-        cells = _narrowed(np.array(new), own)
-        column = column if cells.dtype == own else column.astype(np.float64)
-    column = column.copy()
-    column.iloc[np.flatnonzero(rows)] = cells
-    return column
+def _number_types(table: Any) -> list[np.dtype | None]:
+    if isinstance(table, np.ndarray):
+        return [table.dtype if table.dtype.kind in "fiub" else None] * table.shape[1]
+    if is_frame(table):
+        own = [getattr(dtype, "numpy_dtype", dtype) for dtype in table.dtypes]
+    else:
+        # Without rows, since pandas would read whole numbers with gaps as floats.
+        own = list(as_table(take_rows(table, slice(0))).dtypes)
+    return [kind if isinstance(kind, np.dtype) and kind.kind in "fiu" else None for kind in own]
+
+
+def _sparse_like(values: np.ndarray, like: Any) -> Any:
+    stored = values != 0
+    before = like.tocoo()
+    zeros = before.data == 0
+    stored[before.row[zeros], before.col[zeros]] = True
+    # scikit-learn's trees take 32-bit indices only.
+    places = tuple(index.astype(np.int32) for index in np.nonzero(stored))
+    return type(like)(sparse.csr_array((values[stored], places), shape=values.shape))

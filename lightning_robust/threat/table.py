@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from scipy.sparse import issparse
 
 from lightning_robust.threat.budgets import nearest_option
-from lightning_robust.threat.columns import Columns, as_table, is_frame
+from lightning_robust.threat.columns import Columns, as_table, is_frame, is_other_frame, take_rows
 from lightning_robust.threat.model import NORM_ORDERS, Threat, feature_bounds
 
 Radius = float | np.ndarray | None
@@ -23,7 +24,7 @@ class TableRegion:
     number, or one for each row.
 
     Args:
-        x: A DataFrame or an array, whose rows are flattened.
+        x: A frame, a sparse matrix, or an array, whose rows are flattened.
         threat: A ball or budgets.
         names: The names of an array's columns.
         known: For a column's position, the categories that exist. `one_of` may name no other.
@@ -48,15 +49,22 @@ class TableRegion:
         shape = getattr(x, "shape", ())[1:]
         if len(shape) > 1:
             x = x.reshape(len(x), math.prod(shape))
-        self.threat, self.source = threat, as_table(x)
-        self.columns = columns = Columns(self.source, threat, names, known)
-        self.values = values = columns.encode(self.source)
-        self.down, self.up = (np.full(values.shape, float(threat.is_ball)) for _ in range(2))
+        table = as_table(x)
+        columns = Columns(x if is_other_frame(x) else table, threat, names, known)
+        values = columns.encode(table)
+        self.threat = threat
+        self.columns = columns
+        self.values = values
+        self._given = x if is_other_frame(x) or issparse(x) else table
+        self._chosen: np.ndarray | None = None
+        self.down = np.full(values.shape, float(threat.is_ball))
+        self.up = self.down.copy()
         self.integer = np.zeros(columns.count, bool)
         self.choices: dict[int, np.ndarray] = {}
         floor, ceiling = feature_bounds(threat, shape or (columns.count,))
         coded = list(columns.categories)
-        floor[coded], ceiling[coded] = -np.inf, np.inf
+        floor[coded] = -np.inf
+        ceiling[coded] = np.inf
         for at, budget in columns.budgets.items():
             if budget.one_of:
                 options = np.sort(columns.codes(at, budget.one_of))
@@ -68,10 +76,12 @@ class TableRegion:
                 )
             self.down[:, at] = budget.down.of(values[:, at])
             self.up[:, at] = budget.up.of(values[:, at])
-            floor[at], ceiling[at] = max(floor[at], budget.min), min(ceiling[at], budget.max)
+            floor[at] = max(floor[at], budget.min)
+            ceiling[at] = min(ceiling[at], budget.max)
             self.integer[at] = budget.integer
         for rate in (self.down, self.up):
-            rate[:, coded], rate[np.isnan(values)] = 0, 0
+            rate[:, coded] = 0
+            rate[np.isnan(values)] = 0
         self._check(floor, ceiling, slack)
         self.floor = np.fmin(np.where(self.integer, np.ceil(floor), floor), values)
         self.ceiling = np.fmax(np.where(self.integer, np.floor(ceiling), ceiling), values)
@@ -82,10 +92,15 @@ class TableRegion:
     def __getitem__(self, rows: np.ndarray | slice) -> "TableRegion":
         """Some rows, by a mask, a slice or indices, which may repeat."""
         part = copy.copy(self)
-        part.source = self.source.iloc[rows] if is_frame(self.source) else self.source[rows]
+        part._chosen = (np.arange(len(self)) if self._chosen is None else self._chosen)[rows]
         for name in ("values", "down", "up", "floor", "ceiling"):
             setattr(part, name, getattr(self, name)[rows])
         return part
+
+    @property
+    def source(self) -> Any:
+        """The rows in the container that they came in. A tensor or a list is an array."""
+        return self._given if self._chosen is None else take_rows(self._given, self._chosen)
 
     def box(self, radius: Radius = None) -> tuple[np.ndarray, np.ndarray]:
         """(N, d) twice: the least and greatest float64 whose `reach` is within the radius.
@@ -161,7 +176,7 @@ class TableRegion:
 
     def rows(self, points: np.ndarray) -> Any:
         """(N, d) points as the kind of table that came in, with its categories and index."""
-        return self.columns.decode(points, self.source)
+        return self.columns.decode(points, self.source, self.values)
 
     def _radii(self, radius: Radius) -> np.ndarray:
         given = self.threat.radius if radius is None else radius
