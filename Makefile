@@ -5,13 +5,16 @@ export MLFLOW_DISABLE_TELEMETRY := true
 export DO_NOT_TRACK := true
 export MLFLOW_MODEL_CATALOG_URI :=
 
-.PHONY: demo test lint ui bench validity api
+.PHONY: demo test quick lint ui bench validity api
 
 demo: .venv/installed
-	$(BIN)/python recipes/demo.py
+	$(BIN)/lightning-robust demo
 
 test: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
+
+quick: .venv/installed
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -29,7 +32,7 @@ validity: .venv/installed
 	$(BIN)/python -m tests.validity.report $(ARGS)
 
 api: .venv/installed
-	$(BIN)/python -m tests.public_api
+	$(BIN)/python -m tests.public_api $(ARGS)
 
 .venv/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -3,6 +3,7 @@
 import inspect
 import json
 import re
+import sys
 from itertools import groupby
 from pathlib import Path
 
@@ -81,6 +82,27 @@ def surface():
     return names
 
 
+def positional(words):
+    ends = (at for at, word in enumerate(words) if word[0] == "*")
+    return [word.partition("=")[0] for word in words[: next(ends, len(words))]]
+
+
+def breaks(pinned, current):
+    """The pinned names for which a call that worked would now fail, or get another default."""
+    return [name for name in pinned if name not in current or not fits(pinned[name], current[name])]
+
+
+def fits(old, new):
+    old_names = {word.partition("=")[0] for word in old}
+    new_names = {word.partition("=")[0] for word in new}
+    return (
+        positional(new)[: len(positional(old))] == positional(old)
+        and old_names <= new_names
+        and all(word in new for word in old if "=" in word)
+        and all("=" in word or word[0] == "*" or word in old for word in new)
+    )
+
+
 def markdown(value):
     """A Google-style docstring, with its sections as lists and its examples as code."""
     parts = []
@@ -132,7 +154,8 @@ def documented(cls):
 
 if __name__ == "__main__":
     REFERENCE.write_text(reference())
-    # A released entry is never rewritten.
-    pinned = json.loads(PIN.read_text()) if PIN.exists() else {}
-    rows = (f"{json.dumps(k)}: {json.dumps(v)}" for k, v in sorted((surface() | pinned).items()))
+    broken = breaks(json.loads(PIN.read_text()), surface())
+    if broken and "--break" not in sys.argv:
+        sys.exit(f"This breaks: {broken}. Give the step in CHANGELOG.md, and pass ARGS=--break.")
+    rows = (f"{json.dumps(k)}: {json.dumps(v)}" for k, v in sorted(surface().items()))
     PIN.write_text("{\n" + ",\n".join(rows) + "\n}\n")

@@ -40,6 +40,6 @@ def test_recipes_import_public_names_only(recipe):
 
 
 def test_a_private_import_is_noticed():
-    source = "import lightning_robust.core.seeds\nfrom lightning_robust import Threat, checks\n"
+    source = "import lightning_robust.cli\nfrom lightning_robust import Threat, adapt\n"
     source += "def main():\n    from lightning_robust.threat import Threat"
-    assert private_imports(source) == ["seeds", "checks", "threat.Threat"]
+    assert private_imports(source) == ["cli", "adapt", "threat.Threat"]

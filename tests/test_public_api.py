@@ -3,26 +3,37 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.public_api import PIN, REFERENCE, reference, surface
+import pytest
+
+from tests.public_api import PIN, REFERENCE, breaks, reference, surface
 
 
-def positional(words):
-    return words[: next((i for i, word in enumerate(words) if word[0] == "*"), len(words))]
+def test_every_name_and_argument_is_pinned_and_every_pinned_call_still_works():
+    pinned = json.loads(PIN.read_text())
+    assert breaks(pinned, surface()) == []
+    assert pinned == surface(), "run `make api`"
 
 
-def test_every_released_call_still_works_and_nothing_is_exported_unpinned():
-    released, current = json.loads(PIN.read_text()), surface()
-    assert current.keys() == released.keys(), "names may only be added; then run `make api`"
-    for name, words in released.items():
-        assert positional(current[name])[: len(positional(words))] == positional(words), name
-        assert set(words) <= set(current[name]), name
-        assert all("=" in new or new[0] == "*" for new in set(current[name]) - set(words)), name
+@pytest.mark.parametrize(
+    ("new", "works"),
+    [
+        (["x", "y=None", "*", "n=1", "more=2"], True),
+        (["y", "x", "*", "n=1"], False),
+        (["x", "y", "*", "n=2"], False),
+        (["x", "y"], False),
+        (["x", "y", "*", "n=1", "needed"], False),
+        (["x", "*", "y", "n=1"], False),
+    ],
+)
+def test_the_pin_notices_what_breaks_a_call(new, works):
+    assert breaks({"f": ["x", "y", "*", "n=1"]}, {"f": new}) == ([] if works else ["f"])
 
 
 def test_the_reference_is_current():
     assert REFERENCE.read_text() == reference(), "run `make api`"
 
 
+@pytest.mark.slow
 def test_importing_loads_nothing_heavy_and_writes_nothing():
     script = """
 import sys, pytorch_lightning

@@ -4,6 +4,7 @@ import hashlib
 import sys
 import types
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ _LIBRARIES = sys.stdlib_module_names | {
 }
 # They decide nothing, and change with use: search trees count their queries.
 _IGNORED_TYPES = ("KDTree", "BallTree", "Trainer", "Logger", "DataLoader")
-_IGNORED_ATTRIBUTES = ("training", "_device", "_current_fx_name", "_metric_attributes")
+_IGNORED_ATTRIBUTES = ("training", "_trainer", "_device", "_current_fx_name", "_metric_attributes")
 
 
 def content_fingerprint(*values: Any) -> str:
@@ -98,12 +99,10 @@ def _array_parts(array: np.ndarray) -> list[Any]:
 
 def _module_parts(module: nn.Module) -> Iterator[Any]:
     yield type(module)
-    if type(module).get_extra_state is not nn.Module.get_extra_state:
-        yield module.get_extra_state()
-    for name, value in sorted(vars(module).items()):
+    for name, value in sorted(_without_caches(module, vars(module)).items()):
         if "_hooks" in name and isinstance(value, Mapping):  # Their keys count all hooks ever made.
             yield name, list(value.values())
-        elif name not in _IGNORED_ATTRIBUTES and name != "_trainer":
+        elif name not in _IGNORED_ATTRIBUTES:
             yield name, value
 
 
@@ -124,7 +123,16 @@ def _object_parts(value: Any) -> list[Any]:
         return [type(value), getattr(value, "__name__", None)]
     if isinstance(recipe, str):
         return [recipe]
-    return [list(part) if isinstance(part, Iterator) else part for part in recipe]
+    parts = [list(part) if isinstance(part, Iterator) else part for part in recipe]
+    return [_without_caches(value, part) if isinstance(part, dict) else part for part in parts]
+
+
+def _without_caches(owner: Any, state: dict[Any, Any]) -> dict[Any, Any]:
+    return {
+        name: value
+        for name, value in state.items()
+        if not isinstance(getattr(type(owner), str(name), None), cached_property)
+    }
 
 
 def _closure(function: types.FunctionType) -> Iterator[Any]:

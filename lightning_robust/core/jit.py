@@ -1,7 +1,12 @@
 """Compiling hot loops with Numba."""
 
+import ast
+import hashlib
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -11,6 +16,8 @@ def jit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     """`numba.njit` without the GIL, and with a cache on disk wherever one can be written."""
 
     def compiled(function: Callable[..., Any]) -> Any:
+        # Numba names the cache by this, and otherwise only notices edits to the kernel's own file.
+        function.__qualname__ += f".{_sources_digest(function.__module__)}"
         try:
             return numba.njit(cache=True, nogil=True, **options)(function)
         except RuntimeError:
@@ -18,6 +25,36 @@ def jit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
             return numba.njit(nogil=True, **options)(function)
 
     return compiled
+
+
+@cache
+def _sources_digest(module: str) -> str:
+    """Of a file and all that it imports from its package: kernels inline what they call."""
+    package = module.partition(".")[0]
+    seen = [module]
+    digest = hashlib.sha256()
+    for name in seen:
+        source = _source(name)
+        digest.update(source)
+        seen += [each for each in _imports(source, package) if each not in seen]
+    return digest.hexdigest()[:12]
+
+
+def _source(module: str) -> bytes:
+    """Empty if the name is not that of a file."""
+    package, *parts = module.split(".")
+    path = Path(sys.modules[package].__path__[0], *parts)
+    files = [path / "__init__.py", path.with_suffix(".py")]
+    return next((file.read_bytes() for file in files if file.is_file()), b"")
+
+
+@cache
+def _imports(source: bytes, package: str) -> list[str]:
+    names = []
+    for node in ast.parse(source).body:
+        if isinstance(node, ast.ImportFrom) and str(node.module).partition(".")[0] == package:
+            names += [str(node.module), *(f"{node.module}.{each.name}" for each in node.names)]
+    return list(dict.fromkeys(names))
 
 
 @contextmanager

@@ -1,13 +1,12 @@
 """The processes of a DDP job, where they share one call."""
 
-import hashlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
-from torch import Tensor, distributed, nn
-from torch.utils._pytree import tree_leaves
+from torch import distributed, nn
+
+from lightning_robust.core.content import content_fingerprint
 
 T = TypeVar("T")
 
@@ -42,13 +41,7 @@ class Ranks:
 
     def hold_same_model(self, model: Any) -> bool:
         """Whether that is certain. Estimators that each rank fitted for itself may differ."""
-        if self.count == 1 or not isinstance(model, nn.Module):
-            return self.count == 1
-        digest = hashlib.sha256()
-        for value in tree_leaves(model.state_dict()):
-            if isinstance(value, Tensor):
-                value = value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
-            digest.update(
-                value.tobytes() if isinstance(value, np.ndarray) else repr(value).encode()
-            )
-        return len(set(self.gather(digest.hexdigest()))) == 1
+        if self.count == 1:
+            return True
+        state = model.state_dict() if isinstance(model, nn.Module) else model
+        return len(set(self.gather(content_fingerprint(state)))) == 1

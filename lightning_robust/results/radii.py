@@ -2,13 +2,21 @@
 
 from dataclasses import dataclass
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context
-from typing import Any, Self
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from torch import Tensor
 
 from lightning_robust.core.printing import printable
+from lightning_robust.results.storage import example_frame, read_record, write_record
 from lightning_robust.threat import Threat
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+FORMAT = 1
+_KIND = "file of radii"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -82,6 +90,26 @@ class Radii:
     def refuted(self, radius: float) -> Tensor:
         """(N,), bool: where the witness lies inside the closed ball."""
         return (self.upper if self.witness_distance is None else self.witness_distance) <= radius
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A row for each point: `lower`, `upper`, `exact`, `method` and `seconds`."""
+        return example_frame(
+            self.witness,
+            lower=self.lower,
+            upper=self.upper,
+            exact=self.exact,
+            method=self.methods,
+            seconds=self.seconds,
+        )
+
+    def save(self, path: str | Path) -> None:
+        """Write a versioned file with no pickled code. It is replaced whole or not at all."""
+        write_record(path, _KIND, FORMAT, vars(self))
+
+    @classmethod
+    def load(cls, path: str | Path) -> Self:
+        """Read a file that `save` wrote, in this or any earlier release."""
+        return cls(**read_record(path, _KIND, FORMAT))
 
     def __len__(self) -> int:
         return len(self.lower)

@@ -1,16 +1,28 @@
-"""Results as files of tensors and plain values, which name their kind and format."""
+"""Results as tables, and as files of tensors and plain values that name their kind and format."""
 
 import io
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from scipy import sparse
 from torch import Tensor
 
 from lightning_robust.core.files import replacing
 from lightning_robust.threat import Threat, threat_to_dict
+
+
+def example_frame(inputs: Any, **columns: Any) -> Any:
+    """A DataFrame with a row for each example, and with the index of the inputs, if any."""
+    import pandas as pd
+
+    values = {
+        name: column.numpy(force=True) if isinstance(column, Tensor) else column
+        for name, column in columns.items()
+    }
+    return pd.DataFrame(values, inputs.index if hasattr(inputs, "iloc") else None)
 
 
 def write_record(path: str | Path, kind: str, version: int, values: Mapping[str, Any]) -> None:
@@ -48,13 +60,16 @@ def _encode(value: Any) -> tuple[str, Any]:
     if isinstance(value, Mapping):
         return "mapping", {name: _encode(each) for name, each in value.items()}
     if isinstance(value, np.ndarray) and value.dtype.hasobject:
-        cells = [_plain(cell) for cell in value.ravel().tolist()]
-        return "objects", (cells, value.shape)
+        return "objects", ([_cell(each) for each in value.ravel().tolist()], value.shape)
     if isinstance(value, np.ndarray):
-        file = io.BytesIO()
-        np.save(file, value, allow_pickle=False)
-        return "array", torch.frombuffer(file.getbuffer(), dtype=torch.uint8).clone()
-    return "plain", _plain(value)
+        return "array", _written(lambda file: np.save(file, value, allow_pickle=False))
+    if sparse.issparse(value):
+        return "sparse", _written(lambda file: sparse.save_npz(file, value))
+    if hasattr(value, "write_ipc"):
+        return "polars", _written(value.write_ipc)
+    if hasattr(value, "iloc"):
+        return "pandas", _encode_frame(value)
+    return "plain", value.item() if isinstance(value, np.generic) else value
 
 
 def _decode(encoded: tuple[str, Any]) -> Any:
@@ -67,9 +82,56 @@ def _decode(encoded: tuple[str, Any]) -> Any:
         cells, shape = value
         return np.fromiter(cells, object, len(cells)).reshape(shape)
     if form == "array":
-        return np.load(io.BytesIO(value.numpy().tobytes()), allow_pickle=False)
-    return value
+        return np.load(_file(value), allow_pickle=False)
+    if form == "sparse":
+        return sparse.load_npz(_file(value))
+    if form == "polars":
+        import polars
+
+        return polars.read_ipc(_file(value))
+    return _decode_frame(*value) if form == "pandas" else value
 
 
-def _plain(value: Any) -> Any:
-    return value.item() if isinstance(value, np.generic) else value
+def _encode_frame(frame: Any) -> tuple[Any, ...]:
+    """Arrow keeps the dtypes and the index. It takes neither any name nor mixed objects."""
+    import pyarrow as pa
+    from pyarrow import feather
+
+    by_position = frame.set_axis([str(at) for at in range(frame.shape[1])], axis=1)
+    objects = [name for name, dtype in by_position.dtypes.items() if dtype == np.dtype(object)]
+    table = pa.Table.from_pandas(by_position.drop(columns=objects), preserve_index=True)
+    return (
+        _written(lambda file: feather.write_feather(table, file)),
+        _encode({name: by_position[name].to_numpy() for name in objects}),
+        _encode(frame.columns.to_numpy()),
+    )
+
+
+def _decode_frame(table: Tensor, objects: Any, names: Any) -> Any:
+    import pandas as pd
+    from pyarrow import feather
+
+    frame = feather.read_table(_file(table)).to_pandas()
+    for position, cells in _decode(objects).items():
+        frame.insert(int(position), position, pd.Series(cells, frame.index, object))
+    return frame.set_axis(_decode(names).tolist(), axis=1)
+
+
+def _cell(value: Any) -> Any:
+    """A plain value. Other objects, such as dates, could only be read back by running code."""
+    import pandas as pd
+
+    value = value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, bool | int | float | str | bytes | tuple):
+        return value
+    return None if pd.isna(value) is True else str(value)
+
+
+def _written(write: Callable[[io.BytesIO], Any]) -> Tensor:
+    file = io.BytesIO()
+    write(file)
+    return torch.frombuffer(bytearray(file.getvalue()), dtype=torch.uint8)
+
+
+def _file(content: Tensor) -> io.BytesIO:
+    return io.BytesIO(content.numpy().tobytes())

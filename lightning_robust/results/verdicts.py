@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
@@ -12,8 +13,14 @@ from lightning_robust.bounds.binomial import clopper_pearson_upper
 from lightning_robust.core.errors import ContradictionError
 from lightning_robust.core.printing import printable
 from lightning_robust.results.rounding import rounded_down, rounded_up
+from lightning_robust.results.storage import example_frame, read_record, write_record
 from lightning_robust.threat import Threat
 
+if TYPE_CHECKING:
+    import pandas as pd
+
+FORMAT = 1
+_KIND = "file of verdicts"
 _SHOWN_CLASSES = 20
 
 
@@ -95,6 +102,31 @@ class Verdicts:
         astute = clopper_pearson_upper(count - refuted, count, delta / 2) / (1 - self.alpha)
         return max(0.0, 1 - risk), min(1.0, astute)
 
+    def to_frame(self) -> "pd.DataFrame":
+        """A row for each example: `label`, `correct`, `verdict`, `margin`, `method`, `seconds`.
+
+        A verdict is "proved", "refuted" or "undecided". The index is that of the inputs.
+        """
+        decided = [self.proved.numpy(force=True), self.refuted.numpy(force=True)]
+        return example_frame(
+            self.witness,
+            label=self.labels,
+            correct=self.correct,
+            verdict=np.select(decided, ["proved", "refuted"], "undecided"),
+            margin=self.margin,
+            method=self.method if self.methods is None else self.methods,
+            seconds=self.seconds,
+        )
+
+    def save(self, path: str | Path) -> None:
+        """Write a versioned file with no pickled code. It is replaced whole or not at all."""
+        write_record(path, _KIND, FORMAT, vars(self))
+
+    @classmethod
+    def load(cls, path: str | Path) -> Self:
+        """Read a file that `save` wrote, in this or any earlier release."""
+        return cls(**read_record(path, _KIND, FORMAT))
+
     def __len__(self) -> int:
         return len(self.proved)
 
@@ -109,32 +141,43 @@ class Verdicts:
             return repr(self)
         classes = np.unique(self.labels).tolist()
         titles = {"all": None} | {f"class {label}": label for label in classes[:_SHOWN_CLASSES]}
-        width, undecided = max(12, *map(len, titles)), int(self.undecided.sum())
+        width = max(12, *map(len, titles))
+        figures = f"{'astuteness':>12}" if self._exact else f"{'proved ≥':>10}{'unbroken ≤':>12}"
         lines = [
             f"Astuteness of the {self.subject} under {self.threat} (proofs: {self.method}).",
-            f"{'':<{width}}{'examples':>9}{'accuracy':>10}{'proved ≥':>10}{'attacked ≤':>12}"
+            f"{'':<{width}}{'examples':>9}{'accuracy':>10}{figures}"
             "   on new data (95% Clopper-Pearson)",
             *(self._line(title.ljust(width), label) for title, label in titles.items()),
-            f"Undecided: {undecided:,}{'' if undecided else ', so the bracket is closed'}. "
-            "Bounds are rounded outwards.",
         ]
+        if self._exact:
+            lines.append("Every example is decided, so the astuteness on them is exact.")
+        else:
+            lines.append(f"Undecided: {int(self.undecided.sum()):,}. Bounds are rounded outwards.")
+        if self.obstacle:
+            lines.append(f"Nothing was proved: {self.obstacle}")
         if len(classes) > _SHOWN_CLASSES:
             lines.append(f"For the other {len(classes) - _SHOWN_CLASSES} classes, call interval().")
         if self.alpha:
             lines.append(f"Each verdict holds with probability {1 - self.alpha:.10g}.")
         return printable("\n".join(lines))
 
+    @property
+    def _exact(self) -> bool:
+        return not (self.alpha or self.undecided.any())
+
     def _rows(self, label: Any) -> Tensor:
         rows = np.ones(len(self), bool) if label is None else self.labels == label
         return torch.as_tensor(rows, device=self.proved.device)
 
     def _line(self, title: str, label: Any) -> str:
-        rows, (low, high) = self._rows(label), self.interval(label=label)
+        rows = self._rows(label)
         count = int(rows.sum())
-        accuracy, lower, upper = (
-            int(mask[rows].sum()) / count for mask in (self.correct, self.proved, ~self.refuted)
-        )
-        return (
-            f"{title}{count:>9}{accuracy:>10.4f}{rounded_down(lower):>10}"
-            f"{rounded_up(upper):>12}   {rounded_down(low)} to {rounded_up(high)}"
-        )
+        accuracy = int(self.correct[rows].sum()) / count
+        lower = int(self.proved[rows].sum()) / count
+        upper = int((~self.refuted)[rows].sum()) / count
+        figures = f"{rounded_down(lower):>10}{rounded_up(upper):>12}"
+        if self._exact:
+            figures = f"{lower:>12.4f}"
+        low, high = self.interval(label=label)
+        on_new_data = f"{rounded_down(low)} to {rounded_up(high)}"
+        return f"{title}{count:>9}{accuracy:>10.4f}{figures}   {on_new_data}"

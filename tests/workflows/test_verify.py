@@ -1,9 +1,21 @@
 import pandas as pd
 import pytest
 import torch
+from sklearn.linear_model import LogisticRegression
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_robust import PGD, KNNModule, Threat, plot_astuteness, robust_radii, verify
+from lightning_robust import (
+    PGD,
+    KNNModule,
+    NoProofWarning,
+    Threat,
+    load_results,
+    mlflow_logger,
+    plot_astuteness,
+    robust_radii,
+    verify,
+)
 from tests import grid
 
 MODELS = {
@@ -55,6 +67,60 @@ def test_the_printed_bracket_says_what_it_is():
     assert all(word in text for word in ("L∞ radius 0.1", "Clopper", "class"))
 
 
+def test_an_exact_answer_prints_as_one_number_and_a_bracket_is_rounded_outwards():
+    question = (grid.threshold(), grid.X[38:41], grid.Y[38:41], grid.THREAT)
+    assert str(verify(*question)).splitlines()[2].split()[:5] == [
+        "all",
+        "3",
+        "1.0000",
+        "0.6667",
+        "0.0942",
+    ]
+    attacked = str(verify(*question, method="attack")).splitlines()
+    assert "unbroken ≤" in attacked[1]
+    assert attacked[2].split()[3:5] == ["0.0000", "0.6667"]
+
+
+def test_a_network_that_cannot_be_proved_is_attacked_and_the_operation_is_named():
+    net = grid.Then(grid.threshold(), torch.sinh)
+    with pytest.warns(NoProofWarning, match="sinh"):
+        found = verify(net, grid.X, grid.Y, grid.THREAT)
+    assert (found.lower, found.upper, found.method) == (0, 0.8, "none")
+    assert "sinh" in str(found)
+
+
+@pytest.mark.parametrize("shuffled", [None, False, True])
+def test_a_dataset_or_a_loader_gives_verdicts_in_the_order_of_the_dataset(shuffled):
+    examples = TensorDataset(grid.X, grid.Y)
+    source = examples if shuffled is None else DataLoader(examples, 7, shuffled)
+    assert torch.equal(verify(grid.threshold(), source, grid.THREAT).proved, grid.ASTUTE)
+    radii = robust_radii(grid.threshold(), source, threat=grid.THREAT)
+    assert torch.equal(radii.proved(0.1), grid.ASTUTE)
+
+
+def test_forward_gets_the_other_entries_of_its_own_rows():
+    shifts = torch.arange(100.0)
+    examples = [
+        {"image": x + shift, "shift": shift[None], "label": y}
+        for x, shift, y in zip(grid.X, shifts, grid.Y, strict=True)
+    ]
+
+    def forward(net, x, batch):
+        return net(x - batch["shift"])
+
+    found = verify(grid.threshold(), DataLoader(examples, 9), grid.THREAT, forward=forward)
+    assert torch.equal(found.proved, grid.ASTUTE)
+    assert torch.equal(found.refuted, ~grid.ASTUTE)
+
+
+@pytest.mark.slow
+def test_a_logger_gets_the_bracket_under_its_threat():
+    verify(grid.threshold(), grid.X, grid.Y, grid.THREAT, logger=mlflow_logger("mine"))
+    [run] = load_results("mine").to_dict("records")
+    assert (run["status"], run["threat"]) == ("FINISHED", "L∞ radius 0.1")
+    assert run["test/astuteness_lower"] == run["test/astuteness_upper"] == pytest.approx(0.8)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -66,8 +132,12 @@ def test_the_printed_bracket_says_what_it_is():
         ({"time_budget": -1}, "time_budget"),
         ({"attack": PGD(Threat("l2", 1))}, "the attack is for"),
         ({"model": "net.pt"}, "not a str"),
-        ({"model": KNNModule().fit(grid.X, grid.Y), "method": "branch"}, "geometry"),
-        ({"model": nn.Sequential(grid.threshold(), nn.Softsign())}, "Softsign.*SmoothedModule"),
+        ({"model": KNNModule().fit(grid.X, grid.Y), "method": "branch"}, "Leave method= out"),
+        (
+            {"model": LogisticRegression().fit(grid.X, grid.Y), "method": "branch"},
+            "Leave method= out",
+        ),
+        ({"y": None}, "Dataset, a DataLoader"),
     ],
 )
 def test_refusals(change, message):

@@ -1,0 +1,135 @@
+"""One call of `verify` or `robust_radii`: its examples, its resume file, and the ranks' shares."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from pytorch_lightning.utilities import move_data_to_device
+from torch import Tensor, nn
+
+from lightning_robust.adapt import adapt
+from lightning_robust.core.content import content_fingerprint
+from lightning_robust.core.ranks import Ranks
+from lightning_robust.data.streams import open_stream
+from lightning_robust.results.joining import joined
+from lightning_robust.search.model import RobustModel, Search
+from lightning_robust.threat import Threat
+from lightning_robust.threat.columns import join_rows, row_count, take_rows
+from lightning_robust.trainer.batches import Key, on_batch, select_rows
+from lightning_robust.workflows.resume import open_journal
+
+Answer = Literal["verdicts", "radii"]
+
+
+@dataclass(frozen=True)
+class _Part:
+    """Examples that are measured together, and their batch if a user's `forward` reads it."""
+
+    x: Any
+    y: Any
+    batch: Any = None
+
+    def __len__(self) -> int:
+        return row_count(self.x)
+
+    def rows(self, rows: Tensor) -> "_Part":
+        if len(rows) == len(self):
+            return self
+        batch = select_rows(self.batch, rows, len(self))
+        return _Part(take_rows(self.x, rows), take_rows(self.y, rows), batch)
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """The arguments of `verify` that say what is asked. `y` is None if `x` holds the labels."""
+
+    model: Any
+    x: Any
+    y: Any
+    threat: Threat
+    input_key: Key
+    target_key: Key
+    access: dict[str, Any]
+
+    def run(self, answer: Answer, search: Search, resume: str | Path | None, ranks: Ranks) -> Any:
+        robust = adapt(self.model, **self.access)
+        _check_options_apply(robust, search)
+        parts = self._parts(whole_job=ranks.count > 1)
+        data = [vars(part) for part in parts]
+        if not self._is_shared(data, ranks):
+            resume = f"{resume}.of-rank-{ranks.rank}" if resume and ranks.rank else resume
+            ranks = Ranks(across_ranks=False)
+        question: dict[str, Any] = {
+            "model": (self.model, self.access),
+            "data": data,
+            "threat": self.threat,
+        }
+        if robust.alpha:  # Other settings are another test, and so a second chance to err.
+            question["statistical_test"] = (search.attacks, search.tolerance, search.prove)
+        with open_journal(resume, ranks, **question, kind_of_result=answer) as journal:
+            search = replace(search, journal=journal, progress=search.progress and not ranks.rank)
+            results = []
+            positions = torch.arange(sum(map(len, parts)))
+            for part in parts:
+                # What one part leaves unused goes to the later ones.
+                deadline = search.deadline.share(len(part) / max(1, len(positions)))
+                of_part = replace(search, deadline=deadline, positions=positions[: len(part)])
+                results += ranks.run(partial(self._own_share, answer, part, of_part, ranks))
+                positions = positions[len(part) :]
+        results = [result for result in results if result is not None]
+        return results[0] if len(results) == 1 else joined(results)
+
+    def _parts(self, whole_job: bool) -> list[_Part]:
+        reads_batch = self.access["forward"] is not None
+        keys = (self.input_key, self.target_key)
+        if self.y is not None:
+            if row_count(self.x) != len(self.y):
+                raise ValueError(f"there are {row_count(self.x)} inputs but {len(self.y)} labels.")
+            if keys != (0, 1):
+                raise ValueError("input_key= and target_key= do not apply where y is given.")
+            return [_Part(self.x, self.y, (self.x, self.y) if reads_batch else None)]
+        # The result holds a witness for each input, so the inputs may be held too.
+        chunks = list(
+            open_stream(self.x, keys, None, whole_job, name="x", as_sample=False).chunks()
+        )
+        if reads_batch or len({chunk.x.shape[1:] for chunk in chunks}) > 1:
+            return [_Part(each.x, each.y, each.batch if reads_batch else None) for each in chunks]
+        # As one part, a search can spend its time where it pays most.
+        inputs = join_rows([chunk.x for chunk in chunks])
+        return [_Part(inputs, join_rows([chunk.y for chunk in chunks]))]
+
+    def _is_shared(self, data: Any, ranks: Ranks) -> bool:
+        if ranks.count == 1:
+            return True
+        asked = ranks.gather(content_fingerprint(data, self.threat))
+        return len(set(asked)) == 1 and ranks.hold_same_model(self.model)
+
+    def _own_share(self, answer: Answer, part: _Part, search: Search, ranks: Ranks) -> Any:
+        """Each rank takes one stretch of the rows. None for a rank that is left without any."""
+        rows = torch.arange(len(part)).tensor_split(ranks.count)[ranks.rank]
+        if ranks.rank and not len(rows):
+            return None
+        assert search.positions is not None
+        search = replace(search, positions=search.positions[rows])
+        own = part.rows(rows)
+        return getattr(self._adapted(own), answer)(own.x, own.y, self.threat, search)
+
+    def _adapted(self, part: _Part) -> RobustModel:
+        forward = self.access["forward"]
+        if forward is not None and isinstance(self.model, nn.Module):
+            device = next(self.model.parameters(), torch.empty(0)).device
+            batch = move_data_to_device(part.batch, device)
+            forward = on_batch(forward, self.model, batch, len(part), withhold=self.input_key)
+        return adapt(self.model, **self.access | {"forward": forward})
+
+
+def _check_options_apply(model: RobustModel, search: Search) -> None:
+    if search.attacks and not model.takes_attacks:
+        raise ValueError(f"a {model.subject} has no gradients, so attack= does not apply.")
+    if search.method is not None and not model.takes_verifier:
+        raise ValueError(
+            f"method={search.method!r} names a verifier of networks, and a {model.subject} brings "
+            "its own proofs. Leave method= out."
+        )
