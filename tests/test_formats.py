@@ -1,17 +1,22 @@
-"""Files that this release wrote. The first release's are tested beside their readers."""
+"""Stored files open whole. `release_0.1.0` holds what that release wrote, and what it answered."""
 
 import gzip
+import json
 import shutil
 from pathlib import Path
 
 import mlflow.pyfunc
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
 from lightning_robust import (
     Certificate,
     EstimatorModule,
+    HistogramModule,
+    KernelModule,
+    KNNModule,
     PosteriorModule,
     PriorModule,
     SmoothedModule,
@@ -22,6 +27,93 @@ from lightning_robust import (
 from tests import toys
 
 FIXTURES = Path(__file__).parent / "fixtures"
+RELEASE = FIXTURES / "release_0.1.0"
+ANSWERS = json.loads((RELEASE / "answers.json").read_bytes())
+X = torch.load(FIXTURES / "vote_data.pt", weights_only=True)[0][:40]
+TABLE = pd.DataFrame(
+    {
+        "amount": X[:, 0].numpy(),
+        "age": (40 + 10 * X[:, 1]).numpy().astype("int16"),
+        "job": pd.Categorical(np.where(X[:, 2] > 0, "cook", "clerk"), ["cook", "clerk"]),
+    }
+)
+
+
+def unpacked(store):
+    store = shutil.copytree(store, Path("copy"))
+    (store / "mlflow.db").write_bytes(gzip.decompress((store / "mlflow.db.gz").read_bytes()))
+    return store
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("knn", KNNModule),
+        ("kernel", KernelModule),
+        ("histogram", HistogramModule),
+        ("estimator", EstimatorModule),
+        ("smoothed", SmoothedModule),
+    ],
+)
+def test_a_released_classifier_answers_as_it_did(name, kind):
+    given = {"net": toys.network(seed=9)} if name == "smoothed" else {}
+    model = kind.load_from_checkpoint(RELEASE / f"{name}.ckpt", **given)
+    assert model.predict(TABLE if name == "estimator" else X).tolist() == ANSWERS[name]
+    if name == "knn":
+        assert (model.pruning.threat, len(model.pruning.keep)) == (toys.THREAT, 60)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "answer"),
+    [("prior", PriorModule, "prior"), ("posterior", PosteriorModule, "vote_shares")],
+)
+def test_a_released_stage_answers_as_it_did(name, kind, answer):
+    stage = kind.load_from_checkpoint(RELEASE / f"{name}.ckpt", net=toys.network(seed=9))
+    assert torch.allclose(stage.eval()(X), torch.tensor(ANSWERS[answer]), atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["certificate.json", "holdout_certificate.json"])
+def test_a_released_certificate_keeps_every_value(name):
+    certificate = Certificate.load(RELEASE / name)
+    stored = json.loads((RELEASE / name).read_bytes())
+    assert stored.pop("format") == 2
+    assert holds(json.loads(certificate.to_json()), stored)
+    assert str(certificate)
+
+
+def holds(whole, part):
+    if not isinstance(part, dict):
+        return whole == part
+    return all(holds(whole[key], value) for key, value in part.items())
+
+
+@pytest.mark.slow
+def test_a_released_store_gives_back_every_run_and_model():
+    store = unpacked(RELEASE / "run_store")
+    runs = load_results("fixture", store).set_index("run_name")
+    assert runs.status.to_dict() == dict.fromkeys(
+        ["vote", "knn", "estimator", "network"], "FINISHED"
+    )
+    assert runs.loc["knn", "test/astuteness_lower"] == ANSWERS["knn_lower"]
+    assert runs.loc["knn", "threat2/radius"] == 0.2
+    bound = Certificate.load(RELEASE / "certificate.json").bound
+    assert runs.loc["vote", "certificate/worst_case/drawn_budget/bound"] == bound
+
+    def reloaded(name, **given):
+        return load_run(runs.run_id[name], store, **given)
+
+    assert reloaded("knn").predict(X).tolist() == ANSWERS["knn"]
+    assert reloaded("estimator").predict(TABLE).tolist() == ANSWERS["estimator"]
+    assert reloaded("vote", net=toys.network(seed=9))(X).argmax(1).tolist() == ANSWERS["vote"]
+    own = reloaded("network", net=torch.nn.ModuleDict({"net": toys.network(seed=9)}))
+    assert torch.allclose(own.net(X), torch.tensor(ANSWERS["network"]), atol=1e-6)
+
+    models = [mlflow.pyfunc.load_model(str(p)) for p in store.glob("artifacts/models/*/artifacts")]
+    served = {model.metadata.run_id: model.predict for model in models}
+    assert served[runs.run_id["knn"]](X.numpy()).tolist() == ANSWERS["knn"]
+    assert served[runs.run_id["vote"]](X.numpy()).tolist() == ANSWERS["vote"]
+    assert served[runs.run_id["estimator"]](TABLE).tolist() == ANSWERS["estimator"]
+    assert np.allclose(served[runs.run_id["network"]](X.numpy()), ANSWERS["network"], atol=1e-6)
 
 
 def test_a_drawn_vote_and_its_certificate():
@@ -54,8 +146,7 @@ def test_a_smoothed_module():
 
 
 def test_a_run_store_with_two_threats_and_an_mlflow_model():
-    store = shutil.copytree(FIXTURES / "run_store_v2", Path("copy"))
-    (store / "mlflow.db").write_bytes(gzip.decompress((store / "mlflow.db.gz").read_bytes()))
+    store = unpacked(FIXTURES / "run_store_v2")
     [run] = load_results("fixture", store).to_dict("records")
     assert (run["threat"], run["test/astuteness_lower"]) == ("L∞ radius 0.1", 1)
     assert run["threat2"] == "L2 radius 0.2"
