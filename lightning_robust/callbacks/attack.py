@@ -153,7 +153,7 @@ class AttackCallback(BatchCallback):
             if self._running is None:
                 rehearse(self._plan(trainer), examples)
             else:
-                self._running.add((dataloader_idx, batch_idx), examples)
+                self._running.add(dataloader_idx, batch_idx, examples)
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._running is None:

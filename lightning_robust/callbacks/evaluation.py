@@ -17,7 +17,7 @@ from lightning_robust.callbacks.tally import MAX_WITNESS_BYTES, SHOWN_WITNESSES,
 from lightning_robust.core.deadline import Deadline
 from lightning_robust.core.fingerprint import fingerprint
 from lightning_robust.core.ranks import Ranks
-from lightning_robust.networks.pacing import TimeBudget, paced
+from lightning_robust.networks.pacing import paced
 from lightning_robust.networks.verification.verifiers import Verifier
 from lightning_robust.results.verdicts import Verdicts
 from lightning_robust.search.model import RobustModel, Search
@@ -71,29 +71,36 @@ class Evaluation:
     """Decides which of a rank's examples count and how long they get, and tallies the verdicts."""
 
     def __init__(self, trainer: Any, plan: Plan) -> None:
-        self._plan, self._ranks = plan, Ranks(trainer.world_size > 1)
+        self._plan = plan
+        self._ranks = Ranks(trainer.world_size > 1)
         self._draws_pictures = any(map(is_mlflow, trainer.loggers))
-        loaders, rank, ranks = evaluation_loaders(trainer), self._ranks.rank, self._ranks.count
+        loaders = evaluation_loaders(trainer)
+        ranks = self._ranks.count
         self._places = [real_places(loader) if ranks > 1 else None for loader in loaders]
         self._quota = math.inf
         if plan.max_examples is not None:  # DDP deals the examples out in turn.
-            self._quota = len(range(rank, plan.max_examples, ranks))
+            self._quota = len(range(self._ranks.rank, plan.max_examples, ranks))
         self._lengths = trainer.num_test_batches if trainer.testing else trainer.num_val_batches
-        self._budget, self._seen, self._late = TimeBudget(plan.time_budget), Counter[int](), 0
+        self._deadline = Deadline(plan.time_budget)
+        self._seen = Counter[int]()
+        self._late = 0  # The examples that came after the deadline.
         room = MAX_WITNESS_BYTES / (ranks * len(plan.trials) * len(loaders))
         self._tallies: dict[tuple[int, int], Tally] = defaultdict(partial(Tally, room))
         # What this rank was served by each loader that no DistributedSampler deals out.
         self._contents: dict[int, list[str]] = defaultdict(list)
 
-    def add(self, position: tuple[int, int], examples: Examples) -> None:
-        """Measure the batch at (dataloader, index)."""
-        (loader, _), size, trials = position, len(examples.x), self._plan.trials
+    def add(self, loader: int, batch: int, examples: Examples) -> None:
+        """Measure one batch of a dataloader."""
+        size = len(examples.x)
+        trials = self._plan.trials
         if self._ranks.count > 1 and self._places[loader] is None:
             self._contents[loader].append(fingerprint(examples.x, examples.y))
-        if len(places := self._take(loader, size)) == 0:
+        places = self._take(loader, size)
+        if len(places) == 0:
             return
-        self._late += len(places) * self._budget.is_spent
-        turns = len(trials) * (1 + self._batches_after(*position, size))
+        if self._deadline.expired:
+            self._late += len(places)
+        turns = len(trials) * (1 + self._batches_after(loader, batch, size))
         for index, trial in enumerate(trials):
             self._measure(
                 examples, places, trial, 1 / (turns - index), self._tallies[loader, index]
@@ -108,7 +115,8 @@ class Evaluation:
                 is_repeat = loader in contents and contents[loader] == shards[0][1].get(loader)
                 if rank == 0 or not is_repeat:
                     total[loader, trial].merge(tally)
-        if late := sum(late for _, _, late in shards):
+        late = sum(late for _, _, late in shards)
+        if late:
             warnings.warn(
                 f"time_budget={self._plan.time_budget:g} ran out before {late} examples were "
                 "attacked, so the bracket is wider than it could be. Allow more time, or measure "
@@ -120,7 +128,8 @@ class Evaluation:
     def _measure(
         self, examples: Examples, places: Tensor, trial: Trial, share: float, tally: Tally
     ) -> None:
-        x, y = examples.x[: len(places)], examples.y[: len(places)]
+        x = examples.x[: len(places)]
+        y = examples.y[: len(places)]
         model_on = partial(examples.model_for, trial)
         model = model_on(torch.arange(len(x)))
         search = replace(self._plan.search(trial, model), positions=places)
@@ -132,10 +141,11 @@ class Evaluation:
             return model_on(rows).verdicts(x[rows], y[rows], trial.threat, search)
 
         curve = self._plan.curve or (model.gives_radii and self._draws_pictures)
-        own, radii = self._budget.part(share), None
-        verdicts = paced(ask, len(x), search, self._budget, share / 2 if curve else share)
+        own = self._deadline.share(share)
+        radii = None
+        verdicts = paced(ask, len(x), search, self._deadline, share / 2 if curve else share)
         if curve:
-            radii = model.radii(x, y, trial.threat, replace(search, deadline=Deadline(own.left)))
+            radii = model.radii(x, y, trial.threat, replace(search, deadline=own))
         tally.add(places, verdicts, radii)
         if self._draws_pictures and len(tally.pictures) < SHOWN_WITNESSES:
             with best_effort("the attack's pictures"):
@@ -146,7 +156,8 @@ class Evaluation:
         start = self._seen[loader]
         stop = int(max(start, min(start + size, self._quota)))
         self._seen[loader] += size
-        if (places := self._places[loader]) is not None:
+        places = self._places[loader]
+        if places is not None:
             return places[start:stop]
         return torch.arange(start, stop) * self._ranks.count + self._ranks.rank
 

@@ -1,7 +1,7 @@
 """Sending an evaluation's verdicts to Lightning's loggers, and its tags and pictures to MLflow."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from lightning_robust.tracking.artifacts import log_figure, writes_to_mlflow
 from lightning_robust.tracking.context import log_context
 from lightning_robust.tracking.status import best_effort
 from lightning_robust.tracking.threats import file_under, threat_prefix
+from lightning_robust.tracking.verdicts import bracket_figures, clean_figures
 from lightning_robust.trainer.lightning_state import logging_apart
 
 CURVE_POINTS = 101
@@ -26,7 +27,8 @@ class Reporter:
     """Logs what an `AttackCallback` found under its threats, for one Trainer and module."""
 
     def __init__(self, trainer: Any, module: Any, trials: list[Trial]) -> None:
-        self._trainer, self._module, self._trials = trainer, module, trials
+        self._module = module
+        self._trials = trials
         self._threats: dict[str, Threat] = {n: t.threat for t in trials for n in t.attacks}
         self._stores = list(filter(writes_to_mlflow, trainer.loggers))
 
@@ -42,14 +44,16 @@ class Reporter:
 
     def log_shares(self, stage: str, suffix: str, verdicts: list[Verdicts]) -> None:
         """One dataloader's figures. An accuracy that the module logs itself stays the module's."""
-        shares = {f"{stage}/{name}{suffix}": _share(mask) for name, mask in self._astute(verdicts)}
+
+        def keyed(figures: dict[str, float]) -> dict[str, float]:
+            return {f"{stage}/{name}{suffix}": value for name, value in figures.items()}
+
+        brackets = keyed(self._brackets(verdicts))
         for logger in self._stores:
-            file_under(logger, self._threats, shares)
-        if verdicts[0].alpha:
-            shares[f"{stage}/alpha{suffix}"] = verdicts[0].alpha
+            file_under(logger, self._threats, brackets)
         with logging_apart(self._module) as theirs:
-            if (key := f"{stage}/accuracy{suffix}") not in theirs:
-                shares = {key: _share(verdicts[0].correct)} | shares
+            clean = keyed(clean_figures(verdicts[0]))
+            shares = {key: value for key, value in clean.items() if key not in theirs} | brackets
             for key, share in shares.items():
                 # Every rank holds the same total, so their maximum is that total.
                 self._module.log(
@@ -68,27 +72,22 @@ class Reporter:
                 place = threat_prefix(logger, self._threats) + path
                 if tally.pictures:
                     figure = plot_witnesses(tally.pictures, trial.threat)
-                    log_figure(logger, figure, f"{place}/witnesses")
-                if (radii := tally.radii()) is not None:
+                    log_figure(logger, figure, f"{place}/witnesses", holds_rows=True)
+                radii = tally.radii()
+                if radii is not None:
                     grid = np.linspace(0, trial.threat.radius, CURVE_POINTS)
                     figure = plot_astuteness({type(self._module).__name__: radii}, grid)
-                    log_figure(logger, figure, f"{place}/astuteness_curve")
+                    log_figure(logger, figure, f"{place}/astuteness_curve", holds_rows=False)
 
-    def _astute(self, verdicts: list[Verdicts]) -> Iterator[tuple[str, Tensor]]:
-        """Each key's examples. Under one threat, the unnamed keys take every witness."""
+    def _brackets(self, verdicts: list[Verdicts]) -> dict[str, float]:
+        """Each attack's figures. Under one threat, the unnamed keys take every witness."""
+        figures: dict[str, float] = {}
         for trial, found in zip(self._trials, verdicts, strict=True):
-            refuted = {name: found.refuted_by.get(name, found.refuted) for name in trial.attacks}
-            if len(self._trials) == 1:
-                refuted[UNNAMED] = found.refuted
-            for name, mask in refuted.items():
-                prefix = f"{name}/" if name else ""
-                yield f"{prefix}astuteness_upper", ~mask
-                if found.method != "none":
-                    yield f"{prefix}astuteness_lower", found.proved
-
-
-def _share(mask: Tensor) -> float:
-    return int(mask.sum()) / len(mask)
+            for name in trial.attacks:
+                figures |= bracket_figures(found, name)
+        if len(self._trials) == 1:
+            figures |= bracket_figures(verdicts[0])
+        return figures
 
 
 def pictures_of(
@@ -98,7 +97,8 @@ def pictures_of(
     rows = (verdicts.correct & verdicts.refuted).nonzero()[:SHOWN_WITNESSES, 0]
     if x.ndim != 4 or x.shape[1] not in (1, 3) or len(rows) == 0:
         return []
-    clean, attacked = x.cpu()[rows], verdicts.witness[rows]
+    clean = x.cpu()[rows]
+    attacked = verdicts.witness[rows]
     predicted = model_on(rows).predict(attacked).tolist()
     if trial.normalized is not None:
         region = Region(clean, trial.threat, trial.normalized)

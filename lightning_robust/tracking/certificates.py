@@ -11,7 +11,7 @@ from lightning_robust.tracking.artifacts import log_text, writes_to_mlflow
 from lightning_robust.tracking.context import log_context
 from lightning_robust.tracking.keys import numbered
 from lightning_robust.tracking.threats import threat_prefix
-from lightning_robust.tracking.timeouts import impatient
+from lightning_robust.tracking.timeouts import few_retries
 
 
 def log_certificate(logger: Any, certificate: Certificate) -> None:
@@ -23,11 +23,11 @@ def log_certificate(logger: Any, certificate: Certificate) -> None:
     }
     figures["baseline_bound"] = certificate.baseline and certificate.baseline.bound
     try:
-        with impatient():
+        with few_retries():
             name = _unused_name(logger, certificate)
             logger.log_metrics({f"{name}/{k}": v for k, v in figures.items() if v is not None})
-            log_text(logger, certificate.to_json(), f"{name}.json")
-            log_text(logger, f"{certificate}\n", f"{name}.txt")
+            log_text(logger, certificate.to_json(), f"{name}.json", holds_rows=False)
+            log_text(logger, f"{certificate}\n", f"{name}.txt", holds_rows=False)
             log_context(logger)
     except Exception as error:
         folder = "." if os.access(".", os.W_OK) else None

@@ -12,6 +12,7 @@ from pytorch_lightning.utilities import rank_zero_only
 from lightning_robust.tracking import store
 from lightning_robust.tracking.artifacts import is_mlflow, writes_to_mlflow
 from lightning_robust.tracking.context import check_format, version_tags
+from lightning_robust.tracking.privacy import own_folder
 from lightning_robust.tracking.shared_logger import SharedLogger
 from lightning_robust.tracking.status import best_effort, failure_status, set_status
 from lightning_robust.trainer.lightning_state import place_of
@@ -32,6 +33,7 @@ def mlflow_logger(
     tags: Mapping[str, Any] | None = None,
     *,
     log_model: bool = False,
+    share_rows: bool = False,
 ) -> MLFlowLogger:
     """Start or continue an MLflow run, and return its logger.
 
@@ -49,17 +51,26 @@ def mlflow_logger(
         parent: The run to nest this one under, as an id or a logger. The default is the run of
             an enclosing `mlflow.start_run`, if it is in the same store.
         tags: Tags for the run.
-        log_model: At the end of each fit, log your module's weights for `load_run`, and its
-            `forward` as an MLflow model.
+        log_model: Log your module's weights for `load_run`, and its `forward` as an MLflow model:
+            at the end of each fit, and again if other weights are tested, as with
+            `ckpt_path="best"`.
+        share_rows: Let rows, witnesses, images and models that hold rows go to a store outside
+            `directory` or `mlruns`, such as a server. Otherwise they stay in `private/<run id>`
+            there. A run under a `parent` logger that shares them, in its store, does so too.
     """
-    if not isinstance(log_model, bool):
-        raise TypeError(f"log_model must be True or False, not {log_model!r}.")
+    for name, flag in {"log_model": log_model, "share_rows": share_rows}.items():
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} must be True or False, not {flag!r}.")
     uri = store.tracking_uri(directory)
+    folder = store.own_folder(directory)
     if parent is not None and not isinstance(parent, str):
-        uri = place_of(parent)[0] if directory is None else uri
+        if directory is None:
+            uri = place_of(parent)[0]
+            folder = own_folder(parent)
+            share_rows = share_rows or getattr(parent, "share_rows", False)
         parent = parent.run_id
     with store.opened(uri) as client:
-        logger = SharedLogger(experiment, uri, log_model)
+        logger = SharedLogger(experiment, uri, folder, log_model=log_model, share_rows=share_rows)
         if rank_zero_only.rank == 0:  # type: ignore[attr-defined]
             text = {key: str(value) for key, value in (tags or {}).items()}
             if run_id is None and parent is None:
@@ -67,7 +78,8 @@ def mlflow_logger(
             if run_id is None:
                 logger.attach(_new_run(client, experiment, run_name, parent, text))
             else:
-                check_format(run := store.get_run(client, run_id))
+                run = store.get_run(client, run_id)
+                check_format(run)
                 logger.attach(run)
                 for key, value in text.items():
                     client.set_tag(run_id, key, value)
@@ -110,7 +122,8 @@ def child_logger(parent: Any, run_name: str) -> MLFlowLogger | None:
 
 
 def _requested_run(client: "MlflowClient", elsewhere_is_fine: bool) -> str | None:
-    if not (run_id := os.environ.get("MLFLOW_RUN_ID")):
+    run_id = os.environ.get("MLFLOW_RUN_ID")
+    if not run_id:
         return None
     try:
         store.get_run(client, run_id)
@@ -131,7 +144,8 @@ def _new_run(
     import mlflow
     from mlflow.tracking.context.registry import resolve_tags
 
-    if parent is None and (active := mlflow.active_run()) is not None:
+    active = mlflow.active_run()
+    if parent is None and active is not None:
         with contextlib.suppress(ValueError):  # It belongs to another store.
             parent = store.get_run(client, active.info.run_id).info.run_id
     tags = version_tags() | tags | ({} if parent is None else {PARENT_TAG: parent})

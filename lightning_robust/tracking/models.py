@@ -1,6 +1,5 @@
 """MLflow models, for `mlflow.pyfunc.load_model` and the registry."""
 
-import json
 import shutil
 import tempfile
 import warnings
@@ -16,23 +15,26 @@ from torch import Tensor, nn
 from lightning_robust import __version__
 from lightning_robust.networks.calling.modes import eval_mode
 from lightning_robust.tracking.programs import Program, save_network, save_vote, scores_in
-from lightning_robust.tracking.signatures import as_array, lost_dtypes, signature_of
+from lightning_robust.tracking.signatures import Layout, as_array, signature_of
 
-FORMAT = 1
+# Format 2 added the rows' container, and the dtypes of arrays and of whole numbers.
+FORMAT = 2
 CHECKPOINT = "module.ckpt"
-DTYPES = "dtypes.json"
-_NAME = "model"
+NAME = "model"
 # Every stored model names this file, so it cannot move.
 _LOADER = "lightning_robust.workflows.served"
 # Not this package itself, which an index would answer with whatever bears its name there.
 _REQUIREMENTS = ("torch", "pytorch-lightning", "numpy", "scikit-learn")
 
 
-def log_classifier(logger: Any, module: Any, checkpoint: Path, example: Any) -> None:
-    """Log one of our fitted modules as a model that predicts labels."""
+def save_classifier(module: Any, checkpoint: Path, example: Any, folder: Path) -> None:
+    """Write one of our fitted modules as a model that predicts labels."""
 
     def save_checkpoint(folder: Path) -> Any:
         shutil.copy(checkpoint, folder / CHECKPOINT)
+        # Our own learners answer alike for a number in any dtype that holds it.
+        layout = Layout.of(example) if hasattr(module, "estimator") else Layout()
+        layout.save(folder)
         # From the file, since one that needs the user's own kernel or network would never load.
         return type(module).load_from_checkpoint(checkpoint).predict(example)
 
@@ -42,18 +44,36 @@ def log_classifier(logger: Any, module: Any, checkpoint: Path, example: Any) -> 
         return _checked(Program(folder), module, x).argmax(1)
 
     is_vote = getattr(module, "returns_shares", False)
-    _log(logger, save_program if is_vote else save_checkpoint, example)
+    _save(save_program if is_vote else save_checkpoint, example, folder)
 
 
-def log_network(logger: Any, net: nn.Module, x: Tensor) -> None:
-    """Log a user's module as a model that returns what its `forward` does."""
+def save_forward(net: nn.Module, x: Tensor, folder: Path) -> None:
+    """Write a user's module as a model that returns what its `forward` does."""
 
     def save(folder: Path) -> Any:
         rows = _for(net, x)
         save_network(net, rows, folder)
         return _checked(Program(folder), net, rows)
 
-    _log(logger, save, x)
+    _save(save, x, folder)
+
+
+def upload(client: Any, run_id: str, folder: Path) -> None:
+    """Make a written model the run's own."""
+    from mlflow.entities import LoggedModelOutput
+    from mlflow.models import Model
+
+    run = client.get_run(run_id)
+    model_id = client.create_logged_model(run.info.experiment_id, NAME, run_id).model_id
+    description = Model.load(folder)
+    description.run_id = run_id
+    description.model_id = model_id
+    description.save(folder / "MLmodel")
+    client.log_model_artifacts(model_id, str(folder))
+    client.finalize_logged_model(model_id, "READY")
+    # The registry takes the one with the highest step for the run's model.
+    earlier = len(run.outputs.model_outputs) if run.outputs else 0
+    client.log_outputs(run_id, [LoggedModelOutput(model_id, step=earlier)])
 
 
 def _for(module: nn.Module, x: Tensor) -> Tensor:
@@ -73,33 +93,23 @@ def _checked(program: Program, module: nn.Module, x: Tensor) -> Tensor:
     return exported
 
 
-def _log(logger: Any, save: Callable[[Path], Any], example: Any) -> None:
+def _save(save: Callable[[Path], Any], example: Any, folder: Path) -> None:
     """`save` fills a folder, and returns what the model in it predicts for the example."""
     import mlflow
-    from mlflow.entities import LoggedModelOutput
 
-    client, run = logger.experiment, logger.experiment.get_run(logger.run_id)
     # Exporting and reloading may draw random numbers, and logging must not change what follows.
     with tempfile.TemporaryDirectory() as scratch, isolate_rng(False), warnings.catch_warnings():
         # MLflow's hints on signatures and examples are for whoever writes this call.
         warnings.filterwarnings("ignore", category=UserWarning, module="mlflow")
-        contents, folder = Path(scratch, "contents"), Path(scratch, _NAME)
+        contents = Path(scratch, "contents")
         contents.mkdir()
         signature = signature_of(example, as_array(save(contents)))
-        (contents / DTYPES).write_text(json.dumps(lost_dtypes(example)), encoding="utf-8")
-        model = client.create_logged_model(run.info.experiment_id, _NAME, logger.run_id)
         mlflow.pyfunc.save_model(
             folder,
             loader_module=_LOADER,
             data_path=str(contents),
-            mlflow_model=mlflow.models.Model(run_id=logger.run_id, model_id=model.model_id),
             signature=signature,
             pip_requirements=[f"{name}=={version(name).split('+')[0]}" for name in _REQUIREMENTS],
             metadata={"lightning_robust": __version__},
             model_config={"format": FORMAT},
         )
-        client.log_model_artifacts(model.model_id, str(folder))
-    client.finalize_logged_model(model.model_id, "READY")
-    # The registry takes the one with the highest step for the run's model.
-    earlier = len(run.outputs.model_outputs) if run.outputs else 0
-    client.log_outputs(logger.run_id, [LoggedModelOutput(model.model_id, step=earlier)])

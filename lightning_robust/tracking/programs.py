@@ -12,13 +12,15 @@ from torch import Tensor, nn
 from lightning_robust.core.seeds import stream
 from lightning_robust.networks.calling.copies import copy_network
 from lightning_robust.networks.calling.references import Slots
+from lightning_robust.tracking.program_file import load_program
 from lightning_robust.votes.gaussian import GaussianNetwork
 from lightning_robust.votes.vote import vote
 
 PROGRAM = "network.pt2"
 VOTE = "vote.json"
 # A program takes a fixed number of rows, since a mere `len(x)` in a network fixes it anyway.
-_MOST_ROWS, _VALUES_IN_A_BATCH = 64, 2**16
+_MOST_ROWS = 64
+_VALUES_IN_A_BATCH = 2**16
 
 Function = Callable[[Tensor, list[Tensor]], Tensor]
 
@@ -38,7 +40,8 @@ def scores_in(outputs: Any) -> Tensor:
     """What a `forward` returned, or the logits in it."""
     if isinstance(outputs, Mapping):
         outputs = outputs.get("logits")
-    if not isinstance(scores := getattr(outputs, "logits", outputs), Tensor):
+    scores = getattr(outputs, "logits", outputs)
+    if not isinstance(scores, Tensor):
         raise TypeError("forward must return a tensor, or an object or dict that holds `logits`.")
     return scores
 
@@ -52,7 +55,8 @@ def save_network(net: nn.Module, x: Tensor, folder: Path) -> None:
 def save_vote(posterior: Any, x: Tensor, folder: Path) -> None:
     """Write one voter as a function of its weights, and what it takes to draw them again."""
     gaussian = posterior.gaussian.clone(trainable=False).cpu()
-    means, slots = gaussian.means(), Slots(gaussian.net)
+    means = gaussian.means()
+    slots = Slots(gaussian.net)
 
     def run(x: Tensor, weights: list[Tensor]) -> Tensor:
         with slots.holding(dict(zip(means, weights, strict=True))):
@@ -60,7 +64,8 @@ def save_vote(posterior: Any, x: Tensor, folder: Path) -> None:
 
     _export(run, x, [mean.detach() for mean in means.values()], folder)
     settings = {name: posterior.hparams[name] for name in ("vote_size", "voters")}
-    settings |= {"stream": ["vote", posterior.hparams["seed"]], "variance": gaussian.variance}
+    settings["stream"] = [posterior.ledger.vote.stream, posterior.hparams["seed"]]
+    settings["variance"] = gaussian.variance
     (folder / VOTE).write_text(json.dumps(settings), encoding="utf-8")
 
 
@@ -79,7 +84,7 @@ class Program:
     """What `save_network` or `save_vote` wrote: the network's outputs, or the vote's shares."""
 
     def __init__(self, folder: Path) -> None:
-        program = torch.export.load(folder / PROGRAM)
+        program = load_program(folder / PROGRAM)
         (self._rows, self._means), _ = program.example_inputs
         self._module = program.module()
         settings = folder / VOTE

@@ -11,9 +11,8 @@ from typing import Any
 from pytorch_lightning.loggers import MLFlowLogger
 from pytorch_lightning.utilities import rank_zero_only
 
-from lightning_robust.tracking import store
 from lightning_robust.tracking.keys import Keys, write_metrics, write_parameters
-from lightning_robust.tracking.own_module import log_fitted
+from lightning_robust.tracking.own_module import log_module
 from lightning_robust.tracking.status import best_effort, failure_status, set_status
 from lightning_robust.trainer.lightning_state import (
     attach_run,
@@ -28,13 +27,23 @@ class SharedLogger(MLFlowLogger):
 
     keeps_unicode = True
 
-    def __init__(self, experiment: str, uri: str, log_model: bool) -> None:
+    def __init__(
+        self,
+        experiment: str,
+        uri: str,
+        own_folder: Path,
+        *,
+        log_model: bool = False,
+        share_rows: bool = False,
+    ) -> None:
         super().__init__(experiment, tracking_uri=uri)
-        database = store.database_path(uri)
-        self._directory = database.parent if database else Path(store.DEFAULT_DIRECTORY).resolve()
-        self._keys, self._logs_model = Keys(), log_model
+        self.own_folder = own_folder
+        self.share_rows = share_rows
         self.held_open = False
-        self._in_stage, self._trainer = False, None
+        self._logs_model = log_model
+        self._keys = Keys()
+        self._in_stage = False
+        self._trainer: Any = None
         # Each key's last step before this stage, or None until the store has been asked.
         self._earlier: dict[str, int] | None = None
         self._last_step = -1
@@ -51,7 +60,8 @@ class SharedLogger(MLFlowLogger):
     @property
     def save_dir(self) -> str:
         # One folder a run, since LightningCLI refuses to overwrite the config.yaml it puts here.
-        return str(self._directory / "runs" / str(attached_run(self)))
+        # Never beside a shared store, since a Trainer's checkpoints may hold rows.
+        return str(self.own_folder / "runs" / str(attached_run(self)))
 
     @rank_zero_only
     def log_graph(self, model: Any, input_array: Any = None) -> None:
@@ -61,7 +71,8 @@ class SharedLogger(MLFlowLogger):
             return
         fitting = trainer.state.fn == "fit"
         set_status(self, "RUNNING", resuming=fitting and trainer.ckpt_path is not None)
-        self._in_stage, self._trainer = True, trainer
+        self._in_stage = True
+        self._trainer = trainer
         self._earlier = self._step_offset = None
 
     @rank_zero_only
@@ -97,16 +108,20 @@ class SharedLogger(MLFlowLogger):
 
     @rank_zero_only
     def finalize(self, status: str = "success") -> None:
-        trainer, self._trainer, self._in_stage = self._trainer, None, False
+        trainer = self._trainer
+        self._trainer = None
+        self._in_stage = False
         self._earlier = self._step_offset = None
         if status == "success" and self._logs_model:
             with best_effort("the module"):
-                log_fitted(self, trainer)
+                log_module(self, trainer)
         if status == "success" and self.held_open:
             return
-        # "finished" is Lightning's word for a job that SLURM pre-empted.
-        names = {"success": "FINISHED", "failed": failure_status(sys.exception())}
-        names["finished"] = "KILLED"
+        names = {
+            "success": "FINISHED",
+            "failed": failure_status(sys.exception()),
+            "finished": "KILLED",  # Lightning's word for a job that SLURM pre-empted.
+        }
         with best_effort("the run's status"):
             set_status(self, names.get(status, status))
 

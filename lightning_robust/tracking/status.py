@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from lightning_robust.tracking.timeouts import impatient
+from lightning_robust.tracking.timeouts import few_retries
 
 _UNSUCCESSFUL = ("FAILED", "KILLED")
 
@@ -30,7 +30,7 @@ def failure_status(error: BaseException | None) -> str:
 def best_effort(what: str) -> Iterator[None]:
     """Turn a store's failure into a warning, where it would cost a result or hide an error."""
     try:
-        with impatient():
+        with few_retries():
             yield
     except Exception as error:
         warnings.warn(f"could not log {what} to MLflow: {error}", RuntimeWarning, stacklevel=3)

@@ -5,7 +5,9 @@ import logging
 import os
 import re
 import shutil
+import sqlite3
 import sys
+import tempfile
 from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
@@ -13,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
-from lightning_robust.tracking.timeouts import impatient
+from lightning_robust.tracking import timeouts
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -22,6 +24,15 @@ if TYPE_CHECKING:
 DEFAULT_DIRECTORY = "mlruns"
 _SQLITE = "sqlite:///"
 _ARTIFACTS = "artifacts"
+# The second keeps MLflow from fetching a catalogue of language models.
+NO_TELEMETRY = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
+# MLflow fills these while it makes the schema.
+_BOOKKEEPING = {"alembic_version", "workspaces"}
+
+
+def own_folder(directory: str | Path | None) -> Path:
+    """The folder that the user named, or else mlruns. MLFLOW_TRACKING_URI does not change it."""
+    return Path(directory or DEFAULT_DIRECTORY).expanduser().resolve()
 
 
 def tracking_uri(directory: str | Path | None) -> str:
@@ -35,7 +46,7 @@ def tracking_uri(directory: str | Path | None) -> str:
             f"directory must be a folder, not {directory}. "
             "For a tracking server, set MLFLOW_TRACKING_URI."
         )
-    folder = Path(directory or DEFAULT_DIRECTORY).expanduser().resolve()
+    folder = own_folder(directory)
     if mark := re.search(r"\?|%[0-9a-fA-F]{2}", folder.as_posix()):
         raise ValueError(f"MLflow would misread the {mark[0]} in {folder}. Choose another folder.")
     return _SQLITE + (folder / "mlflow.db").as_posix()
@@ -52,11 +63,13 @@ def database_path(uri: str) -> Path | None:
 @contextlib.contextmanager
 def opened(uri: str) -> Iterator["MlflowClient"]:
     """A client, with a lock held on a local store: processes that create one at once race."""
+    if "mlflow" not in sys.modules:  # It starts its telemetry when it is imported.
+        os.environ.update({k: v for k, v in NO_TELEMETRY.items() if k not in os.environ})
     from mlflow import MlflowClient
 
     database = database_path(uri)
     if database is None:
-        with impatient():
+        with timeouts.few_retries(timeouts.OPENING_SECONDS):
             yield MlflowClient(uri)
         return
     database.parent.mkdir(parents=True, exist_ok=True)
@@ -68,7 +81,33 @@ def opened(uri: str) -> Iterator["MlflowClient"]:
             "write to, or set MLFLOW_TRACKING_URI."
         )
     with FileLock(f"{database}.lock") if writable else contextlib.nullcontext():
+        if writable and _is_blank(database):
+            _create(database)
         yield _migrated(uri, database)
+
+
+def _is_blank(database: Path) -> bool:
+    """Whether it holds nothing: it is new, or its making was interrupted.
+
+    A whole store has at least MLflow's default experiment.
+    """
+    if not database.exists():
+        return True
+    with contextlib.closing(sqlite3.connect(database, timeout=60)) as connection:
+        found = connection.execute("select name from sqlite_master where type = 'table'")
+        tables = {name for (name,) in found} - _BOOKKEEPING
+        quoted = (name.replace('"', '""') for name in tables)
+        queries = (f'select 1 from "{name}" limit 1' for name in quoted)
+        return not any(connection.execute(query).fetchall() for query in queries)
+
+
+def _create(database: Path) -> None:
+    """MLflow makes its tables in many steps, and cannot go on from half of them."""
+    from mlflow import MlflowClient
+
+    with _scratch_database() as whole:
+        MlflowClient(_SQLITE + whole.as_posix())
+        _copy_database(whole, database)
 
 
 def _migrated(uri: str, database: Path) -> "MlflowClient":
@@ -83,15 +122,34 @@ def _migrated(uri: str, database: Path) -> "MlflowClient":
     except MlflowException as error:
         if "out-of-date database schema" not in str(error):
             raise
-    backup = shutil.copy(database, f"{database}.before-mlflow-{version('mlflow')}")
-    try:
-        commands.main(["upgrade", uri], standalone_mode=False)
-    except CommandError as error:  # It knows no way from the store's revision, and wrote nothing.
-        os.remove(backup)
-        raise ValueError(
-            f"{database} was written by a newer MLflow than {version('mlflow')}. Upgrade mlflow."
-        ) from error
+    with _scratch_database() as newer:
+        _copy_database(database, newer)
+        try:
+            commands.main(["upgrade", _SQLITE + newer.as_posix()], standalone_mode=False)
+        except CommandError as error:  # It knows no way from the store's revision.
+            raise ValueError(
+                f"{database} was written by a newer MLflow than {version('mlflow')}. "
+                "Upgrade mlflow."
+            ) from error
+        shutil.copy(database, f"{database}.before-mlflow-{version('mlflow')}")
+        _copy_database(newer, database)
     return MlflowClient(uri)
+
+
+@contextlib.contextmanager
+def _scratch_database() -> Iterator[Path]:
+    # MLflow keeps the file open, and Windows cannot delete it then.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        yield Path(scratch, "mlflow.db")
+
+
+def _copy_database(source: Path, target: Path) -> None:
+    """In one transaction, so that an interrupt leaves the target as it was."""
+    with (
+        contextlib.closing(sqlite3.connect(source)) as reader,
+        contextlib.closing(sqlite3.connect(target)) as writer,
+    ):
+        reader.backup(writer)
 
 
 def existing_store(directory: str | Path | None) -> "MlflowClient":

@@ -40,7 +40,8 @@ class TrackedRun:
         data: Sequence[Any] | None = None,
         seed: int | None = None,
     ) -> None:
-        self.logger, self._threat = logger, threat
+        self.logger = logger
+        self._threat = threat
         self._blocks: list[AbstractContextManager[None]] = []
         content = None if data is None else fingerprint(*data)
         log_context(logger, threat=threat, model_kind=model_kind, fingerprint=content, seed=seed)
@@ -66,14 +67,16 @@ class TrackedRun:
 
     def log_figure(self, figure: "Figure", name: str) -> None:
         """Attach a Matplotlib figure, as a PNG unless the name ends in .svg or .pdf."""
-        artifacts.log_figure(self.logger, figure, self._path(name))
+        artifacts.log_figure(self.logger, figure, self._path(name), holds_rows=False)
 
     def log_text(self, text: str, name: str) -> None:
         """Attach text as the file `name`."""
-        artifacts.log_text(self.logger, text, self._path(name))
+        artifacts.log_text(self.logger, text, self._path(name), holds_rows=False)
 
     def log_model(self, module: Any, example: Any = None) -> None:
         """Attach one of this package's fitted modules, for `load_run`.
+
+        One that holds rows goes to a shared store only with `mlflow_logger(share_rows=True)`.
 
         Args:
             module: A vote, a non-parametric module or an `EstimatorModule`.

@@ -1,5 +1,6 @@
 """Checkpoints that name their format and kind, and load without running code."""
 
+import inspect
 import pickle
 from pathlib import Path
 from typing import IO, Any, Self
@@ -10,14 +11,18 @@ from lightning_fabric.utilities.cloud_io import get_filesystem
 
 from lightning_robust.core.files import replacing
 
-NEWEST_FORMAT = 2
+NEWEST_FORMAT = 3
 _STAMP = "lightning_robust"
+# A constructor's arguments that grant trust begin so. Only the caller may set them.
+_GRANTS = ("trust", "allow_")
 
 
 class CheckpointedModule(pl.LightningModule):
     """The base of our modules. Subclasses call `super()` in both checkpoint hooks."""
 
     _format = 1
+    # Whether its checkpoint may hold training rows, which keeps it out of a shared store.
+    holds_rows = True
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[_STAMP] = {"format": self._format, "kind": type(self).__name__}
@@ -40,6 +45,12 @@ class CheckpointedModule(pl.LightningModule):
         """
         # Before Lightning calls the constructor, which would fail on another kind's arguments.
         _require_kind(cls, checkpoint_kind(checkpoint_path, cls._format), str(checkpoint_path))
+        # Lightning lets the file set every argument that the caller leaves out.
+        for name, parameter in inspect.signature(cls.__init__).parameters.items():
+            if name.startswith(_GRANTS):
+                kwargs.setdefault(name, parameter.default)
+        # It would import the instantiator that the file names, and that in turn any class.
+        kwargs["_instantiator"] = None
         kwargs["weights_only"] = True
         return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
 
@@ -57,7 +68,8 @@ class CheckpointedModule(pl.LightningModule):
         self.on_save_checkpoint(checkpoint)
         with replacing(path) as partial:
             torch.save(checkpoint, partial)
-            if code := torch.serialization.get_unsafe_globals_in_checkpoint(partial):
+            code = torch.serialization.get_unsafe_globals_in_checkpoint(partial)
+            if code:
                 raise ValueError(
                     f"the checkpoint would not load, since it holds {', '.join(sorted(code))}. "
                     "Keep only tensors and plain values in the hyperparameters."

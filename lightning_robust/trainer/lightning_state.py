@@ -30,7 +30,8 @@ class TrainingPosition(NamedTuple):
 
 def training_position(trainer: Any) -> TrainingPosition:
     """The position of the batch that is being prepared."""
-    progress, epoch = trainer.fit_loop.epoch_loop.batch_progress, trainer.current_epoch
+    progress = trainer.fit_loop.epoch_loop.batch_progress
+    epoch = trainer.current_epoch
     batches = trainer.num_training_batches
     if batches == math.inf and epoch:
         batches = (progress.total.ready - progress.current.ready) / epoch or math.inf
@@ -66,6 +67,14 @@ def evaluation_loaders(trainer: Any) -> list[Any]:
     fitting = trainer.state.fn == "fit"
     loop = trainer.fit_loop.epoch_loop.val_loop if fitting else trainer._active_loop
     return loop._combined_loader.flattened
+
+
+def stage_loader(trainer: Any) -> Any:
+    """The training loader if there was a fit, and else the first one of the test or validation."""
+    if trainer.train_dataloader is not None:
+        return trainer.train_dataloader
+    loop = trainer.test_loop if trainer.state.fn == "test" else trainer.validate_loop
+    return loop._combined_loader.flattened[0]
 
 
 def has_validation_data(trainer: Any) -> bool:
@@ -106,7 +115,9 @@ def place_of(logger: Any) -> tuple[str, str]:
 
 def attach_run(logger: Any, run_id: str, experiment_id: str) -> None:
     """In place of an MLflow logger's own set-up, which changes MLflow's global tracking URI."""
-    logger._run_id, logger._experiment_id, logger._initialized = run_id, experiment_id, True
+    logger._run_id = run_id
+    logger._experiment_id = experiment_id
+    logger._initialized = True
 
 
 def attached_run(logger: Any) -> str | None:

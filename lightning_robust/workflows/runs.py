@@ -9,8 +9,9 @@ import lightning_robust
 from lightning_robust.tracking.artifacts import MODEL_ARTIFACT
 from lightning_robust.tracking.context import check_format
 from lightning_robust.tracking.own_module import WEIGHTS_ARTIFACT, load_weights
+from lightning_robust.tracking.privacy import PRIVATE_TAG, private_folder
 from lightning_robust.tracking.runs import runs_table
-from lightning_robust.tracking.store import existing_store, fetch_artifact, get_run
+from lightning_robust.tracking.store import existing_store, fetch_artifact, get_run, own_folder
 from lightning_robust.trainer.checkpoints import CheckpointedModule, checkpoint_kind
 
 if TYPE_CHECKING:
@@ -30,16 +31,30 @@ def load_run(run_id: str, directory: str | Path | None = None, **arguments: Any)
             filled and returned; `kernel=` for a kernel function of your own.
     """
     client = existing_store(directory)
-    check_format(run := get_run(client, run_id))
+    run = get_run(client, run_id)
+    check_format(run)
+    kept_in = run.data.tags.get(PRIVATE_TAG)
+    folders = [private_folder(own_folder(directory), run_id), *([Path(kept_in)] if kept_in else [])]
     with tempfile.TemporaryDirectory() as scratch:
-        if path := fetch_artifact(client, run_id, MODEL_ARTIFACT, scratch):
+
+        def find(name: str) -> Path | None:
+            kept = (folder / name for folder in folders if (folder / name).is_file())
+            return next(kept, None) or fetch_artifact(client, run_id, name, scratch)
+
+        if path := find(MODEL_ARTIFACT):
             module = module_class(path)
             if "net" in inspect.signature(module).parameters:
                 _require_net(run_id, arguments)
             return module.load_from_checkpoint(path, **arguments).eval()
-        if path := fetch_artifact(client, run_id, WEIGHTS_ARTIFACT, scratch):
+        if path := find(WEIGHTS_ARTIFACT):
             _require_net(run_id, arguments)
             return load_weights(path, **arguments).eval()
+    if kept_in and not any(folder.is_dir() for folder in folders):
+        raise ValueError(
+            f"the store has no model of run {run_id}. Its private files stayed in {kept_in}, on "
+            f"the machine that ran it. Copy them to {folders[0]}, or log the model again with "
+            "mlflow_logger(share_rows=True)."
+        )
     raise ValueError(
         f"run {run_id} ({run.info.run_name}, {run.info.status}) has no {MODEL_ARTIFACT}. If it has "
         "nested runs, pass the id of one of those. To log a module of your own, use "

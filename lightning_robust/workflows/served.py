@@ -1,16 +1,14 @@
 """The loader that `mlflow.pyfunc.load_model` calls. Stored models name this file."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from lightning_robust.threat.columns import is_frame
-from lightning_robust.tracking.models import CHECKPOINT, DTYPES, FORMAT
+from lightning_robust.tracking.models import CHECKPOINT, FORMAT
 from lightning_robust.tracking.programs import Program
-from lightning_robust.tracking.signatures import as_array, with_dtypes
+from lightning_robust.tracking.signatures import Layout, as_array
 from lightning_robust.workflows.runs import module_class
 
 
@@ -18,14 +16,10 @@ class _ServedModule:
     def __init__(self, folder: Path) -> None:
         checkpoint = folder / CHECKPOINT
         self._module = module_class(checkpoint).load_from_checkpoint(checkpoint).eval()
-        self._dtypes = json.loads((folder / DTYPES).read_bytes())
+        self._layout = Layout.load(folder)
 
     def predict(self, x: Any, params: Any = None) -> np.ndarray:
-        x = with_dtypes(x, self._dtypes) if self._dtypes else x
-        # MLflow wraps an array in a table, whose columns it numbers.
-        if not self._dtypes and is_frame(x) and list(x.columns) == list(range(x.shape[1])):
-            x = x.to_numpy()
-        return as_array(self._module.predict(x))
+        return as_array(self._module.predict(self._layout.restore(x)))
 
 
 class _ServedProgram:

@@ -1,5 +1,6 @@
 """MLflow's pages over the runs that this package has logged."""
 
+import os
 import subprocess
 import sys
 
@@ -11,7 +12,12 @@ def ui(directory: str | None = None, port: int = 5000) -> int:
         directory: The folder of the runs. The default is MLFLOW_TRACKING_URI, or else mlruns.
         port: The port to serve on, for this machine only.
     """
-    from lightning_robust.tracking.store import database_path, existing_store, tracking_uri
+    from lightning_robust.tracking.store import (
+        NO_TELEMETRY,
+        database_path,
+        existing_store,
+        tracking_uri,
+    )
 
     uri = tracking_uri(directory)
     if uri.startswith(("http:", "https:")):
@@ -27,5 +33,6 @@ def ui(directory: str | None = None, port: int = 5000) -> int:
     existing_store(directory)  # It brings an older store up to date.
     print(f"Open http://127.0.0.1:{port} once MLflow has started. Ctrl-C stops it.", flush=True)
     options = ["--backend-store-uri", uri, "--host", "127.0.0.1", "--port", str(port)]
-    server = subprocess.run([sys.executable, "-m", "mlflow", "ui", *options, "--workers", "1"])
+    command = [sys.executable, "-m", "mlflow", "ui", *options, "--workers", "1"]
+    server = subprocess.run(command, env=NO_TELEMETRY | dict(os.environ))
     return 2 if server.returncode else 0

@@ -22,8 +22,9 @@ from lightning_robust import (
     Uniform,
     verify,
 )
+from lightning_robust.core.deadline import Deadline
 from lightning_robust.core.errors import ContradictionError
-from lightning_robust.networks.pacing import TimeBudget, paced
+from lightning_robust.networks.pacing import paced
 from lightning_robust.networks.verification.verifiers import Intervals, resolve_verifier
 from lightning_robust.search.model import Search
 from lightning_robust.trainer.strategies import check_strategy
@@ -135,7 +136,7 @@ def test_a_search_gets_its_share_of_the_time_and_only_the_open_rows(monkeypatch)
         return replace(verify(threshold(), X[rows], Y[rows], THREAT), method="branch")
 
     search = Search(method=resolve_verifier("branch"))
-    verdicts = paced(ask, 100, search, TimeBudget(60), 0.25)
+    verdicts = paced(ask, 100, search, Deadline(60), 0.25)
     assert asked == [("linear", 60, list(range(100))), ("branch", 15, [0, 1, 2])]
     assert (verdicts.method, verdicts.proved.tolist()) == ("branch", ASTUTE.tolist())
 

@@ -9,6 +9,7 @@ from lightning_robust.tracking.store import existing_store
 from tests.tracking.faults import STEPS, WRITERS
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="forks, and sends POSIX signals")
 def test_processes_that_crowd_a_new_store_or_are_interrupted():
     done = subprocess.run(

@@ -1,3 +1,4 @@
+import json
 import warnings
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import torch
 from sklearn.compose import make_column_transformer
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -105,6 +106,46 @@ def test_a_served_model_gets_its_categories_back_from_plain_text():
         assert np.array_equal(served(logger).predict(rows), Y[rows.index])
 
 
+@pytest.mark.parametrize("container", ["float32", "int16", "array", "sparse", "polars"])
+def test_a_served_pipeline_gives_its_own_labels_also_through_json(container):
+    from mlflow.pyfunc import scoring_server
+    from scipy import sparse
+    from xgboost import XGBClassifier
+
+    random = np.random.default_rng(0)
+    numbers = random.integers(0, 8, (300, 4)).astype("float32")
+    y = (numbers.sum(1) + random.normal(0, 2, 300) > 14).astype(int)
+    frame = pd.DataFrame(numbers, columns=list("abcd"))
+    if container == "polars":
+        rows = pytest.importorskip("polars").from_pandas(frame)
+    else:
+        frame = frame.astype({"a": container}) if container == "int16" else frame
+        rows = {"array": numbers, "sparse": sparse.csr_matrix(numbers)}.get(container, frame)
+    scaler = StandardScaler(with_mean=container != "sparse")
+    pipeline = make_pipeline(scaler, XGBClassifier(n_estimators=10, n_jobs=1)).fit(rows, y)
+    expected = pipeline.predict(rows)
+    named = container not in ("array", "sparse")
+    widened = frame.astype("float64") if named else numbers.astype("float64")
+    # The form matters. scikit-learn scales a polars frame in float64, and a pandas one in float32.
+    assert (pipeline.predict(frame if container == "polars" else widened) != expected).any()
+
+    model = served(logged(EstimatorModule(pipeline), rows[:2]))
+    assert np.array_equal(model.predict(frame[list("dcba")] if named else rows), expected)
+    request = {"inputs": frame.to_dict("list") if named else numbers.tolist()}
+    schema = model.metadata.get_input_schema()
+    answer = scoring_server.invocations(json.dumps(request), "application/json", model, schema)
+    assert json.loads(answer.response)["predictions"] == expected.tolist()
+
+
+def test_served_whole_numbers_may_be_missing_or_beyond_their_dtype():
+    table = pd.DataFrame({"age": np.arange(60, dtype="int8")})
+    forest = RandomForestClassifier(3, random_state=0).fit(table, table.age > 40)
+    model = served(logged(EstimatorModule(forest), table[:2]))
+    for ages in ([3, 256], [np.nan, 50], [40.9, 3]):
+        rows = pd.DataFrame({"age": ages})
+        assert model.predict(rows).tolist() == forest.predict(rows).tolist()
+
+
 def test_a_module_that_needs_the_users_code_is_kept_as_a_checkpoint_only():
     model = KernelModule(0.1, kernel=torch.sigmoid).fit(X, Y)
     with pytest.warns(RuntimeWarning, match="load_run still opens it"):
@@ -184,6 +225,42 @@ def test_the_users_own_module_is_logged_as_it_ends_the_fit():
     assert torch.equal(Own.load_from_checkpoint(weights, weights_only=True).eval()(x), expected)
     with pytest.raises(ValueError, match="net="):
         load_run(logger.run_id)
+
+
+class Worsens(Own):
+    def validation_step(self, batch, batch_idx):
+        self.log("score", -float(self.current_epoch))
+
+    def test_step(self, batch, batch_idx):
+        self.log("mean", self(batch[0]).mean())
+
+
+@pytest.mark.slow
+def test_the_logged_module_is_the_one_that_was_tested():
+    x, logger = torch.tensor(X, dtype=torch.float32), mlflow_logger("e", log_model=True)
+    loader, module = DataLoader(TensorDataset(x, torch.tensor(Y)), 60), Worsens()
+    best = pl.callbacks.ModelCheckpoint(monitor="score", mode="max", save_last=True)
+    module.hparams.pop("folder")
+    fitter = trainer(logger, callbacks=[best], limit_val_batches=1)
+    fitter.fit(module, loader, loader)
+    last = {name: value.clone() for name, value in module.state_dict().items()}
+    last_mean = module.eval()(x).mean().item()
+    [figures] = fitter.test(module, loader, ckpt_path="best", verbose=False)
+    assert figures["mean"] != pytest.approx(last_mean)
+
+    fitter.test(module, loader, verbose=False)
+    module.load_state_dict(last)
+    fitter.validate(module, loader, verbose=False)
+    assert len([*Path("mlruns").rglob("MLmodel")]) == 2
+    assert load_run(logger.run_id, net=Own())(x).mean().item() == pytest.approx(figures["mean"])
+    assert served(logger).predict(X).mean() == pytest.approx(figures["mean"], abs=1e-6)
+
+
+def test_a_module_that_is_only_tested_is_logged():
+    x, logger = torch.tensor(X, dtype=torch.float32), mlflow_logger("e", log_model=True)
+    module = Worsens()
+    trainer(logger).test(module, DataLoader(TensorDataset(x), 60), verbose=False)
+    assert served(logger).predict(X) == pytest.approx(module.eval()(x).detach().numpy(), abs=1e-6)
 
 
 @pytest.mark.parametrize("kind", [Branches, MixesRows])

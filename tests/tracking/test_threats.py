@@ -2,6 +2,7 @@ import json
 import pickle
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import pytorch_lightning as pl
 import torch
@@ -16,9 +17,11 @@ from lightning_robust import (
     certify_network,
     load_results,
     mlflow_logger,
+    verify,
 )
 from lightning_robust.tracking.store import tracking_uri
 from lightning_robust.tracking.tracked_run import TrackedRun
+from lightning_robust.tracking.verdicts import log_verdicts
 from tests.tracking.stores import new_store, run_of, trainer
 
 # Under a radius r, a threshold at 0.5 has astuteness 1 - 2r on these points.
@@ -100,6 +103,20 @@ def test_threats_that_print_alike_are_kept_apart(logger):
             run.log_metrics({"score": value}, step=value)
     metrics = run_of(logger).data.metrics
     assert (metrics["score"], metrics["threat2/score"]) == (2, 1)
+
+
+def test_verdicts_log_the_callbacks_figures_under_their_threats(logger):
+    tested = measure(False, WIDE, verify=True)
+    for threat in (NARROW, WIDE):
+        verdicts = verify(Threshold().net, *GRID.tensors, threat)
+        log_verdicts(logger, verdicts)
+    metrics = run_of(logger).data.metrics
+    assert (metrics["test/astuteness_lower"], metrics[UPPER]) == (0.8, 0.8)
+    assert {key: metrics[f"threat2/{key}"] for key in tested} == pytest.approx(tested)
+
+    other = CSVLogger("csv")
+    log_verdicts(other, verdicts)
+    assert pd.read_csv(Path(other.log_dir, "metrics.csv"))[UPPER].tolist() == [0.6]
 
 
 def test_a_run_of_the_first_release_keeps_its_threat():

@@ -146,9 +146,10 @@ def answers(url):
     return False
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="ends the server by its process group")
 def test_a_tracking_server_takes_runs_and_gives_models_back(server):
-    parent, model = mlflow_logger("e"), KNNModule(1)
+    parent, model = mlflow_logger("e", share_rows=True), KNNModule(1)
     with tracked(parent):
         for value in (9.0, 2.0):
             trainer(parent, enable_checkpointing=False).fit(Logs(value))
@@ -159,5 +160,7 @@ def test_a_tracking_server_takes_runs_and_gives_models_back(server):
     assert (results.status.tolist(), results.value[0]) == (["FINISHED"] * 2, 2)
     assert len(list(server.rglob("model.ckpt"))) == 1
     assert [path.name for path in Path().iterdir()] == ["server"]
+    assert torch.equal(load_run(logged(model)).predict(X), model.predict(X))
+    assert len(list(server.rglob("model.ckpt"))) == 1  # Unasked, its rows stayed here.
     with pytest.raises(ValueError, match="no run 'abc' in the tracking server"):
         load_run("abc")
