@@ -17,6 +17,7 @@ from lightning_robust.search.model import Search
 from lightning_robust.threat import Threat
 from lightning_robust.threat.region import Normalization
 from lightning_robust.tracking.logger import tracked
+from lightning_robust.tracking.verdicts import log_verdicts
 from lightning_robust.trainer.batches import Forward, Key
 from lightning_robust.workflows.measurement import Measurement
 
@@ -81,6 +82,7 @@ def verify(
     job = Measurement(model, x, *_labels_and_threat(y, threat), input_key, target_key, access)
     with tracked(logger):
         verdicts = job.run("verdicts", search, resume, Ranks(across_ranks))
+        log_verdicts(logger, verdicts)
     return verdicts
 
 

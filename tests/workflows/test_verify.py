@@ -69,13 +69,8 @@ def test_the_printed_bracket_says_what_it_is():
 
 def test_an_exact_answer_prints_as_one_number_and_a_bracket_is_rounded_outwards():
     question = (grid.threshold(), grid.X[38:41], grid.Y[38:41], grid.THREAT)
-    assert str(verify(*question)).splitlines()[2].split()[:5] == [
-        "all",
-        "3",
-        "1.0000",
-        "0.6667",
-        "0.0942",
-    ]
+    exact = str(verify(*question)).splitlines()
+    assert exact[2].split()[:5] == ["all", "3", "1.0000", "0.6667", "0.0942"]
     attacked = str(verify(*question, method="attack")).splitlines()
     assert "unbroken ≤" in attacked[1]
     assert attacked[2].split()[3:5] == ["0.0000", "0.6667"]
