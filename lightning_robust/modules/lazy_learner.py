@@ -39,11 +39,13 @@ class LazyLearner(CheckpointedModule):
         return torch.optim.SGD([self._placeholder], lr=0.0)
 
     def on_train_start(self) -> None:
-        self._batches, self._fitted_batches = [], 0
+        self._batches = []
+        self._fitted_batches = 0
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         if self._batches is not None:
-            x, y = entry(batch, 0), entry(batch, 1)
+            x = entry(batch, 0)
+            y = entry(batch, 1)
             points = as_points(x, copy=True)
             self._batches.append((points, as_labels(y, len(points))))
             if self.trainer.is_last_batch:  # before any callback's end of epoch
@@ -88,6 +90,7 @@ class LazyLearner(CheckpointedModule):
             self._fitted_batches = len(self._batches)
 
     def _count(self, loader: int, batch: Any) -> None:
-        x, y = entry(batch, 0), entry(batch, 1)
+        x = entry(batch, 0)
+        y = entry(batch, 1)
         right = self.predict(x).cpu().numpy() == as_labels(y, len(x))
         self._accuracy.add(self.trainer, loader, right)

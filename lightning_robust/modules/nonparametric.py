@@ -3,12 +3,15 @@
 import copy
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_robust.core.checks import check_seconds
+from lightning_robust.core.deadline import Deadline
 from lightning_robust.core.fingerprint import fingerprint
 from lightning_robust.modules.lazy_learner import LazyLearner
 from lightning_robust.neighbors import pruning as adversarial
@@ -16,7 +19,6 @@ from lightning_robust.neighbors.arrays import as_labels, as_points
 from lightning_robust.neighbors.classifier import WeightedVote
 from lightning_robust.neighbors.condition import weight_condition
 from lightning_robust.neighbors.histogram import HistogramWeights
-from lightning_robust.neighbors.radii.brackets import Goal
 from lightning_robust.neighbors.weights import (
     BuiltinWeights,
     KernelWeights,
@@ -25,11 +27,14 @@ from lightning_robust.neighbors.weights import (
 )
 from lightning_robust.results.pruning import Pruning
 from lightning_robust.results.radii import Radii
-from lightning_robust.search.model import RobustModel
+from lightning_robust.search.model import Search
 from lightning_robust.threat import Threat, threat_to_dict
 from lightning_robust.tracking.artifacts import log_figure, log_model, writes_to_mlflow
 from lightning_robust.tracking.context import log_context
 from lightning_robust.tracking.status import best_effort
+
+if TYPE_CHECKING:
+    from lightning_robust.neighbors.model import NeighborsModel
 
 
 class NonParametricModule(LazyLearner):
@@ -55,7 +60,8 @@ class NonParametricModule(LazyLearner):
         if not isinstance(weight_function, WeightFunction):
             raise TypeError(f"weight_function must be a WeightFunction, not {weight_function!r}.")
         self.pruning: Pruning | None = None
-        self._weight_function, self._prune = weight_function, prune
+        self._weight_function = weight_function
+        self._prune = prune
         self._vote: WeightedVote | None = None
         self._training_set = np.empty((0, 0)), np.empty(0, dtype=np.int64)
         # Logged after the fit instead, when k and the bandwidth are known.
@@ -116,31 +122,34 @@ class NonParametricModule(LazyLearner):
                 arrays with a value for each feature.
             max_radius: Stop once the closed ball of this radius is proved safe, which leaves
                 `lower > max_radius`. Inexact methods also stop at a witness inside it.
-            time_budget: Further seconds, for the whole call, to narrow the open brackets.
-                Without it the effort is fixed, and results are reproducible.
+            time_budget: Seconds for the whole call. Time that the usual effort leaves over goes
+                to the brackets that are still open. Without it, results are reproducible.
             tolerance: The width at which a bracket counts as closed. The default is 1e-4 times
                 the widest range of a training feature.
             progress: Whether long work shows a progress bar.
         """
-        from lightning_robust.neighbors.radii.dispatch import robust_radii
+        from lightning_robust.neighbors.radii.problem import NO_LIMIT
 
         limit = math.inf if max_radius is None else float(max_radius)
-        goal = Goal(
-            max_radius=limit,
-            decide=limit < math.inf,
-            tolerance=tolerance,
-            time_budget=time_budget,
-            progress=progress,
-        )
-        return robust_radii(self._fitted(), x, y, Threat(norm, 0, bounds), goal)
+        if not limit >= 0:
+            raise ValueError(f"max_radius must not be negative, but is {max_radius}.")
+        if tolerance is not None and not 0 < tolerance < math.inf:
+            raise ValueError(f"tolerance must be a finite number above 0, not {tolerance}.")
+        deadline = Deadline(check_seconds(time_budget))
+        search = Search(deadline=deadline, tolerance=tolerance, progress=progress)
+        threat = Threat(norm, min(limit, NO_LIMIT), bounds)
+        radii = self.as_robust_model().radii(x, y, threat, search, decide=limit < math.inf)
+        return replace(radii, threat=threat.with_radius(0))
 
-    def as_robust_model(self) -> RobustModel:
+    def as_robust_model(self) -> "NeighborsModel":
         """The model, as `verify`, `robust_radii` and `AttackCallback` measure it."""
+        # Imported here, so that Numba loads only when something is measured.
         from lightning_robust.neighbors.model import NeighborsModel
 
         weighting = self._weight_function
         subject = weighting.title if isinstance(weighting, BuiltinWeights) else "weighted vote"
-        return NeighborsModel(self._fitted, subject)
+        replaced = getattr(self.predict, "__func__", None) is not NonParametricModule.predict
+        return NeighborsModel(self._fitted, subject, self.predict if replaced else None)
 
     def weight_condition(
         self, a: float, b: float, x: Any = None, *, norm: str | None = None, seed: int = 0
@@ -222,7 +231,8 @@ class NonParametricModule(LazyLearner):
         keep = slice(None) if pruning is None else pruning.keep.numpy()
         weighting = copy.deepcopy(self._weight_function)  # a failed fit leaves the last one whole
         self._vote = WeightedVote(weighting, x[keep], y[keep], int(y.max()) + 1)
-        self._training_set, self.pruning = (x, y), pruning
+        self._training_set = (x, y)
+        self.pruning = pruning
         self.hparams.update(self._vote.settings)
 
 

@@ -41,6 +41,8 @@ class SmoothedModule(CheckpointedModule):
     tensor([ 0,  1, -1])
     """
 
+    holds_rows = False
+
     def __init__(
         self,
         net: nn.Module,
@@ -58,7 +60,8 @@ class SmoothedModule(CheckpointedModule):
             raise TypeError(f"net must be a torch.nn.Module, not a {type(net).__name__}.")
         if isinstance(net, SmoothedModule):
             raise ValueError("net is already smoothed. Wrap its network, smoothed.net, instead.")
-        self.net, self._outputs = net, check_outputs(outputs)
+        self.net = net
+        self._outputs = check_outputs(outputs)
         self._settings = Smoothing(
             sigma=check_sigma(sigma),
             alpha=float(alpha),

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy.sparse import issparse
 
 from lightning_robust.core.labels import class_indices
 
@@ -16,12 +17,13 @@ MAX_MAGNITUDE = 1e100  # squared distances must not overflow
 def as_points(x: Any, copy: bool = False) -> np.ndarray:
     """Finite float64 points of shape (N, d), which may share memory with `x` unless `copy`.
 
-    Images are flattened, and a vector is N points on a line.
+    Images are flattened, a vector is N points on a line, and what sparse rows leave out is 0.
     """
-    x = x if isinstance(x, torch.Tensor) else np.asarray(x)
+    x = x if isinstance(x, torch.Tensor) or issparse(x) else np.asarray(x)
     if x.ndim == 0:
         raise ValueError("the inputs must have one row per example, but are a single value.")
-    rows, features = len(x), math.prod(x.shape[1:])
+    rows = x.shape[0]
+    features = math.prod(x.shape[1:])
     if features == 0:
         raise ValueError(f"the inputs have no features: their shape is {tuple(x.shape)}.")
     if rows * features > MAX_VALUES:
@@ -29,6 +31,9 @@ def as_points(x: Any, copy: bool = False) -> np.ndarray:
             f"{rows:,} points of {features:,} features exceed the limit of {MAX_VALUES:,} values. "
             "Use fewer points or features."
         )
+    if issparse(x):
+        x = x.toarray()
+        copy = False
     points = _as_float64(x).reshape(rows, features)
     check_magnitude(points)
     return points.copy() if copy and x.dtype in (np.float64, torch.float64) else points

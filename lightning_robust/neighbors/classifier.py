@@ -1,6 +1,5 @@
 """A weight function together with the labelled points that it was fitted on."""
 
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -21,16 +20,16 @@ class WeightedVote:
         self, weighting: WeightFunction, points: np.ndarray, labels: np.ndarray, classes: int
     ) -> None:
         weighting.fit(points)
-        self.weighting, self.points, self.labels, self.classes = weighting, points, labels, classes
+        self.weighting = weighting
+        self.points = points
+        self.labels = labels
+        self.classes = classes
+        self.extent = widest_range(points)
 
     @property
     def settings(self) -> dict[str, Any]:
         """Plain values of the arguments that were functions of n."""
         return self.weighting.settings() if isinstance(self.weighting, BuiltinWeights) else {}
-
-    @cached_property
-    def extent(self) -> float:
-        return widest_range(self.points)
 
     def inputs(self, x: Any) -> np.ndarray:
         """`x` as checked points of the training set's dimension."""

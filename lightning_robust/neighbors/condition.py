@@ -21,11 +21,13 @@ def weight_condition(
     if not 0 <= a < b < math.inf:
         raise ValueError(f"the weight condition needs 0 <= a < b, but a = {a} and b = {b}.")
     norm = check_norm(norm or str(getattr(vote.weighting, "metric", "linf")), "norm")
-    rng, n = np.random.default_rng(seed), len(vote.points)
+    rng = np.random.default_rng(seed)
+    n = len(vote.points)
     centres = vote.points[rng.permutation(n)[:MAX_CENTRES]] if x is None else vote.inputs(x)
     if len(centres) == 0:
         raise ValueError("there are no inputs to average over.")
-    index, total = NeighborIndex(vote.points, norm), 0.0
+    index = NeighborIndex(vote.points, norm)
+    total = 0.0
     with progress_bar("Weight condition", len(centres), show=True) as advance:
         for rows in chunks(len(centres), n + centres.shape[1]):
             steps = np.zeros_like(centres[rows])
@@ -38,7 +40,8 @@ def weight_condition(
                     tried = steps + tried * 0.9 ** (trial - TRIALS // 2)
                     tried *= a / lengths(tried, norm).clip(min=a)[:, None]
                 weight = _distant_weight(vote, index, centres[rows] + tried, b)
-                steps[weight > worst], worst = tried[weight > worst], np.maximum(worst, weight)
+                steps[weight > worst] = tried[weight > worst]
+                worst = np.maximum(worst, weight)
             total += worst.sum()
             advance(len(worst))
     return float(total / len(centres))
@@ -49,5 +52,6 @@ def _distant_weight(
 ) -> np.ndarray:
     weights = vote.weighting.weights(x)
     weights = weights if isinstance(weights, np.ndarray) else weights.toarray()
-    distant, total = (weights * (index.distances(x) > b)).sum(axis=1), weights.sum(axis=1)
+    distant = (weights * (index.distances(x) > b)).sum(axis=1)
+    total = weights.sum(axis=1)
     return distant / np.where(total > 0, total, 1)

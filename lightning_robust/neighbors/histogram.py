@@ -40,7 +40,8 @@ class HistogramWeights(BuiltinWeights):
     def fit(self, points: np.ndarray) -> None:
         k = resolve_count(self._rule, len(points))
         self.low, self.high = self._root_cell(points)
-        self.k, self.leaves = k, 0
+        self.k = k
+        self.leaves = 0
         self.levels: list[Level] = []
         self.leaf_of = np.empty(len(points), dtype=np.int64)
         rows = np.arange(len(points))
@@ -92,7 +93,8 @@ class HistogramWeights(BuiltinWeights):
         return found
 
     def _root_cell(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        low, high = points.min(axis=0), points.max(axis=0)
+        low = points.min(axis=0)
+        high = points.max(axis=0)
         if self._root is None:
             spare = (((high - low).max() or 1.0) - (high - low)) / 2
             return low - spare, high + spare

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -57,7 +58,12 @@ class NeighborIndex:
     """Nearest neighbours by float64 distance, with ties going to the lowest index."""
 
     def __init__(self, points: np.ndarray, metric: str) -> None:
-        self.points, self.metric = points, metric
+        self.points = points
+        self.metric = metric
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Without the caches, so that using a model does not change its fingerprint.
+        return {"points": self.points, "metric": self.metric}
 
     def search(self, x: np.ndarray, k: int) -> np.ndarray:
         """The indices (N, k) of the k nearest points, in no promised order."""
@@ -74,7 +80,8 @@ class NeighborIndex:
                 rows = pending[part]
                 found[rows], settled = self._search_among(x[rows], k, count)
                 unsettled.append(rows[~settled])
-            pending, count = np.concatenate(unsettled), min(n, 8 * count)
+            pending = np.concatenate(unsettled)
+            count = min(n, 8 * count)
         return found
 
     def distances(self, x: np.ndarray) -> np.ndarray:
@@ -99,7 +106,8 @@ class NeighborIndex:
     @cached_property
     def sketch(self) -> tuple[np.ndarray, float]:
         """The points rounded to one byte a feature, and the length of a unit, rounded up."""
-        codes, low = np.empty(self.points.shape, dtype=np.uint8), self.points.min(axis=0)
+        codes = np.empty(self.points.shape, dtype=np.uint8)
+        low = self.points.min(axis=0)
         for rows in chunks(len(codes), 64 * len(low)):
             codes[rows] = ((self.points[rows] - low) * (255 / self.extent)).round()
         return codes, self.extent / 255 * (1 + 1e-9)
@@ -135,7 +143,8 @@ class NeighborIndex:
         return rough, candidates, 1e-12 * rough[:, k - 1]
 
     def _ask_all_pairs(self, x: np.ndarray, k: int, count: int) -> tuple[np.ndarray, ...]:
-        rough, candidates = np.empty((len(x), count)), np.empty((len(x), count), dtype=np.int64)
+        rough = np.empty((len(x), count))
+        candidates = np.empty((len(x), count), dtype=np.int64)
         for rows in chunks(len(x), len(self.points)):
             distances = self.distances(x[rows])
             nearest = distances.argpartition(count - 1)[:, :count]
@@ -180,7 +189,8 @@ class NeighborIndex:
     @cached_property
     def _product_form(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """An origin, the points seen from it, and their squared lengths."""
-        origin, points = self.points.mean(axis=0), self.points
+        origin = self.points.mean(axis=0)
+        points = self.points
         if math.hypot(*origin) > self.extent * math.sqrt(len(origin)):
             points = points - origin
         else:  # close enough to zero that a centred copy would only cost memory

@@ -9,7 +9,7 @@ from tqdm.auto import tqdm
 from lightning_robust.neighbors.arrays import as_labels, as_points, check_magnitude
 from lightning_robust.results.pruning import Pruning
 from lightning_robust.threat import Threat
-from lightning_robust.threat.columns import is_frame
+from lightning_robust.threat.columns import is_frame, is_other_frame, row_count
 from lightning_robust.threat.footprints import Footprints
 
 
@@ -34,7 +34,7 @@ def prune(x: Any, y: Any, threat: Threat, *, progress: bool = True) -> Pruning:
     """
     if not isinstance(threat, Threat):
         raise TypeError(f"pruning needs a Threat, such as Threat('linf', 0.1), not {threat!r}.")
-    if np.iterable(x) and len(x) == 0:  # type: ignore[arg-type]
+    if np.iterable(x) and row_count(x) == 0:
         raise ValueError("there are no points to prune.")
     footprints = _footprints(x, threat)
     labels = as_labels(_numbered(y), len(footprints.low))
@@ -45,11 +45,12 @@ def prune(x: Any, y: Any, threat: Threat, *, progress: bool = True) -> Pruning:
 
 
 def _footprints(x: Any, threat: Threat) -> Footprints:
-    if threat.is_ball and not is_frame(x):
+    is_table = is_frame(x) or is_other_frame(x)
+    if threat.is_ball and not is_table:
         return Footprints.of_points(as_points(x), threat, x)
-    rows = x if is_frame(x) or np.ndim(x) > 1 else np.reshape(x, (-1, 1))
+    rows = x if is_table or np.ndim(x) > 1 else np.reshape(x, (-1, 1))
     footprints = Footprints.of_table(rows, threat)
-    for end in footprints[:2]:
+    for end in (footprints.low, footprints.high):
         check_magnitude(end)
     return footprints
 
@@ -73,7 +74,8 @@ def _largest_subset(
     from lightning_robust.neighbors.conflicts.multiclass import independent_set
 
     with interruptible():
-        graph, classes = conflict_graph(footprints, labels, progress), np.unique(labels)
+        graph = conflict_graph(footprints, labels, progress)
+        classes = np.unique(labels)
     bar = tqdm(desc="Pruning", unit=" rounds", delay=2, leave=False, disable=not progress)
     with interruptible(), bar:
         if len(classes) == 2:

@@ -44,7 +44,8 @@ def _by_tree(points: np.ndarray, labels: np.ndarray, power: float) -> float:
     # Two labels differ in some bit, so a search per bit covers all pairs of classes.
     for bit in range(int(labels.max()).bit_length()):
         side = (labels >> bit) % 2 == 1
-        queries, others = np.flatnonzero(side), np.flatnonzero(~side)
+        queries = np.flatnonzero(side)
+        others = np.flatnonzero(~side)
         # A k-d tree cannot split copies of a point, and would scan them all.
         distinct, firsts = np.unique(points[others], axis=0, return_index=True)
         tree = KDTree(distinct)

@@ -85,7 +85,8 @@ class KNNWeights(BuiltinWeights):
                 f"k = {k} is above the number of training points, {len(points)} (counted after "
                 "any pruning). Lower k, or make it a function of n."
             )
-        self.k, self.index = k, NeighborIndex(points, self.metric)
+        self.k = k
+        self.index = NeighborIndex(points, self.metric)
 
     def weights(self, x: np.ndarray) -> csr_array:
         nearest = self.index.search(x, self.k).ravel()

@@ -1,16 +1,16 @@
-"""Witnesses against a smoothed classifier, each confirmed by fresh votes."""
+"""Attacks on a smoothed classifier. Their noise is not the noise that tests their points."""
 
 import copy
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_robust.core.seeds import stream
 from lightning_robust.networks.attacks.gradient import IFGSM
 from lightning_robust.search.model import Adversary
-from lightning_robust.smoothing.procedures import ABSTAIN, predict
-from lightning_robust.smoothing.votes import NoisyBatch, Votes
+from lightning_robust.smoothing.votes import NoisyBatch
 from lightning_robust.threat import Threat
 
 UNNAMED = ""
@@ -29,14 +29,13 @@ def chosen_attacks(
     return attacks
 
 
-def find_witnesses(
-    batch: NoisyBatch, y: Tensor, attack: Adversary, alpha: float, purpose: str
-) -> tuple[Tensor, Tensor]:
-    """(N, d) points of the region, and where another class wins there, with probability 1 - alpha.
+def attack_points(batch: NoisyBatch, y: Tensor, attack: Adversary) -> np.ndarray:
+    """(n, d): a point of the region for each of the first n examples, as many as there is time for.
 
     The attack climbs the mean softmax over a few noisy copies (Salman et al., 2019).
     """
-    region, copies = batch.region, max(1, min(_COPIES, batch.batch_size) // 2)
+    region = batch.region
+    copies = max(1, min(_COPIES, batch.batch_size) // 2)
     noise = torch.randn(copies, region.center.shape[1], generator=stream("attack"))
     noise = torch.cat([noise, -noise]).to(region.center)
 
@@ -44,16 +43,15 @@ def find_witnesses(
         logits = batch.noisy_logits(x.reshape(len(x), -1), noise)
         return logits.float().nan_to_num().log_softmax(-1).logsumexp(1)
 
-    points = region.center.to(region.dtype, copy=True)
+    points = [region.center[:0]]
     for rows in torch.arange(len(batch)).split(max(1, batch.batch_size // len(noise))):
-        if batch.clock.spend():
-            x, ids = points[rows].reshape(-1, *region.shape), batch.positions[rows]
-            found = attack(soft_logits, x, y[rows].to(x.device), ids=ids, outputs="logits")
-            points[rows] = region[rows].project(found.reshape(len(x), -1))
-    classes = torch.from_numpy(
-        predict(Votes(batch, purpose, points), alpha, batch.settings.samples)
-    )
-    return points, (classes != ABSTAIN) & (classes != y)
+        if batch.deadline.expired:
+            break
+        x = region.center[rows].to(region.dtype).reshape(-1, *region.shape)
+        ids = batch.positions[rows]
+        found = attack(soft_logits, x, y[rows].to(x.device), ids=ids, outputs="logits")
+        points.append(region[rows].project(found.reshape(len(x), -1)).to(region.center))
+    return torch.cat(points).numpy(force=True)
 
 
 def _has_gradients(batch: NoisyBatch) -> bool:

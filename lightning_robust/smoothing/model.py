@@ -1,8 +1,13 @@
-"""A smoothed classifier behind the common interface. Each answer holds with probability 1 - α."""
+"""A smoothed classifier behind the common interface. Each answer holds with probability 1 - α.
+
+A deadline only cuts a test short, and a resumed run repeats it on the same noise. So whatever any
+number of calls prove or refute, one call without a deadline would have too.
+"""
 
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -11,47 +16,51 @@ import torch
 from torch import Tensor, nn
 
 from lightning_robust.core.labels import class_indices
-from lightning_robust.core.progress import Effort, progress_bar
+from lightning_robust.core.progress import progress_bar
 from lightning_robust.networks.calling.checks import check_logits
 from lightning_robust.networks.calling.outputs import Logits
 from lightning_robust.networks.calling.target import undisturbed
 from lightning_robust.results.radii import Radii
 from lightning_robust.results.rounding import rounded_down
 from lightning_robust.results.verdicts import Verdicts
-from lightning_robust.search.model import RobustModel, Search
-from lightning_robust.smoothing.attack import chosen_attacks, find_witnesses
-from lightning_robust.smoothing.procedures import ABSTAIN, lower_radii, predict, prove
+from lightning_robust.search.evidence import Evidence
+from lightning_robust.search.model import Adversary, RobustModel, Search
+from lightning_robust.smoothing.answers import Examples, SmoothedAnswers
+from lightning_robust.smoothing.attack import attack_points, chosen_attacks
+from lightning_robust.smoothing.procedures import lower_radii, predict, prove
 from lightning_robust.smoothing.settings import Smoothing
 from lightning_robust.smoothing.statistics import RadiusTest
-from lightning_robust.smoothing.votes import NoisyBatch, Votes, count_classes
+from lightning_robust.smoothing.votes import Votes
 from lightning_robust.threat import Threat, require_ball, require_network_norm
 from lightning_robust.threat.model import l2_per_radius
-from lightning_robust.threat.region import Region
+from lightning_robust.threat.specification import KeepsLabel
 
-# A chunk holds at most so many examples, and about so many input values.
-_CHUNK_ROWS, _CHUNK_VALUES = 128, 2**21
+VERDICT_METHOD = "sequential test"
+RADIUS_METHOD = "Clopper-Pearson"
 # The shares of the threat's radius at which a radius is attacked, until one has a witness.
 _ATTACKED_SHARES = (1 / 16, 1 / 8, 1 / 4, 3 / 8, 1 / 2, 5 / 8, 3 / 4, 7 / 8, 1)
 _NO_THREAT = Threat("l2", 0.0)
-
-Work = Callable[[NoisyBatch, Tensor], dict[str, Tensor]]
 
 
 class SmoothedModel(RobustModel):
     """The likeliest class of `net` under Gaussian noise. See `SmoothedModule`."""
 
-    subject, takes_attacks = "smoothed classifier", True
+    subject = SmoothedAnswers.title
+    takes_attacks = True
 
     def __init__(self, net: nn.Module, settings: Smoothing, outputs: str | None = None) -> None:
-        self._net, self._settings, self.alpha = Logits(net, outputs), settings, settings.alpha
+        self._net = Logits(net, outputs)
+        self._settings = settings
+        self.alpha = settings.alpha
 
     def predict(self, x: Any) -> Tensor:
         """(N,), int64: the classes, with -1 for an abstention."""
-        return self._votes(x)["classes"]
+        classes, _ = self._votes(x)
+        return classes
 
     def shares(self, x: Any) -> Tensor:
         """(N, C): each class's share of the votes behind `predict`, which is an estimate."""
-        counts = self._votes(x)["counts"]
+        _, counts = self._votes(x)
         return counts / counts.sum(1, keepdim=True).clamp(min=1)
 
     def verdicts(self, x: Any, y: Any, threat: Threat, search: Search) -> Verdicts:
@@ -61,122 +70,68 @@ class SmoothedModel(RobustModel):
         return self._verdicts(x, y, threat, search, attack=False)
 
     def radii(self, x: Any, y: Any, threat: Threat, search: Search) -> Radii:
-        x, settings = torch.as_tensor(x), self._settings
-        scale, alpha = _l2_scale(threat, x), self.alpha / 2 / len(_ATTACKED_SHARES)
-        limit = replace(settings, alpha=self.alpha / 2).max_radius / scale
+        x = torch.as_tensor(x)
+        scale = _l2_scale(threat, x)
+        limit = replace(self._settings, alpha=self.alpha / 2).max_radius / scale
         if limit <= threat.radius:
             self._warn_of_limit(threat, limit)
-
-        def bracket(batch: NoisyBatch, y: Tensor) -> dict[str, Tensor]:
-            reach, tolerance = threat.radius * scale, (search.tolerance or 0.0) * scale
-            found = lower_radii(Votes(batch, "radius"), y.numpy(), settings, reach, tolerance)
-            lower, witness = torch.from_numpy(found) / scale, batch.region.center.double().clone()
-            broken = self._at_inputs(batch, y, lower == 0)[1]
-            for name, attack in (attacks := chosen_attacks(batch, threat, search.attacks)).items():
-                for radius in (share * threat.radius for share in _ATTACKED_SHARES):
-                    if len(rows := (~broken & (lower < radius)).nonzero()[:, 0]):
-                        weaker, risk = attack.with_radius(radius), alpha / len(attacks)
-                        purpose = f"witness {name} {radius}"
-                        points, won = find_witnesses(batch[rows], y[rows], weaker, risk, purpose)
-                        witness[rows], broken[rows] = points.double(), won
-            upper = batch.region.distances(witness).cpu()
-            # Both tests can err, so a witness within the proved radius cancels both ends.
-            clash = broken & (upper < lower)
-            broken &= ~clash
-            return {
-                "lower": lower.masked_fill(clash, 0),
-                "upper": upper.masked_fill(~broken, math.inf),
-                "witness": witness.cpu().masked_fill(~broken[:, None], math.nan),
-            }
-
-        found = self._over_chunks(bracket, x, class_indices(y, len(x)).cpu(), threat, search)
-        return Radii.under(threat, **found, alpha=self.alpha)
+        with self._examples(x, threat, search) as examples:
+            run = _Run(examples, y, threat, search, points_per_attack=len(_ATTACKED_SHARES))
+            for rows in run.chunks():
+                run.bracket(rows, scale)
+        run.evidence.reconcile()
+        radii = run.evidence.radii(alpha=self.alpha)
+        return replace(radii, upper=torch.from_numpy(run.evidence.distances))  # None is exact.
 
     def _verdicts(self, x: Any, y: Any, threat: Threat, search: Search, attack: bool) -> Verdicts:
-        x, settings = torch.as_tensor(x), self._settings
-        labels, scale = class_indices(y, len(x)).cpu(), _l2_scale(threat, x)
+        x = torch.as_tensor(x)
+        settings = self._settings
+        scale = _l2_scale(threat, x)
         test = RadiusTest(threat.radius * scale / settings.sigma, self.alpha, settings.samples)
         if search.prove and not test.can_prove:
             self._warn_of_limit(threat, settings.max_radius / scale)
-
-        def decide(batch: NoisyBatch, y: Tensor) -> dict[str, Tensor]:
-            # Also where no proofs are asked for, since a proof costs less than an attack.
-            proved = torch.from_numpy(prove(Votes(batch, "proof"), y.numpy(), test))
-            right, wrong = self._at_inputs(batch, y, ~proved)
-            witness, rows = batch.region.center.clone(), (~proved & ~wrong).nonzero()[:, 0]
-            attacks = chosen_attacks(batch, threat, search.attacks) if attack else {}
-            refuted = {name: wrong.clone() for name in [*search.attacks, *attacks]}
-            for name, each in attacks.items() if len(rows) else ():
-                alpha = self.alpha / 2 / len(attacks)
-                points, won = find_witnesses(batch[rows], y[rows], each, alpha, f"witness {name}")
-                witness[rows[won]], refuted[name][rows] = points[won].to(witness), won
-            return {
-                "proved": proved,
-                "correct": proved | right,
-                "refuted": torch.stack([wrong, *refuted.values()]).any(0),
-                "witness": witness.cpu().to(x.dtype).reshape(-1, *x.shape[1:]),
-                **{f"by {name}": refuted[name] for name in search.attacks},
-            }
-
-        found = self._over_chunks(decide, x, labels, threat, search)
-        refuted_by = {name: found.pop(f"by {name}") for name in search.attacks}
-        return Verdicts(
-            **found,
-            labels=labels.numpy(),
-            threat=threat,
+        with self._examples(x, threat, search) as examples:
+            run = _Run(examples, y, threat, search, points_per_attack=1)
+            for rows in run.chunks():
+                run.decide(rows, test, attack)
+            # The accuracy needs a first look at every example, even when the time is up.
+            run.test_inputs(np.flatnonzero(~run.evidence.proved & ~run.answers.asked))
+        evidence = run.evidence
+        evidence.reconcile()
+        verdicts = evidence.verdicts(
+            witness=torch.from_numpy(evidence.points).to(x.dtype).reshape(x.shape),
+            labels=run.y,
             subject=self.subject,
-            method="sequential test",
+            method=VERDICT_METHOD,
             alpha=self.alpha,
-            refuted_by=refuted_by,
+            refuted_by={name: torch.from_numpy(mask) for name, mask in run.refuted_by.items()},
         )
+        return replace(verdicts, correct=torch.from_numpy(evidence.proved | run.answers.right))
 
-    def _at_inputs(self, batch: NoisyBatch, y: Tensor, asked: Tensor) -> tuple[Tensor, Tensor]:
-        """Among the asked rows, where the label wins and where a rival does. It spends α / 2."""
-        classes = torch.full_like(y, ABSTAIN)
-        votes = Votes(batch[asked.nonzero()[:, 0]], "prediction")
-        classes[asked] = torch.from_numpy(predict(votes, self.alpha / 2, self._settings.samples))
-        return classes == y, (classes != y) & (classes != ABSTAIN)
-
-    def _votes(self, x: Any) -> dict[str, Tensor]:
-        def count(batch: NoisyBatch, y: Tensor) -> dict[str, Tensor]:
-            votes = Votes(batch, "prediction")
-            classes = predict(votes, self.alpha, self._settings.samples)
-            return {"classes": torch.from_numpy(classes), "counts": torch.from_numpy(votes.counts)}
-
+    def _votes(self, x: Any) -> tuple[Tensor, Tensor]:
+        """The classes (N,), and the counts (N, C) behind them."""
         x = torch.as_tensor(x)
-        no_labels = torch.zeros(len(x), dtype=torch.int64)
-        return self._over_chunks(count, x, no_labels, _NO_THREAT, Search())
+        with self._examples(x, _NO_THREAT, Search()) as examples:
+            classes = np.empty(len(x), np.int64)
+            counts = np.empty((len(x), examples.classes), np.int64)
+            everyone = np.arange(len(x))
+            for part in examples.chunks(len(x)):
+                votes = Votes(examples.batch(everyone[part]), "prediction")
+                classes[part] = predict(votes, self.alpha, self._settings.samples)
+                counts[part] = votes.counts
+        return torch.from_numpy(classes), torch.from_numpy(counts)
 
-    def _over_chunks(
-        self, work: Work, x: Tensor, y: Tensor, threat: Threat, search: Search
-    ) -> dict[str, Tensor]:
+    @contextmanager
+    def _examples(self, x: Tensor, threat: Threat, search: Search) -> Iterator[Examples]:
         if len(x) == 0:
             raise ValueError("there are no examples. Give a smoothed classifier at least one.")
-        like, parts = next(self._net.parameters(), x), []
-        with (
-            undisturbed(self._net, like.device),
-            progress_bar("Sampling", len(x), search.progress) as advance,
-        ):
-            for rows, batch in self._chunks(x, like, threat, search):
-                check_logits(torch.zeros(len(rows), batch.classes), y[rows])
-                parts.append(work(batch, y[rows]))
-                advance(len(rows))
-        return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+        like = next(self._net.parameters(), x)
 
-    def _chunks(
-        self, x: Tensor, like: Tensor, threat: Threat, search: Search
-    ) -> Iterator[tuple[Tensor, NoisyBatch]]:
         def logits(points: Tensor) -> Tensor:
             return self._net(points.to(like.dtype) if like.is_floating_point() else points)
 
-        clock = Effort(seconds=math.inf if search.time_budget is None else search.time_budget)
-        everyone, classes = torch.arange(len(x)), 0
-        positions = everyone if search.positions is None else search.positions.cpu()
-        for rows in everyone.split(int(np.clip(_CHUNK_VALUES // x[0].numel(), 1, _CHUNK_ROWS))):
-            region = Region(x[rows].to(like.device), threat, self._settings.normalized)
-            batch = NoisyBatch(logits, classes, region, positions[rows], self._settings, clock)
-            classes = classes or count_classes(batch)
-            yield rows, replace(batch, classes=classes)
+        with undisturbed(self._net, like.device):
+            yield Examples(logits, like.device, x, search.positions, threat, self._settings)
 
     def _warn_of_limit(self, threat: Threat, limit: float) -> None:
         settings = self._settings
@@ -186,6 +141,101 @@ class SmoothedModel(RobustModel):
             f"short of {threat.radius:g}. Raise sigma, or raise samples.",
             stacklevel=4,
         )
+
+
+class _Run:
+    """One call's tests. A row is `solved` in the evidence once all of them have run to their end.
+
+    Attributes:
+        refuted_by: For each named attack, the rows that it refuted or that needed no attack.
+    """
+
+    def __init__(
+        self, examples: Examples, y: Any, threat: Threat, search: Search, points_per_attack: int
+    ) -> None:
+        labels = class_indices(y, len(examples.x)).cpu()
+        check_logits(torch.zeros(1, examples.classes).expand(len(labels), -1), labels)
+        self._examples = examples
+        self._search = search
+        self.y = labels.numpy()
+        attempts = points_per_attack * max(1, len(search.attacks))
+        self.answers = SmoothedAnswers(examples, KeepsLabel(self.y), attempts)
+        # No row is known to be wrong yet. One that is gets itself as its witness.
+        not_wrong = np.ones(len(labels), bool)
+        self.evidence = Evidence(self.answers, self.answers.centers, not_wrong, threat, search)
+        # Only now, since a saved witness would be lost if the replay of its test were cut short.
+        examples.deadline = search.deadline
+        self.refuted_by = dict.fromkeys(search.attacks, self.evidence.refuted)
+
+    def chunks(self) -> Iterator[np.ndarray]:
+        """The open rows, until the deadline. One with a witness has had all of its tests."""
+        evidence = self.evidence
+        rows = evidence.unsolved()
+        rows = rows[evidence.distances[rows] == math.inf]
+        with progress_bar("Sampling", len(rows), self._search.progress) as advance:
+            for part in self._examples.chunks(len(rows)):
+                if self._search.deadline.expired:
+                    return
+                with evidence.timing(rows[part]):
+                    yield rows[part]
+                advance(len(rows[part]))
+
+    def decide(self, rows: np.ndarray, test: RadiusTest, attack: bool) -> None:
+        evidence = self.evidence
+        # Also where no proofs are asked for, since a proof costs less than an attack.
+        for places in prove(Votes(self._examples.batch(rows), "proof"), self.y[rows], test):
+            evidence.prove(rows[places], evidence.radius, VERDICT_METHOD)
+        rows = rows[~evidence.proved[rows]]
+        rows = rows[~self.test_inputs(rows)]
+        if attack:
+            for name, each in self._attacks(rows).items():
+                broken = self._attack(rows, each)
+                if name in self.refuted_by:
+                    self.refuted_by[name][broken] = True
+            self._finish(rows, VERDICT_METHOD)
+
+    def bracket(self, rows: np.ndarray, scale: float) -> None:
+        """`scale` is the L2 radius for each unit of the threat's."""
+        evidence = self.evidence
+        votes = Votes(self._examples.batch(rows), "radius")
+        enough = evidence.radius * scale
+        tolerance = (self._search.tolerance or 0.0) * scale
+        for radii in lower_radii(votes, self.y[rows], self._examples.settings, enough, tolerance):
+            evidence.raise_lower(rows, radii / scale, RADIUS_METHOD)
+        self.test_inputs(rows[evidence.lower[rows] == 0])
+        for attack in self._attacks(rows).values():
+            for share in _ATTACKED_SHARES:
+                radius = share * evidence.radius
+                wanted = (evidence.distances[rows] == math.inf) & (evidence.lower[rows] < radius)
+                self._attack(rows[wanted], attack.with_radius(radius))
+        self._finish(rows, RADIUS_METHOD)
+
+    def test_inputs(self, rows: np.ndarray) -> np.ndarray:
+        """Where a rival wins at the examples themselves."""
+        wrong = self.evidence.offer(rows, self.answers.centers[rows])
+        for refuted in self.refuted_by.values():
+            refuted[rows[wrong]] = True
+        return wrong
+
+    def _attacks(self, rows: np.ndarray) -> dict[str, Adversary]:
+        if not len(rows) or self._search.deadline.expired:
+            return {}
+        first = self._examples.batch(rows[:1])
+        return chosen_attacks(first, self.evidence.threat, self._search.attacks)
+
+    def _attack(self, rows: np.ndarray, attack: Adversary) -> np.ndarray:
+        """The rows for which it finds a witness."""
+        if not len(rows) or self._search.deadline.expired:
+            return rows[:0]
+        points = attack_points(self._examples.batch(rows), torch.from_numpy(self.y[rows]), attack)
+        rows = rows[: len(points)]
+        # Either test can err, so a point inside a proved radius is not put to a second one.
+        outside = self.answers.distances(rows, points) >= self.evidence.lower[rows]
+        return rows[outside][self.evidence.offer(rows[outside], points[outside])]
+
+    def _finish(self, rows: np.ndarray, method: str) -> None:
+        if not self._search.deadline.expired:
+            self.evidence.raise_lower(rows, 0.0, method, solved=True)
 
 
 def _l2_scale(threat: Threat, x: Tensor) -> float:

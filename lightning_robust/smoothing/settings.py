@@ -10,7 +10,8 @@ from lightning_robust.threat.region import Normalization
 
 MAX_SAMPLES = 10**7
 # Without a batch size, a batch holds about so many input values, and at most so many copies.
-_BATCH_VALUES, _BATCH_COPIES = 2**18, 2**14
+_BATCH_VALUES = 2**18
+_BATCH_COPIES = 2**14
 
 
 def check_sigma(sigma: float) -> float:

@@ -29,7 +29,8 @@ class RadiusTest:
 
     def __init__(self, deviations: float, alpha: float, samples: int) -> None:
         self._rate = max(float(ndtr(-deviations * (1 + _SLACK) - _SLACK)), 1e-300)
-        self._needed, self.samples = -math.log(alpha), samples
+        self._needed = -math.log(alpha)
+        self.samples = samples
         # Rates ever closer to q, as far as the samples can tell them from it.
         resolution = math.sqrt(2 * self._needed / (samples * self._rate / (1 - self._rate)))
         count = 1 + max(0, math.floor(-2 * math.log2(resolution)))
@@ -45,7 +46,8 @@ class RadiusTest:
 
     def proves(self, errors: np.ndarray, seen: int) -> np.ndarray:
         """Where `errors` among `seen` samples are few enough."""
-        wrong, right = errors[..., None], (seen - errors)[..., None]
+        wrong = errors[..., None]
+        right = (seen - errors)[..., None]
         ratios = xlogy(wrong, self._lower_rates / self._rate)
         ratios = ratios + xlog1py(right, (self._rate - self._lower_rates) / (1 - self._rate))
         return logsumexp(ratios, -1) - math.log(len(self._lower_rates)) >= self._needed

@@ -1,13 +1,13 @@
 """Counting a network's answers on noisy copies, in bounded memory."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_robust.core.progress import Effort
+from lightning_robust.core.deadline import Deadline
 from lightning_robust.core.seeds import derive_seed, stream
 from lightning_robust.smoothing.settings import Smoothing
 from lightning_robust.threat.region import Region
@@ -24,7 +24,7 @@ class NoisyBatch:
         positions: (N,): each example's place in its data set, which decides its noise. A hash of
             its values would give equal rows the same noise, and make their verdicts dependent.
         settings: σ, α and the effort.
-        clock: Sampling stops when it runs out.
+        deadline: Sampling stops when it expires.
     """
 
     logits: Callable[[Tensor], Tensor]
@@ -32,13 +32,10 @@ class NoisyBatch:
     region: Region
     positions: Tensor
     settings: Smoothing
-    clock: Effort
+    deadline: Deadline
 
     def __len__(self) -> int:
         return len(self.region)
-
-    def __getitem__(self, rows: Tensor) -> "NoisyBatch":
-        return replace(self, region=self.region[rows], positions=self.positions[rows])
 
     @property
     def batch_size(self) -> int:
@@ -55,7 +52,8 @@ class NoisyBatch:
 
 def count_classes(batch: NoisyBatch) -> int:
     """C, for a network whose votes are independent, as every test here assumes. Refuses others."""
-    point, copies = batch.region.center[:1], max(1, min(batch.batch_size, 16) // 2)
+    point = batch.region.center[:1]
+    copies = max(1, min(batch.batch_size, 16) // 2)
     noise = torch.randn(3, copies, point.shape[1], generator=stream("company"))
     first, second = (
         batch.noisy_logits(point, torch.cat([noise[0], company]))[0, :copies]
@@ -84,7 +82,8 @@ class Votes:
     """
 
     def __init__(self, batch: NoisyBatch, purpose: str, points: Tensor | None = None) -> None:
-        self._batch, self._points = batch, batch.region.center if points is None else points
+        self._batch = batch
+        self._points = batch.region.center if points is None else points
         seeds = (derive_seed(purpose, batch.settings.seed, at) for at in batch.positions.tolist())
         self._generators = [np.random.Generator(np.random.SFC64(seed)) for seed in seeds]
         self.counts = np.zeros((len(batch), batch.classes), np.int64)
@@ -93,7 +92,7 @@ class Votes:
     def extend(self, rows: np.ndarray, total: int, *, on_time: bool = True) -> bool:
         """Bring these rows to `total` samples. False if time ran out, which spoils their counts."""
         for part, copies in self._batches(rows, total - self.seen):
-            if on_time and not self._batch.clock.spend():
+            if on_time and self._batch.deadline.expired:
                 return False
             noise = np.empty((len(part), copies, self._points.shape[1]), np.float32)
             for row, block in zip(part, noise, strict=True):

@@ -80,11 +80,18 @@ class Balls:
 
     def hull(self, rows: Rows, radii: np.ndarray | float) -> tuple[np.ndarray, np.ndarray]:
         """A box around each ball, rounded outward."""
-        (low, high), reach = self.limits(rows), np.expand_dims(radii, -1)
+        (low, high) = self.limits(rows)
+        reach = np.expand_dims(radii, -1)
         return (
             np.maximum(low, np.nextafter(self.centers[rows] - reach, -math.inf)),
             np.minimum(high, np.nextafter(self.centers[rows] + reach, math.inf)),
         )
+
+    def sample(self, rows: np.ndarray, radius: float, generator: np.random.Generator) -> np.ndarray:
+        """A random point of each of these balls."""
+        centers = self.centers[rows]
+        steps = generator.uniform(-radius, radius, centers.shape)
+        return (centers + self.shorten(steps, np.full(len(rows), radius))).clip(*self.limits(rows))
 
     def lengths(self, steps: np.ndarray) -> np.ndarray:
         """The radius that each step, along the last axis, needs."""

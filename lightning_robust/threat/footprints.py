@@ -35,14 +35,16 @@ class Footprints(NamedTuple):
         """For any threat on a table, which may hold categories and missing values."""
         region = TableRegion(x, threat)
         low, high = region.hull()
-        missing, moves = np.isnan(region.values), (low < high).any(axis=0)
+        missing = np.isnan(region.values)
+        moves = (low < high).any(axis=0)
         if threat.is_ball:
             moves = (region.up > 0).any(axis=0)
         low, high = (np.where(missing, 0.0, end) for end in (low, high))
         for at, options in region.choices.items():
             # Rows that may switch share every choice, so the first stands for them all.
             free = region.switches(at)
-            low[free, at], moves[at] = options[:1], False  # type: ignore[index]
+            low[free, at] = options[:1]  # type: ignore[index]
+            moves[at] = False
         # Only rows that agree in all that cannot move can meet. One column keeps the rest apart.
         fixed = np.hstack([low[:, ~moves] + 0.0, np.packbits(missing, axis=1)])
         keys = np.ascontiguousarray(fixed).view(f"V{fixed.shape[1] * 8}").ravel()

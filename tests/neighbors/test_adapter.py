@@ -48,10 +48,10 @@ def test_a_frame_gets_a_frame_as_its_witness():
 
 
 def test_a_witness_below_a_proof_is_an_error(monkeypatch):
-    def overclaim(brackets, _, rows):
-        brackets.raise_lower(rows, 0.6)
-        brackets.offer(rows, np.array([[0.55]]))
+    def overclaim(problem, _, rows):
+        problem.raise_lower(rows, 0.6, "a wrong rule")
+        problem.offer(rows, np.array([[0.55]]))
 
     monkeypatch.setattr(dispatch, "one_nn_radii", overclaim)
-    with pytest.raises(ContradictionError, match=r"up to radius 0\.6, but has a witness at 0\.55"):
+    with pytest.raises(ContradictionError, match=r"a wrong rule.* a point at 0\.55"):
         KNNModule().fit([0, 1], [0, 1]).robust_radii([0], [0])

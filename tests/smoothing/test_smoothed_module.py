@@ -143,7 +143,7 @@ def test_without_time_nothing_is_proved():
 
 @pytest.mark.parametrize("attack", [THREAT, {"pgd": PGD(THREAT, 5), "default": THREAT}])
 def test_the_callback_agrees_with_verify(attack):
-    x, y = at_distances(DISTANCES + [0.6] * 25)
+    x, y = at_distances([-1.0, 0.2, 0.25, 0.7, 3.0] + [0.6] * 25)
     model = smoothed(samples=500)
     run = trainer(callback := AttackCallback(attack))
     [figures] = run.test(model, loader(x, y, batch_size=7), verbose=False)

@@ -31,6 +31,7 @@ class Query(NamedTuple):
     blockers: np.ndarray
     excused: np.ndarray  # a mask on the points: blockers that may be nearer than the targets
     pool: np.ndarray  # the blockers to try first, ended by -1; it grows as others turn up
+    slack: float  # a target counts as nearer even if its squared distance is this much greater
 
 
 @compiled
@@ -38,11 +39,14 @@ def halfspace_distance(q: Query, normal: np.ndarray, need: float, cutoff: float)
     """The shortest step in the box with normal · step >= need, or a lower bound >= cutoff."""
     if need <= 0:
         return 0.0
-    low, high = q.low, q.high
+    low = q.low
+    high = q.high
     if q.order == 1:  # spend on the steepest coordinates first
-        length, ceiling = 0.0, math.inf
+        length = 0.0
+        ceiling = math.inf
         while length < cutoff:
-            steepest, room = 0.0, 0.0
+            steepest = 0.0
+            room = 0.0
             for j in range(len(normal)):
                 slope = abs(normal[j])
                 if steepest <= slope < ceiling:
@@ -54,15 +58,23 @@ def halfspace_distance(q: Query, normal: np.ndarray, need: float, cutoff: float)
                 return math.inf
             if need <= steepest * room:
                 return length + need / steepest
-            length, need, ceiling = length + room, need - steepest * room, steepest
+            length = length + room
+            need = need - steepest * room
+            ceiling = steepest
         return length
     # Coordinates move at one speed (L∞) or at their slope (L2) until they meet the box. The gain
     # is concave in time, so Newton's method rises to the answer, and every iterate is a bound.
-    euclidean, time, length = q.order == 2, 0.0, 0.0
+    euclidean = q.order == 2
+    time = 0.0
+    length = 0.0
     for _ in range(100):
-        gained, rate, spent = 0.0, 0.0, 0.0
+        gained = 0.0
+        rate = 0.0
+        spent = 0.0
         for j in range(len(normal)):
-            slope, above, below = abs(normal[j]), high[j], -low[j]
+            slope = abs(normal[j])
+            above = high[j]
+            below = -low[j]
             room = above if normal[j] > 0 else below
             speed = slope if euclidean else 1.0
             stopped = room <= time * speed
@@ -72,7 +84,8 @@ def halfspace_distance(q: Query, normal: np.ndarray, need: float, cutoff: float)
             rate += 0.0 if stopped else slope * speed
         if rate == 0:
             return math.inf if gained < need else length
-        previous, time = time, (need - gained) / rate
+        previous = time
+        time = (need - gained) / rate
         if time <= previous * (1 + 1e-14):
             break
         length = math.sqrt(spent + time * time * rate) if euclidean else time
@@ -85,18 +98,23 @@ def halfspace_distance(q: Query, normal: np.ndarray, need: float, cutoff: float)
 @jit(error_model="numpy", fastmath=False)
 def bisector(q: Query, target: int, blocker: int, normal: np.ndarray) -> float:
     """Fill `normal` and return `need`: the target is nearer where normal · step >= need."""
-    z, own, x = q.points[target], q.points[blocker], q.x
+    z = q.points[target]
+    own = q.points[blocker]
+    x = q.x
     need = 0.0
     for j in range(len(x)):
         normal[j] = z[j] - own[j]
         need += normal[j] * ((z[j] - x[j]) + (own[j] - x[j]))
-    far, near = q.distances[target], q.distances[blocker]
-    return need / 2 - ROUNDING * (far * far + near * near)
+    far = q.distances[target]
+    near = q.distances[blocker]
+    return (need - q.slack) / 2 - ROUNDING * (far * far + near * near)
 
 
 @compiled
 def squared_distance(q: Query, point: int, step: np.ndarray) -> float:
-    z, x, total = q.points[point], q.x, 0.0
+    z = q.points[point]
+    x = q.x
+    total = 0.0
     for j in range(len(x)):
         offset = (z[j] - x[j]) - step[j]
         total += offset * offset
@@ -111,16 +129,22 @@ def most_violated(
 
     Each target must be nearer by `margin`, in squared distance.
     """
-    target, farthest, scale, moved = -1, -1.0, 0.0, 0.0
+    target = -1
+    farthest = -1.0
+    scale = 0.0
+    moved = 0.0
     for z in targets:
         squared = squared_distance(q, z, step)
         if squared > farthest or (squared == farthest and z > target):
-            target, farthest = z, squared
+            target = z
+            farthest = squared
         scale = max(scale, q.distances[z])
     for j in range(len(step)):
         moved += step[j] * step[j]
     reach = (math.sqrt(farthest + margin) + math.sqrt(moved)) * (1 + 1e-9)
-    worst, nearest, pooled = -1, farthest + margin - FEASIBLE * scale * scale, 0
+    worst = -1
+    nearest = farthest + margin - q.slack - FEASIBLE * scale * scale
+    pooled = 0
     for everyone in (False, True):
         for i in q.blockers if everyone else q.pool:
             if i < 0:
@@ -130,7 +154,7 @@ def most_violated(
             if q.excused[i] or q.distances[i] > reach:
                 continue
             squared = squared_distance(q, i, step)
-            if squared == farthest:
+            if squared == farthest and q.slack == 0:
                 differences = 0
                 for j in range(len(step)):
                     differences += q.points[i, j] != q.points[target, j]
@@ -139,7 +163,8 @@ def most_violated(
                 if differences == 0:  # an earlier copy of the target wins everywhere
                     squared = -1.0
             if squared < nearest:
-                worst, nearest = i, squared
+                worst = i
+                nearest = squared
                 if everyone and pooled < len(q.pool):
                     q.pool[pooled] = i
                     pooled += 1

@@ -16,15 +16,24 @@ def solve_quadratic(
     q: Query, targets: np.ndarray, margin: float, cutoff: float, step: np.ndarray, core: np.ndarray
 ) -> float:
     """As `solve_linear`, under L2."""
-    d, slots = len(step), len(core)
-    normals, total, turn = np.empty((slots, d)), np.zeros(d), np.zeros(d)
-    needs, multipliers, direction = np.zeros(slots), np.zeros(slots), np.zeros(slots)
-    rows, bound, residual, tiny = 0, 0.0, math.inf, 1e-13 * q.distances[targets[0]]
+    d = len(step)
+    slots = len(core)
+    normals = np.empty((slots, d))
+    total = np.zeros(d)
+    turn = np.zeros(d)
+    needs = np.zeros(slots)
+    multipliers = np.zeros(slots)
+    direction = np.zeros(slots)
+    rows = 0
+    bound = 0.0
+    residual = math.inf
+    tiny = 1e-13 * q.distances[targets[0]]
 
     for _ in range(1000 + 50 * d):
         for j in range(d):
             step[j] = min(max(total[j], q.low[j]), q.high[j])
-        previous, residual = residual, 0.0
+        previous = residual
+        residual = 0.0
         for i in range(rows):
             direction[i] = _shortfall(normals[i], needs[i], step)
             residual = max(residual, abs(direction[i]))
@@ -35,15 +44,20 @@ def solve_quadratic(
             direction[rows] = _shortfall(normals[rows], needs[rows], step)
             if core[rows] < 0 or direction[rows] <= 10 * residual:
                 break
-            multipliers[rows], rows, residual = 0.0, rows + 1, math.inf
+            multipliers[rows] = 0.0
+            rows = rows + 1
+            residual = math.inf
 
         _solve_in_place(q, normals, total, direction[:rows])
-        longest, blocking, pull = 1.0, -1, 0.0
+        longest = 1.0
+        blocking = -1
+        pull = 0.0
         for j in range(d):
             turn[j] = 0.0
         for i in range(rows):
             if multipliers[i] + longest * direction[i] < 0:
-                longest, blocking = -multipliers[i] / direction[i], i
+                longest = -multipliers[i] / direction[i]
+                blocking = i
             pull += direction[i] * needs[i]
             for j in range(d):
                 turn[j] += direction[i] * normals[i, j]
@@ -52,8 +66,10 @@ def solve_quadratic(
             multipliers[i] += length * direction[i]
         if blocking >= 0 and length == longest:
             rows -= 1
-            needs[blocking], multipliers[blocking] = needs[rows], multipliers[rows]
-            core[blocking], core[rows] = core[rows], -1
+            needs[blocking] = needs[rows]
+            multipliers[blocking] = multipliers[rows]
+            core[blocking] = core[rows]
+            core[rows] = -1
             for j in range(d):
                 normals[blocking, j] = normals[rows, j]
         bound = certify(q, normals, needs, multipliers[:rows], total, cutoff)
@@ -72,8 +88,10 @@ def _shortfall(normal: np.ndarray, need: float, step: np.ndarray) -> float:
 @compiled
 def _solve_in_place(q: Query, normals: np.ndarray, total: np.ndarray, side: np.ndarray) -> None:
     """Divide `side` by the normals' Gram matrix over the unclipped coordinates (Cholesky)."""
-    rows, d = len(side), len(total)
-    factor, free = np.empty((rows, rows)), np.zeros(d)
+    rows = len(side)
+    d = len(total)
+    factor = np.empty((rows, rows))
+    free = np.zeros(d)
     for i in range(rows):
         for j in range(d):
             free[j] = normals[i, j] * ((q.low[j] <= total[j]) & (total[j] <= q.high[j]))
@@ -100,9 +118,13 @@ def _line_search(
     q: Query, total: np.ndarray, turn: np.ndarray, pull: float, longest: float
 ) -> float:
     """Maximise the dual up to `longest`. Its slope is piecewise linear and falling."""
-    start, end, length = 0.0, longest, longest
+    start = 0.0
+    end = longest
+    length = longest
     for _ in range(100):
-        slope, curvature, size = pull, 0.0, 0.0
+        slope = pull
+        curvature = 0.0
+        size = 0.0
         for j in range(len(total)):
             free = total[j] + length * turn[j]
             clipped = min(max(free, q.low[j]), q.high[j])

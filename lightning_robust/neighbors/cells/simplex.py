@@ -20,30 +20,46 @@ def solve_linear(
 
     Fills `step`, and `core` with the blockers that the bound rests on, padded with -1.
     """
-    d, slots, cube = len(step), len(core), q.order > 1
+    d = len(step)
+    slots = len(core)
+    cube = q.order > 1
     n = d + 1 if cube else 2 * d + 1
     # Row 0 holds the reduced costs; each other row, a basic variable in terms of the nonbasic.
-    tableau, normals = np.empty((slots + 1, n)), np.empty((slots, d))
-    needs, multipliers = np.zeros(slots), np.zeros(slots)
-    value, lower, upper = np.zeros(n + slots), np.zeros(n + slots), np.zeros(n + slots)
-    move, ratios, gains, total = np.zeros(n), np.zeros(n), np.zeros(n), np.zeros(d)
-    basic, nonbasic, columns = np.empty(slots + 1, np.int64), np.arange(n), np.arange(n)
+    tableau = np.empty((slots + 1, n))
+    normals = np.empty((slots, d))
+    needs = np.zeros(slots)
+    multipliers = np.zeros(slots)
+    value = np.zeros(n + slots)
+    lower = np.zeros(n + slots)
+    upper = np.zeros(n + slots)
+    move = np.zeros(n)
+    ratios = np.zeros(n)
+    gains = np.zeros(n)
+    total = np.zeros(d)
+    basic = np.empty(slots + 1, np.int64)
+    nonbasic = np.arange(n)
+    columns = np.arange(n)
     for j in range(n - 1):
         tableau[0, j] = 0.0 if cube else 1.0
         upper[j] = 0.0 if cube else q.high[j] if j < d else -q.low[j - d]
     for j in range(n - 1, n + slots):
         upper[j] = math.inf
     tableau[0, n - 1], lower[n - 1] = (1.0, -math.inf) if cube else (1e9, 0.0)
-    rows, bound, radius, tiny = 1, 0.0, 0.0, 1e-13 * q.distances[targets[0]]
+    rows = 1
+    bound = 0.0
+    radius = 0.0
+    tiny = 1e-13 * q.distances[targets[0]]
 
     for _ in range(1000 + 50 * d):
         for j in range(d):
             step[j] = value[j] if cube else value[j] - value[d + j]
-        row, gap = 0, tiny
+        row = 0
+        gap = tiny
         for i in range(1, rows):
             excess = max(lower[basic[i]] - value[basic[i]], value[basic[i]] - upper[basic[i]])
             if excess > gap:
-                row, gap = i, excess
+                row = i
+                gap = excess
         if row == 0:
             slot = 0
             while slot < slots and core[slot] >= 0:
@@ -57,8 +73,10 @@ def solve_linear(
                 gap -= normal[j] * step[j]
             if core[slot] < 0 or gap <= 0:
                 break
-            row, rows = rows, rows + 1
-            basic[row], value[n + slot] = n + slot, -gap
+            row = rows
+            rows = rows + 1
+            basic[row] = n + slot
+            value[n + slot] = -gap
             for j in range(n):
                 tableau[row, j] = _coefficient(normal, nonbasic[j], n)
             for i in range(1, row):
@@ -70,31 +88,38 @@ def solve_linear(
         sign = 1.0 if value[leaving] < lower[leaving] else -1.0
         count = 0
         for j in range(n):
-            slope, variable = sign * tableau[row, j], nonbasic[j]
+            slope = sign * tableau[row, j]
+            variable = nonbasic[j]
             room = (upper[variable] if slope > 0 else lower[variable]) - value[variable]
             if abs(slope) > 1e-10 and slope * room > 0:
                 # Costs are kept slightly off zero, and unequal, so that ties cannot cycle.
                 cost = max(tableau[0, j] if slope > 0 else -tableau[0, j], 1e-13 * (1 + j / n))
                 tableau[0, j] = cost if slope > 0 else -cost
-                ratios[j], gains[j], columns[count] = cost / abs(slope), slope * room, j
+                ratios[j] = cost / abs(slope)
+                gains[j] = slope * room
+                columns[count] = j
                 count += 1
         flips = _cheapest(columns, count, ratios, gains, gap)
         if flips == count:
             break
         for j in columns[:flips]:
-            variable, gap = nonbasic[j], gap - gains[j]
+            variable = nonbasic[j]
+            gap = gap - gains[j]
             end = upper[variable] if sign * tableau[row, j] > 0 else lower[variable]
             # Exactly at its bound: with any room left, it would seem to have a cost of wrong sign.
-            move[j], value[variable] = end - value[variable], end
+            move[j] = end - value[variable]
+            value[variable] = end
         column = columns[flips]
         move[column] = gap / (sign * tableau[row, column])
         value[nonbasic[column]] += move[column]
         _follow(tableau, rows, basic, value, move)
         value[leaving] = lower[leaving] if sign > 0 else upper[leaving]
         _pivot(tableau, rows, row, column)
-        basic[row], nonbasic[column] = nonbasic[column], leaving
+        basic[row] = nonbasic[column]
+        nonbasic[column] = leaving
         if basic[row] >= n:  # a constraint with a surplus is dropped; it returns if violated
-            core[basic[row] - n], multipliers[basic[row] - n] = -1, 0.0
+            core[basic[row] - n] = -1
+            multipliers[basic[row] - n] = 0.0
             rows -= 1
             basic[row] = basic[rows]
             for j in range(n):
@@ -109,12 +134,14 @@ def solve_linear(
         if cube:
             radius = max(radius, bound)
             for j in range(d):
-                lower[j], upper[j] = max(q.low[j], -radius), min(q.high[j], radius)
+                lower[j] = max(q.low[j], -radius)
+                upper[j] = min(q.high[j], radius)
             for j in range(n):
                 variable = nonbasic[j]
                 if variable < d and abs(tableau[0, j]) > 1e-11:
                     end = lower[variable] if tableau[0, j] > 0 else upper[variable]
-                    move[j], value[variable] = end - value[variable], end
+                    move[j] = end - value[variable]
+                    value[variable] = end
             _follow(tableau, rows, basic, value, move)
     return bound
 
@@ -131,23 +158,30 @@ def _cheapest(
     columns: np.ndarray, count: int, ratios: np.ndarray, gains: np.ndarray, gap: float
 ) -> int:
     """Quickselect: put first the cheapest columns whose gains stay below the gap; count them."""
-    start, end = 0, count
+    start = 0
+    end = count
     while start < end:
         middle = (start + end) // 2
-        pivot, columns[middle] = columns[middle], columns[end - 1]
-        split, gained = start, 0.0
+        pivot = columns[middle]
+        columns[middle] = columns[end - 1]
+        split = start
+        gained = 0.0
         for i in range(start, end - 1):
             column = columns[i]
             if ratios[column] < ratios[pivot]:
-                columns[i], columns[split] = columns[split], column
-                split, gained = split + 1, gained + gains[column]
-        columns[end - 1], columns[split] = columns[split], pivot
+                columns[i] = columns[split]
+                columns[split] = column
+                split = split + 1
+                gained = gained + gains[column]
+        columns[end - 1] = columns[split]
+        columns[split] = pivot
         if gained >= gap:
             end = split
         elif gained + gains[pivot] >= gap:
             return split
         else:
-            start, gap = split + 1, gap - gained - gains[pivot]
+            start = split + 1
+            gap = gap - gained - gains[pivot]
     return start
 
 
@@ -168,12 +202,14 @@ def _follow(
 @compiled
 def _pivot(tableau: np.ndarray, rows: int, row: int, column: int) -> None:
     solved = tableau[row]
-    inverse, solved[column] = -1 / solved[column], -1.0
+    inverse = -1 / solved[column]
+    solved[column] = -1.0
     for j in range(len(solved)):
         solved[j] *= inverse
     for i in range(rows):
         if i != row:
             other = tableau[i]
-            factor, other[column] = other[column], 0.0
+            factor = other[column]
+            other[column] = 0.0
             for j in range(len(solved)):
                 other[j] += factor * solved[j]

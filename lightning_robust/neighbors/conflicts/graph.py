@@ -56,7 +56,8 @@ def conflict_graph(footprints: Footprints, labels: np.ndarray, progress: bool) -
         )
     else:
         order = np.argsort(labels, kind="stable")
-        footprints, labels = footprints.rows(order), labels[order]
+        footprints = footprints.rows(order)
+        labels = labels[order]
         return Graph(
             order, footprints, labels, None, _edges(_screened(footprints, labels, progress), n)
         )

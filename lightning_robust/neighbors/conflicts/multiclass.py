@@ -22,13 +22,15 @@ def independent_set(graph: Graph, bar: tqdm) -> tuple[np.ndarray, int]:
     # holds at most half of each component of the rest.
     everything = np.ones(len(graph.labels), bool)
     left, right = independent_sides(graph, everything, everything, bar)
-    certain, undecided = left & right, left ^ right
+    certain = left & right
+    undecided = left ^ right
     keep = certain | _sweep_classes(graph, undecided, bar)
     bound = int(certain.sum())
     for members in _components(graph, undecided):
         most = len(members) // 2
         if keep[members].sum() < most and (best := _solve_small(graph, members)) is not None:
-            keep[members], most = best, int(best.sum())
+            keep[members] = best
+            most = int(best.sum())
             bar.update()
         bound += most
     keys = everything.astype(np.int64)

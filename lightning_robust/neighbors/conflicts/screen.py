@@ -31,9 +31,12 @@ class Screen:
     """
 
     def __init__(self, points: np.ndarray, labels: np.ndarray, power: float) -> None:
-        self.points, self.labels, self.power = points, labels, power
+        self.points = points
+        self.labels = labels
+        self.power = power
         # Centred and scaled, since float32 cancels far from the origin and overflows early.
-        low, high = points.min(axis=0), points.max(axis=0)
+        low = points.min(axis=0)
+        high = points.max(axis=0)
         centre = points.mean(axis=0).clip(low, high)
         self.scale = float((high - low).max()) or 1.0
         self.coarse = np.empty(points.shape, np.float32)
@@ -56,7 +59,8 @@ class Screen:
         class_ends = np.searchsorted(self.labels, self.labels, side="right")
         corners = [(i, j) for i in range(0, n, BLOCK) for j in range(class_ends[i], n, BLOCK)]
         for i, j in tqdm(corners, "Comparing points", delay=2, leave=False, disable=not progress):
-            rows, columns = slice(i, i + BLOCK), slice(j, j + BLOCK)
+            rows = slice(i, i + BLOCK)
+            columns = slice(j, j + BLOCK)
             lower = self._raw_scores(self.coarse[rows], self.coarse[columns])
             lower += self.offsets[rows, None]
             lower += self.offsets[columns]
@@ -71,7 +75,8 @@ class Screen:
         limit = min(reach / self.scale, 2.0 * self.points.shape[1]) ** self.exponent
         found = np.flatnonzero(lower <= np.nextafter(np.float32(limit), np.float32(np.inf)))
         first, second = np.divmod(found, lower.shape[1])
-        first, second = first + i, second + j
+        first = first + i
+        second = second + j
         close = lower.ravel()[found] + 2 * (self.errors[first] + self.errors[second]) < limit
         unsure = ~close
         distances = pair_distances(self.points, first[unsure], second[unsure], self.power)
@@ -92,7 +97,8 @@ def _unsquared_distances(rows: np.ndarray, transposed: np.ndarray, add: bool) ->
         for i in range(len(rows)):
             out = distances[i]
             for feature in range(first, min(first + CACHED_FEATURES, len(transposed))):
-                value, others = rows[i, feature], transposed[feature]
+                value = rows[i, feature]
+                others = transposed[feature]
                 for j in range(len(out)):
                     gap = abs(value - others[j])
                     out[j] = out[j] + gap if add else max(out[j], gap)

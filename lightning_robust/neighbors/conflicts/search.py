@@ -85,16 +85,20 @@ def _summarise(
         for v in range(starts[leaf], starts[leaf + 1]):
             if keys[v] > best:
                 other = other if labels[v] == label else best
-                best, label = keys[v], labels[v]
+                best = keys[v]
+                label = labels[v]
             elif labels[v] != label:
                 other = max(other, keys[v])
     else:
         winner = 2 * node + (summary[2 * node + 1, 0] > summary[2 * node, 0])
         loser = winner ^ 1
-        best, label = summary[winner, 0], summary[winner, 1]
+        best = summary[winner, 0]
+        label = summary[winner, 1]
         other = max(summary[winner, 2], summary[loser, 2 if summary[loser, 1] == label else 0])
     changed = best != summary[node, 0] or label != summary[node, 1] or other != summary[node, 2]
-    summary[node, 0], summary[node, 1], summary[node, 2] = best, label, other
+    summary[node, 0] = best
+    summary[node, 1] = label
+    summary[node, 2] = other
     return changed
 
 
@@ -120,11 +124,13 @@ def _take(
         for i in range(cursors[u], edges.starts[u + 1]):
             v = edges.targets[i]
             if keys[v] >= need:
-                keys[v], cursors[u] = 0, i + 1
+                keys[v] = 0
+                cursors[u] = i + 1
                 return v
     if tree is not None:
         points, tops, labels, starts, low, high, summary, power, reach = tree
-        leaves, node = len(starts) - 1, cursors[u]
+        leaves = len(starts) - 1
+        node = cursors[u]
         while node:
             best = summary[node, 2 if summary[node, 1] == labels[u] else 0]
             if best >= need and _distance(points, tops, u, low, high, node, power) <= reach:
@@ -134,7 +140,8 @@ def _take(
                 for v in range(starts[node - leaves], starts[node - leaves + 1]):
                     wanted = keys[v] >= need and labels[v] != labels[u]
                     if wanted and _distance(points, tops, u, points, tops, v, power) <= reach:
-                        keys[v], cursors[u] = 0, node
+                        keys[v] = 0
+                        cursors[u] = node
                         while node and _summarise(summary, starts, labels, keys, node):
                             node //= 2
                         return v
@@ -156,12 +163,15 @@ def layer(
     cursors = _arm(tree, edges, keys)
     depths = np.zeros(len(keys), np.int64)
     queue = np.empty(len(keys), np.int64)
-    head, tail = -len(roots), 0
+    head = -len(roots)
+    tail = 0
     while head < tail:
         if head < 0:
-            u, depth = roots[head], 1
+            u = roots[head]
+            depth = 1
         else:
-            u, depth = mates[queue[head]], depths[queue[head]] + 1
+            u = mates[queue[head]]
+            depth = depths[queue[head]] + 1
         head += 1
         while True:
             v = _take(tree, edges, keys, cursors, u, 1)
@@ -194,7 +204,9 @@ def augment(
             if mates[v] == NOBODY:
                 u = root
                 for i in range(length):
-                    mates[path[i]], u = u, mates[path[i]]
+                    displaced = mates[path[i]]
+                    mates[path[i]] = u
+                    u = displaced
                 break
 
 
@@ -207,7 +219,9 @@ def components(tree: Tree | None, edges: Edges | None, keys: np.ndarray) -> np.n
     for root in range(len(keys)):
         if not keys[root]:
             continue
-        first[root], stack[0], size = root, root, 1
+        first[root] = root
+        stack[0] = root
+        size = 1
         while size:
             size -= 1
             u = stack[size]
@@ -216,7 +230,8 @@ def components(tree: Tree | None, edges: Edges | None, keys: np.ndarray) -> np.n
                 if v == NOBODY:
                     break
                 if v != root:
-                    first[v], stack[size] = root, v
+                    first[v] = root
+                    stack[size] = v
                     size += 1
     return first
 

@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from lightning_robust.core.deadline import Deadline
 from lightning_robust.core.jit import jit
 from lightning_robust.core.progress import progress_bar
-from lightning_robust.neighbors.threads import each
+from lightning_robust.core.threads import in_parallel
 from lightning_robust.threat.footprints import Footprints
 
 BLOCK_PAIRS = 2**22
@@ -32,13 +33,17 @@ class Sweep:
         """(2, E): the overlapping pairs with different labels, each once. All are in `order`."""
         low, high = (np.ascontiguousarray(end[:, self._columns[1:]]) for end in self.boxes[:2])
         cuts = self._compared.searchsorted(np.arange(BLOCK_PAIRS, self.pairs, BLOCK_PAIRS))
-        blocks, found = np.split(np.arange(len(low), dtype=np.int64), cuts), []
+        blocks = np.split(np.arange(len(low), dtype=np.int64), cuts)
+
+        def compare(block: int) -> np.ndarray:
+            return _overlaps(low, high, labels, blocks[block], self._stops)
+
+        found = {}
         with progress_bar("Comparing points", len(low), progress) as advance:
-            results = each(lambda rows: _overlaps(low, high, labels, rows, self._stops), blocks)
-            for rows, pairs in zip(blocks, results, strict=True):
-                found.append(pairs)
-                advance(len(rows))
-        return np.hstack(found)
+            for block, pairs in in_parallel(compare, range(len(blocks)), Deadline()):
+                found[block] = pairs
+                advance(len(blocks[block]))
+        return np.hstack([found[block] for block in sorted(found)])
 
 
 @jit()
@@ -56,6 +61,7 @@ def _overlaps(
                     if (low[v, j] > high[u, j]) | (low[u, j] > high[v, j]):
                         break
                 else:
-                    pairs[0, count], pairs[1, count] = u, v
+                    pairs[0, count] = u
+                    pairs[1, count] = v
                     count += 1
     return pairs[:, :count].copy()

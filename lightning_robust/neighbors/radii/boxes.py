@@ -5,32 +5,39 @@ import math
 
 import numpy as np
 
-from lightning_robust.core.progress import Effort
+from lightning_robust.core.deadline import Deadline
 from lightning_robust.neighbors.radii.box_proofs import proved_safe, relevant_points
-from lightning_robust.neighbors.radii.brackets import Brackets
+from lightning_robust.neighbors.radii.problem import Problem
 from lightning_robust.neighbors.weights import KernelWeights, KNNWeights
 
+METHOD = "boxes"
 BATCH = 128  # boxes split in one round
 MAX_OPEN = 1_000_000
 
 
 def branch_and_bound(
-    brackets: Brackets, weighting: KNNWeights | KernelWeights, row: int, effort: Effort
+    problem: Problem, weighting: KNNWeights | KernelWeights, row: int, effort: Deadline
 ) -> None:
     """Split the nearest undecided boxes, until all that are left lie as far as the witness."""
-    x, balls = brackets.x[row], brackets.balls
+    evidence = problem.evidence
+    balls = problem.balls
+    x = problem.x[row]
+    slack = problem.slack[row]
     distances = weighting.index.distances(x[None])[0]
+    nearby = np.arange(len(distances))  # the training points that can still matter
+    # The boxes that are not proved, and each one's distance from x.
     low, high = (end[None] for end in balls.limits(row))
+    gaps = np.zeros(1)
+    stuck = math.inf  # the distance of the nearest one that is too small to split
     corner = balls.lengths(np.maximum(high - x, x - low))[0]
-    horizon = corner if math.isfinite(corner) else 4 * len(x) * distances.max() + brackets.extent
-    gaps, stuck = np.zeros(1), math.inf  # each box's distance; the nearest too small to split
-    nearby, goal = np.arange(len(distances)), math.inf
+    horizon = corner if math.isfinite(corner) else 4 * len(x) * distances.max() + problem.extent
+    goal = horizon * (1 + 1e-9)
 
-    while True:
-        if brackets.decide and brackets.upper[row] <= brackets.max_radius:
-            break
-        goal = min(float(brackets.worth_proving(row)), horizon * (1 + 1e-9), goal)
-        low, high, gaps = low[gaps < goal], high[gaps < goal], gaps[gaps < goal]
+    while not (problem.decide and evidence.distances[row] <= evidence.radius):
+        goal = min(goal, float(problem.worth_proving(row)))
+        low = low[gaps < goal]
+        high = high[gaps < goal]
+        gaps = gaps[gaps < goal]
         if not 0 < len(gaps) < MAX_OPEN:
             break
         chosen = np.zeros(len(gaps), dtype=bool)
@@ -41,30 +48,32 @@ def branch_and_bound(
             break
 
         reach = balls.stretch(weighting.metric) * goal
-        nearby = nearby[
-            relevant_points(weighting, distances[nearby] - reach, distances[nearby] + reach)
-        ]
+        near = distances[nearby] - reach
+        far = distances[nearby] + reach
+        nearby = nearby[relevant_points(weighting, near, far, slack)]
         new_gaps = balls.lengths(x.clip(start, end) - x)
         undecided = new_gaps < goal
         undecided[undecided] = ~proved_safe(
             weighting,
-            brackets.vote.labels,
-            brackets.y[row],
+            problem.vote.labels,
+            problem.y[row],
             nearby,
             start[undecided],
             end[undecided],
+            slack,
         )
         probes = _probes(start[undecided], end[undecided])
-        probes = probes[balls.lengths(probes - x) < brackets.upper[row]]
-        brackets.offer(np.full(len(probes), row), probes)
-        small = undecided & ((end - start).max(axis=1) < 1e-4 * brackets.tolerance)
-        stuck, undecided = new_gaps[small].min(initial=stuck), undecided & ~small
+        probes = probes[balls.lengths(probes - x) < evidence.distances[row]]
+        problem.offer(np.full(len(probes), row), probes)
+        small = undecided & ((end - start).max(axis=1) < 1e-4 * problem.tolerance)
+        stuck = new_gaps[small].min(initial=stuck)
+        undecided &= ~small
         low = np.concatenate([low[~chosen], start[undecided]])
         high = np.concatenate([high[~chosen], end[undecided]])
         gaps = np.concatenate([gaps[~chosen], new_gaps[undecided]])
 
     beyond = math.inf if goal > corner else goal
-    brackets.raise_lower(row, min(gaps.min(initial=beyond), stuck))
+    problem.raise_lower(row, min(gaps.min(initial=beyond), stuck), METHOD)
 
 
 def _probes(low: np.ndarray, high: np.ndarray) -> np.ndarray:
@@ -82,5 +91,6 @@ def _split(low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     side = np.zeros((len(halves), count, d), dtype=np.int8)
     side[:, np.arange(count)[:, None], widest] = halves[:, None]
     middle = (low + high) / 2
-    low, high = np.where(side > 0, middle, low), np.where(side < 0, middle, high)
+    low = np.where(side > 0, middle, low)
+    high = np.where(side < 0, middle, high)
     return low.reshape(-1, d), high.reshape(-1, d)

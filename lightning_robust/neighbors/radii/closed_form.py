@@ -4,26 +4,36 @@ import math
 
 import numpy as np
 
+from lightning_robust.core.deadline import Deadline
 from lightning_robust.neighbors.index import chunks
-from lightning_robust.neighbors.radii.brackets import Brackets
+from lightning_robust.neighbors.radii.problem import Problem
 from lightning_robust.neighbors.weights import KernelWeights, KNNWeights
+from lightning_robust.search.bisection import bisect
 
+METHOD = "triangle inequality"
 INFLATE = 1 + 1e-11  # covers the rounding of a distance
 CLEAR_LEAD = 1 + 1e-9  # covers the rounding of a sum of weights, and what counts as a tie
 
 
 def closed_form_bounds(
-    brackets: Brackets, weighting: KNNWeights | KernelWeights, rows: np.ndarray
+    problem: Problem, weighting: KNNWeights | KernelWeights, rows: np.ndarray
 ) -> None:
-    labels, stretch = brackets.vote.labels, brackets.balls.stretch(weighting.metric)
+    labels = problem.vote.labels
+    stretch = problem.balls.stretch(weighting.metric)
     for part in chunks(len(rows), len(labels)):
-        all_distances = weighting.index.distances(brackets.x[rows[part]])
-        for row, distances in zip(rows[part], all_distances, strict=True):
+        if problem.deadline.expired:
+            return
+        batch = rows[part]
+        reach = np.zeros(len(batch))
+        for at, distances in enumerate(weighting.index.distances(problem.x[batch])):
+            y = problem.y[batch[at]]
+            if problem.deadline.expired:
+                break
             if isinstance(weighting, KNNWeights):
-                reach = _knn_reach(weighting.k, distances, labels, brackets.y[row])
+                reach[at] = _knn_reach(weighting.k, distances, labels, y, problem.slack[batch[at]])
             else:
-                reach = _kernel_reach(weighting, distances, labels, brackets.y[row])
-            brackets.raise_lower(row, reach / stretch)
+                reach[at] = _kernel_reach(weighting, distances, labels, y, problem.deadline)
+        problem.raise_lower(batch[reach > 0], reach[reach > 0] / stretch, METHOD)
 
 
 def losing_counts(k: int, wins_ties: bool) -> tuple[int, int]:
@@ -44,33 +54,42 @@ def kernel_wins(logs: np.ndarray, labels: np.ndarray, y: int) -> np.ndarray:
     order = labels.argsort(kind="stable")
     classes, starts = np.unique(labels[order], return_index=True)
     totals = np.add.reduceat(np.exp((logs - top)[:, order]), starts, axis=1)
-    own, rival = totals[:, classes == y].sum(axis=1), totals[:, classes != y].max(axis=1, initial=0)
+    own = totals[:, classes == y].sum(axis=1)
+    rival = totals[:, classes != y].max(axis=1, initial=0)
     return (own > rival * CLEAR_LEAD) | ((rival == 0) & (y == 0))
 
 
-def _knn_reach(k: int, distances: np.ndarray, labels: np.ndarray, y: int) -> float:
+def _knn_reach(k: int, distances: np.ndarray, labels: np.ndarray, y: int, slack: float) -> float:
+    """How far, in the metric, the input can move before enough rivals may be its neighbours."""
     spare, need = losing_counts(k, wins_ties=y == labels.min())
-    own, rivals = distances[labels == y], distances[labels != y]
+    own = distances[labels == y]
+    rivals = distances[labels != y]
     if len(rivals) < need:
         return math.inf
     if len(own) <= spare:
         return 0.0
-    rival, defender = np.partition(rivals, need - 1)[need - 1], np.partition(own, spare)[spare]
-    return (rival / INFLATE - defender * INFLATE) / 2
+    rival = np.partition(rivals, need - 1)[need - 1]
+    defender = np.partition(own, spare)[spare]
+    # The squares of r - t and d + t differ by more than the slack while 2t is below this.
+    return (rival / INFLATE - defender * INFLATE - slack / max(rival + defender, 1e-150)) / 2
 
 
 def _kernel_reach(
-    weighting: KernelWeights, distances: np.ndarray, labels: np.ndarray, y: int
+    weighting: KernelWeights, distances: np.ndarray, labels: np.ndarray, y: int, deadline: Deadline
 ) -> float:
+    """How far the input can move with y winning, if all own points recede and all others near."""
     own = labels == y
     if own.all() and (y == 0 or weighting.power):
         return math.inf
     order = labels.argsort(kind="stable")  # once, so that kernel_wins has nothing to sort
-    own, labels, distances = own[order], labels[order], distances[order]
+    own = own[order]
+    labels = labels[order]
+    distances = distances[order]
     distances = np.where(own, distances * INFLATE, distances / INFLATE)
-    safe, step = 0.0, distances.max()
-    for _ in range(20):
-        step /= 2
-        worst = np.where(own, distances + safe + step, distances - safe - step).clip(min=0)
-        safe += step * kernel_wins(weighting.log_kernel(worst)[None], labels, y)[0]
-    return safe
+
+    def wins(_: np.ndarray, reach: np.ndarray) -> np.ndarray:
+        worst = np.where(own, distances + reach, distances - reach).clip(min=0)
+        return kernel_wins(weighting.log_kernel(worst)[None], labels, y)
+
+    safe, _ = bisect(wins, np.zeros(1), distances.max(keepdims=True), deadline, steps=20)
+    return float(safe[0])

@@ -1,154 +1,193 @@
-"""Which method bounds which classifier's radii."""
+"""Which methods bound which classifier's radii, and in what order."""
 
-import time
-import warnings
-from typing import Any
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 
-from lightning_robust.core.jit import interruptible
-from lightning_robust.core.progress import Effort, progress_bar
-from lightning_robust.neighbors.arrays import as_labels
-from lightning_robust.neighbors.classifier import WeightedVote
+from lightning_robust.core.progress import progress_bar
+from lightning_robust.core.threads import in_parallel
 from lightning_robust.neighbors.histogram import HistogramWeights
 from lightning_robust.neighbors.index import CHUNK_VALUES
 from lightning_robust.neighbors.radii import attack, boxes, euclidean_knn
-from lightning_robust.neighbors.radii.brackets import Brackets, Goal
 from lightning_robust.neighbors.radii.closed_form import closed_form_bounds
 from lightning_robust.neighbors.radii.histogram_cells import histogram_radii
 from lightning_robust.neighbors.radii.kernels import KernelSearch
 from lightning_robust.neighbors.radii.one_nn import one_nn_radii
-from lightning_robust.neighbors.threads import each
+from lightning_robust.neighbors.radii.problem import Problem
 from lightning_robust.neighbors.weights import KernelWeights, KNNWeights
-from lightning_robust.results.radii import Radii
-from lightning_robust.threat import Threat
-from lightning_robust.threat.balls import Balls
 
 FEW_DIMENSIONS = 3  # boxes close the bracket
 SOME_DIMENSIONS = 10  # boxes narrow it, given time
 BOXES = {1: 20_000, 2: 50_000, 3: 600_000}  # the default effort per input, by dimension
 CELLS = 4_000
 ATTACK_ROUNDS = 24
+FIRST_BATCH = 16
+
+Stage = Callable[[np.ndarray], None]
 
 
-def robust_radii(vote: WeightedVote, x: Any, y: Any, threat: Threat, goal: Goal) -> Radii:
-    """Bracket each input's radius. The goal, and not the threat's radius, says how far."""
-    points = vote.inputs(x)
-    labels = as_labels(y, len(points))
-    if isinstance(vote.weighting, KernelWeights) and not vote.weighting.non_increasing:
-        warnings.warn(
-            "Lower bounds for your own kernel are 0. If it never rises with distance, pass "
-            "non_increasing=True to KernelModule.",
-            stacklevel=3,
-        )
-    with interruptible():
-        return search(vote, Balls.around(points, threat, x), labels, goal).result(threat)
+def search_radii(
+    problem: Problem, rows: np.ndarray, check: Stage, progress: bool
+) -> Iterator[np.ndarray]:
+    """Work on those rows that are open, and give each batch of them once a stage is through it.
+
+    Each stage spends a fixed effort on all rows before the next, costlier one begins. So a short
+    deadline still reaches many rows. The time that a deadline then has left narrows the brackets.
+
+    Args:
+        check: It sees each batch before anything is proved about it.
+    """
+    evidence = problem.evidence
+
+    def still_open() -> np.ndarray:
+        return problem.open(rows[~evidence.solved[rows]])
+
+    for number, (task, stage) in enumerate(_stages(problem).items()):
+        for batch in _batches(problem, still_open(), task, progress):
+            with evidence.timing(batch):
+                if number == 0:
+                    check(batch)
+                stage(batch)
+                _try_the_edge(problem, batch)
+            yield batch
+    if problem.deadline.timed and not problem.deadline.expired:
+        yield from _narrow(problem, still_open(), progress)
 
 
-def search(vote: WeightedVote, balls: Balls, y: np.ndarray, goal: Goal) -> Brackets:
-    """Spend the fixed effort on every ball, and then the goal's time on those still open."""
-    brackets, points = Brackets(vote, balls, y, goal), balls.centers
-    done, size = 0, 16
-    with progress_bar("Robust radii", len(points), goal.progress) as advance:
-        while done < len(points):
-            rows, start = np.arange(done, min(done + size, len(points))), time.monotonic()
-            _bracket(brackets, rows[~brackets.offer(rows, points[rows])])
-            done += len(rows)
-            advance(len(rows))
-            # Inputs are independent, so the batch may grow for as long as progress stays visible.
-            if time.monotonic() - start < 1:
-                size = min(4 * size, max(16, CHUNK_VALUES // (16 * points.shape[1])))
-    if goal.time_budget:
-        _narrow(brackets, goal.time_budget, goal.progress)
-    return brackets
-
-
-def _bracket(brackets: Brackets, rows: np.ndarray) -> None:
-    """The fixed effort, on inputs that are classified correctly."""
-    weighting, dimensions = brackets.vote.weighting, brackets.x.shape[1]
+def _stages(problem: Problem) -> dict[str, Stage]:
+    weighting = _provable(problem)
     if isinstance(weighting, HistogramWeights):
-        histogram_radii(brackets, weighting, rows)
-    elif isinstance(weighting, KNNWeights) and (weighting.k, weighting.metric) == (1, "l2"):
-        one_nn_radii(brackets, weighting, rows)
-    elif smooth := _smooth_kernel(brackets):
-        kernel = KernelSearch(brackets, smooth)
-        kernel.bracket(rows)
-        if dimensions <= FEW_DIMENSIONS:
-            _cover_with_boxes(brackets, smooth, rows)
-        elif brackets.balls.are_boxes:
-            kernel.split(rows, kernel.default_boxes())
-    else:
-        if bounded := _bounded(brackets):
-            closed_form_bounds(brackets, bounded, rows)
-        attack.walk_to_rivals(brackets, brackets.open(rows))
-        euclidean = _euclidean_knn(brackets)
-        if bounded and dimensions <= FEW_DIMENSIONS:
-            _cover_with_boxes(brackets, bounded, rows)
-        if euclidean:
-            left, search_cells = brackets.open(rows), euclidean_knn.search_cells
-            list(each(lambda row: search_cells(brackets, euclidean, row, Effort(CELLS)), left))
-        else:
-            attack.follow_boundary(brackets, brackets.open(rows), range(ATTACK_ROUNDS))
+        return {"Robust radii": partial(histogram_radii, problem, weighting)}
+    euclidean = _euclidean_knn(problem)
+    if euclidean and euclidean.k == 1:
+        return {"Robust radii": partial(one_nn_radii, problem, euclidean)}
 
-    # A witness steps past the boundary, which may take it just out of the ball in question.
-    edge = rows[brackets.met(rows) & (brackets.lower[rows] < brackets.cutoff)]
-    edge = edge[brackets.upper[edge] > brackets.max_radius]
-    steps, radii = (
-        brackets.witness[edge] - brackets.x[edge],
-        np.full(len(edge), brackets.max_radius),
-    )
-    brackets.offer(edge, brackets.x[edge] + brackets.balls.shorten(steps, radii))
+    stages: dict[str, Stage] = {}
+    few_dimensions = problem.x.shape[1] <= FEW_DIMENSIONS
+    smooth = _smooth_kernel(problem)
+    if smooth:
+        kernel = KernelSearch(problem, smooth)
+        stages["Robust radii"] = kernel.bracket
+        if few_dimensions:
+            stages["Splitting boxes"] = partial(_cover_with_boxes, problem, smooth)
+        elif problem.balls.are_boxes:
+            stages["Splitting boxes"] = partial(kernel.split, boxes=kernel.default_boxes())
+        return stages
+
+    if weighting:
+        stages["Lower bounds"] = partial(closed_form_bounds, problem, weighting)
+    stages["Attacking"] = partial(attack.walk_to_rivals, problem)
+    if weighting and few_dimensions:
+        stages["Splitting boxes"] = partial(_cover_with_boxes, problem, weighting)
+    if euclidean:
+        stages["Searching cells"] = partial(_search_cells, problem, euclidean)
+    else:
+        turns = range(ATTACK_ROUNDS)
+        stages["Following boundaries"] = partial(attack.follow_boundary, problem, turns=turns)
+    return stages
+
+
+def _batches(problem: Problem, rows: np.ndarray, task: str, progress: bool) -> Iterator[np.ndarray]:
+    """Inputs are independent, so a batch may grow while it is quick beside the time left."""
+    seconds = problem.evidence.seconds
+    largest = max(FIRST_BATCH, CHUNK_VALUES // (16 * problem.x.shape[1]))
+    size = FIRST_BATCH
+    with progress_bar(task, len(rows), progress and len(rows) > size) as advance:
+        while len(rows) and not problem.deadline.expired:
+            batch = rows[:size]
+            rows = rows[size:]
+            before = seconds[batch].sum()
+            yield batch
+            advance(len(batch))
+            if seconds[batch].sum() - before < min(1, problem.deadline.left / 16):
+                size = min(4 * size, largest)
+
+
+def _try_the_edge(problem: Problem, rows: np.ndarray) -> None:
+    """A witness steps past the boundary, which may take it just out of the threat's ball."""
+    evidence = problem.evidence
+    lower = evidence.lower[rows]
+    undecided = (lower <= evidence.radius) & (evidence.distances[rows] > evidence.radius)
+    rows = rows[undecided & problem.is_reached(rows, lower)]
+    if len(rows):
+        steps = evidence.points[rows] - problem.x[rows]
+        steps = problem.balls.shorten(steps, np.full(len(rows), evidence.radius))
+        problem.offer(rows, problem.x[rows] + steps)
 
 
 def _cover_with_boxes(
-    brackets: Brackets, weighting: KNNWeights | KernelWeights, rows: np.ndarray
+    problem: Problem, weighting: KNNWeights | KernelWeights, rows: np.ndarray
 ) -> None:
-    for row in brackets.open(rows):
-        boxes.branch_and_bound(brackets, weighting, row, Effort(BOXES[brackets.x.shape[1]]))
+    for row in rows:
+        if problem.deadline.expired:
+            return
+        effort = problem.deadline.share(steps=BOXES[problem.x.shape[1]])
+        boxes.branch_and_bound(problem, weighting, row, effort)
 
 
-def _narrow(brackets: Brackets, seconds: float, progress: bool) -> None:
+def _search_cells(problem: Problem, weighting: KNNWeights, rows: np.ndarray) -> None:
+    def search(row: int) -> None:
+        euclidean_knn.search_cells(problem, weighting, row, problem.deadline.share(steps=CELLS))
+
+    list(in_parallel(search, rows, problem.deadline))
+
+
+def _narrow(problem: Problem, rows: np.ndarray, progress: bool) -> Iterator[np.ndarray]:
     """Share the time among the open brackets. What one leaves over goes to the rest."""
-    deadline, rows = time.monotonic() + seconds, brackets.open(np.flatnonzero(~brackets.solved))
-    bounded, euclidean, dimensions = _bounded(brackets), _euclidean_knn(brackets), len(brackets.x.T)
-    smooth = _smooth_kernel(brackets)
-    if smooth and brackets.balls.are_boxes and dimensions > FEW_DIMENSIONS:
-        KernelSearch(brackets, smooth).split_until(rows, deadline)
+    smooth = _smooth_kernel(problem)
+    if smooth and problem.balls.are_boxes and problem.x.shape[1] > FEW_DIMENSIONS:
+        with problem.evidence.timing(rows):
+            KernelSearch(problem, smooth).split_until_closed(rows)
+        yield rows
         return
     with progress_bar("Narrowing", len(rows), progress) as advance:
         for done, row in enumerate(rows):
-            share = (deadline - time.monotonic()) / (len(rows) - done)
-            if share <= 0:
-                break
-            whole = Effort(seconds=share)
-            if euclidean and dimensions > FEW_DIMENSIONS:
-                euclidean_knn.search_cells(brackets, euclidean, row, Effort(seconds=0.8 * share))
-            elif bounded and dimensions <= SOME_DIMENSIONS:
-                boxes.branch_and_bound(brackets, bounded, row, Effort(seconds=0.8 * share))
-            turn = ATTACK_ROUNDS
-            while len(left := brackets.open(np.array([row]))) and whole.spend():
-                if np.isinf(brackets.upper[row]):
-                    break
-                attack.follow_boundary(brackets, left, [turn := turn + 1])
+            if problem.deadline.expired:
+                return
+            with problem.evidence.timing(row):
+                _narrow_one(problem, row, 1 / (len(rows) - done))
+            yield np.array([row])
             advance(1)
 
 
-def _bounded(brackets: Brackets) -> KNNWeights | KernelWeights | None:
-    """The weight function, if distances alone bound its weights."""
-    weighting = brackets.vote.weighting
+def _narrow_one(problem: Problem, row: int, share: float) -> None:
+    whole = problem.deadline.share(share)
+    weighting = _provable(problem)
+    euclidean = _euclidean_knn(problem)
+    dimensions = problem.x.shape[1]
+    if euclidean and dimensions > FEW_DIMENSIONS:
+        euclidean_knn.search_cells(problem, euclidean, row, whole.share(0.8))
+    elif isinstance(weighting, KNNWeights | KernelWeights) and dimensions <= SOME_DIMENSIONS:
+        boxes.branch_and_bound(problem, weighting, row, whole.share(0.8))
+    if problem.evidence.distances[row] == math.inf:
+        return
+    for turn in itertools.count(ATTACK_ROUNDS + 1):
+        if whole.expired or not problem.is_open(row):
+            return
+        attack.follow_boundary(problem, np.array([row]), [turn])
+
+
+def _provable(problem: Problem) -> KNNWeights | KernelWeights | HistogramWeights | None:
+    """The weight function, if its geometry gives proofs."""
+    weighting = problem.vote.weighting
+    if problem.evidence.obstacle is not None:
+        return None
     if isinstance(weighting, KernelWeights):
         return weighting if weighting.non_increasing else None
-    return weighting if isinstance(weighting, KNNWeights) else None
+    return weighting if isinstance(weighting, KNNWeights | HistogramWeights) else None
 
 
-def _smooth_kernel(brackets: Brackets) -> KernelWeights | None:
+def _smooth_kernel(problem: Problem) -> KernelWeights | None:
     """The weight function, if it is a Euclidean Gaussian or exponential kernel."""
-    weighting = brackets.vote.weighting
+    weighting = _provable(problem)
     if isinstance(weighting, KernelWeights) and weighting.power and weighting.metric == "l2":
         return weighting
     return None
 
 
-def _euclidean_knn(brackets: Brackets) -> KNNWeights | None:
-    weighting = brackets.vote.weighting
+def _euclidean_knn(problem: Problem) -> KNNWeights | None:
+    weighting = _provable(problem)
     return weighting if isinstance(weighting, KNNWeights) and weighting.metric == "l2" else None

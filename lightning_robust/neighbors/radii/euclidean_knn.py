@@ -11,13 +11,13 @@ from typing import NamedTuple
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from lightning_robust.core.progress import Effort
+from lightning_robust.core.deadline import Deadline
 from lightning_robust.neighbors.cells.constraints import Query
 from lightning_robust.neighbors.cells.search import make_query, pair_bounds, solve
 from lightning_robust.neighbors.index import chunks
-from lightning_robust.neighbors.radii.brackets import Brackets
 from lightning_robust.neighbors.radii.closed_form import losing_counts, smallest
-from lightning_robust.neighbors.radii.one_nn import Cell, enter_cells
+from lightning_robust.neighbors.radii.one_nn import METHOD, Cell, enter_cells
+from lightning_robust.neighbors.radii.problem import Problem
 from lightning_robust.neighbors.weights import KNNWeights
 
 STARTS = 12
@@ -34,12 +34,15 @@ class _Rival(NamedTuple):
     need: int
 
 
-def search_cells(brackets: Brackets, weighting: KNNWeights, row: int, effort: Effort) -> None:
-    labels, y = brackets.vote.labels, brackets.y[row]
-    distances = weighting.index.distances(brackets.x[row, None])[0]
+def search_cells(problem: Problem, weighting: KNNWeights, row: int, effort: Deadline) -> None:
+    labels = problem.vote.labels
+    y = problem.y[row]
+    distances = weighting.index.distances(problem.x[row, None])[0]
 
     def query(blocking: np.ndarray) -> Query:
-        return make_query(weighting.index, brackets.balls, row, distances, np.flatnonzero(blocking))
+        blockers = np.flatnonzero(blocking)
+        slack = problem.slack[row]
+        return make_query(weighting.index, problem.balls, row, distances, blockers, slack)
 
     rivals = np.flatnonzero(labels != y)
     starts = rivals[smallest(distances[rivals], STARTS)]
@@ -48,59 +51,67 @@ def search_cells(brackets: Brackets, weighting: KNNWeights, row: int, effort: Ef
         members = np.flatnonzero(labels == rival_class)
         if len(members) >= need:
             rival = _Rival(members, starts[labels[starts] == rival_class], spare, need)
-            _attack(brackets, row, query(labels != rival_class), rival)
+            _attack(problem, row, query(labels != rival_class), rival)
 
     spare, need = losing_counts(weighting.k, wins_ties=y == labels.min())
     q = query(labels == y)
-    if len(q.blockers) <= spare or len(brackets.open(np.array([row]))) == 0:
+    if len(q.blockers) <= spare or not problem.is_open(row) or problem.deadline.expired:
         return
-    end = min(brackets.upper[row], brackets.cutoff)
+    end = min(problem.evidence.distances[row], problem.cutoff)
     bounds = _rival_bounds(q, rivals, spare, end)
     order = bounds.argsort()
-    brackets.raise_lower(row, min(bounds[order[need - 1]], end))
+    problem.raise_lower(row, min(bounds[order[need - 1]], end), METHOD)
     if weighting.k > MAX_EXHAUSTIVE_K:
         return
     # The cost grows steeply with the radius, so smaller radii come first and cost little.
-    start = brackets.lower[row]
+    start = problem.evidence.lower[row]
     for cutoff in [start + (end - start) * share for share in (0.2, 0.4, 0.6, 0.8)] + [end]:
         search = _Exhaustive(q, row, need, cutoff, effort)
         complete = search.run(rivals[order], bounds[order], spare)
         if search.best is not None:
-            enter_cells(brackets, [search.best])
-        if complete:
-            brackets.raise_lower(row, search.cutoff)
-        if not complete or search.best is not None:
-            brackets.solved[row] = complete
+            enter_cells(problem, [search.best])
+        if not complete:
+            return
+        problem.raise_lower(row, search.cutoff, METHOD, solved=search.best is not None)
+        if search.best is not None:
             return
 
 
-def _attack(brackets: Brackets, row: int, q: Query, rival: _Rival) -> None:
+def _attack(problem: Problem, row: int, q: Query, rival: _Rival) -> None:
     """Solve the cell that is likeliest at each of a few points, then the cells around the best."""
-    members, origins, spare, need = rival
-    local = 200 + 8 * need
-    members, blockers = (side[smallest(q.distances[side], local)] for side in (members, q.blockers))
-    member_points, blocker_points = q.points[members] - q.x, q.points[blockers] - q.x
-    steps = [np.zeros_like(q.x), *(q.points[origins] - q.x), *(q.points[origins] - q.x) / 2]
-    if math.isfinite(brackets.upper[row]):
-        steps.append(brackets.witness[row] - q.x)
-    best, tried, rng = None, set(), np.random.default_rng(0)
-    cutoff = 1.5 * brackets.upper[row]  # a slightly worse cell may lead on to a better one
-    while steps:
+    local = 200 + 8 * rival.need
+    members = rival.members[smallest(q.distances[rival.members], local)]
+    blockers = q.blockers[smallest(q.distances[q.blockers], local)]
+    member_points = q.points[members] - q.x
+    blocker_points = q.points[blockers] - q.x
+    origins = q.points[rival.origins] - q.x
+    steps = [np.zeros_like(q.x), *origins, *(origins / 2)]
+    if math.isfinite(problem.evidence.distances[row]):
+        steps.append(problem.evidence.points[row] - q.x)
+    best = None
+    tried = set()
+    rng = np.random.default_rng(0)
+    cutoff = (
+        1.5 * problem.evidence.distances[row]
+    )  # a slightly worse cell may lead on to a better one
+    while steps and not problem.deadline.expired:
         step = steps.pop()[None]
-        targets = members[smallest(cdist(step, member_points)[0], need)].tolist()
-        excused = blockers[smallest(cdist(step, blocker_points)[0], spare)]
-        if (key := (frozenset(targets), frozenset(excused))) in tried:
+        targets = members[smallest(cdist(step, member_points)[0], rival.need)].tolist()
+        excused = blockers[smallest(cdist(step, blocker_points)[0], rival.spare)]
+        key = (frozenset(targets), frozenset(excused))
+        if key in tried:
             continue
         tried.add(key)
         loose = q._replace(excused=np.zeros_like(q.excused))
         loose.excused[excused] = True
         bound, found, _ = solve(loose, targets, cutoff)
         if bound < cutoff:
-            best, cutoff = Cell(row, loose, targets, bound), bound * (1 - 1e-9)
+            best = Cell(row, loose, targets, bound)
+            cutoff = bound * (1 - 1e-9)
             noise = rng.normal(size=(8, len(found))) * 0.2 * math.sqrt(np.mean(found**2))
             steps += [*(0.9 * found + noise), *(found * (1 - pull) for pull in PULLS)]
-    if best is not None and best.distance < brackets.upper[row]:
-        enter_cells(brackets, [best])
+    if best is not None and best.distance < problem.evidence.distances[row]:
+        enter_cells(problem, [best])
 
 
 def _rival_bounds(q: Query, rivals: np.ndarray, spare: int, cutoff: float) -> np.ndarray:
@@ -119,8 +130,12 @@ class _Exhaustive:
     A cell that is too far can only come nearer by excusing a blocker that its bound rests on.
     """
 
-    def __init__(self, q: Query, row: int, need: int, cutoff: float, effort: Effort) -> None:
-        self.q, self.row, self.need, self.cutoff, self.effort = q, row, need, cutoff, effort
+    def __init__(self, q: Query, row: int, need: int, cutoff: float, effort: Deadline) -> None:
+        self.q = q
+        self.row = row
+        self.need = need
+        self.cutoff = cutoff
+        self.effort = effort
         self.best: Cell | None = None
         self._complete = True
 
@@ -142,7 +157,8 @@ class _Exhaustive:
         if not self._complete:
             return False
         bound, _, core = solve(self.q, targets, self.cutoff)
-        reached, missing = bound < self.cutoff, self.need - len(targets)
+        reached = bound < self.cutoff
+        missing = self.need - len(targets)
         if reached and missing:
             for j in range(len(others) - missing + 1):
                 if self._complete:
@@ -150,7 +166,8 @@ class _Exhaustive:
             return True
         if reached:
             frozen = self.q._replace(excused=self.q.excused.copy())
-            self.best, self.cutoff = Cell(self.row, frozen, targets, bound), bound
+            self.best = Cell(self.row, frozen, targets, bound)
+            self.cutoff = bound
         for blocker in set(core.tolist()) - kept if spare else ():
             self.q.excused[blocker] = True
             reached |= self._visit(targets, others, spare - 1, kept)

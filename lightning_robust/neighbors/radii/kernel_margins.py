@@ -48,18 +48,23 @@ class Patches(NamedTuple):
 def leads(kernel: Kernel, at: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """At each point, the best rival's log-score minus that of class y, and its gradient."""
     points, order, starts, h, gaussian = kernel
-    lead, slopes, logs = np.empty(len(at)), np.zeros(at.shape), np.empty(len(order))
+    lead = np.empty(len(at))
+    slopes = np.zeros(at.shape)
+    logs = np.empty(len(order))
     for b in range(len(at)):
         _squares(kernel, at[b], logs)
         for i in range(len(logs)):
             logs[i] = -logs[i] / 2 if gaussian else -math.sqrt(logs[i])
-        own, best, rival = 0.0, -math.inf, y[b]
+        own = 0.0
+        best = -math.inf
+        rival = y[b]
         for c in range(len(starts) - 1):
             score = _log_sum(logs[starts[c] : starts[c + 1]])
             if c == y[b]:
                 own = score
             elif score > best:
-                best, rival = score, c
+                best = score
+                rival = c
         lead[b] = best - own
         for c, score, sign in ((rival, best, 1.0), (y[b], own, -1.0)):
             for i in range(starts[c], starts[c + 1]):
@@ -81,12 +86,12 @@ def margins(
     Also gives the direction (B, d) in which the bound is worst, and the side that is best to halve.
     """
     count, d = patches.origins.shape
-    bounds, slopes, sides = (
-        np.full(count, math.inf),
-        np.zeros((count, d)),
-        np.zeros(count, np.int64),
-    )
-    squares, starts, h = np.empty(len(kernel.order)), kernel.starts, kernel.bandwidth
+    bounds = np.full(count, math.inf)
+    slopes = np.zeros((count, d))
+    sides = np.zeros(count, np.int64)
+    squares = np.empty(len(kernel.order))
+    starts = kernel.starts
+    h = kernel.bandwidth
     for b in range(count):
         patch = _Patch(
             patches.origins[b], patches.low[b] / h, patches.high[b] / h, patches.radii[b] / h,
@@ -96,10 +101,12 @@ def margins(
         own = _tangent(kernel, patch, patches.anchors[b] / h, squares, y[b])
         for rival in range(len(starts) - 1):
             if rival != y[b]:
-                slope, blur = np.zeros(d), np.zeros(d)
+                slope = np.zeros(d)
+                blur = np.zeros(d)
                 bound = _against(kernel, patch, own, squares, rival, slope, blur)
                 if not bound >= bounds[b]:
-                    bounds[b], sides[b] = bound if bound == bound else -math.inf, _argmax(blur)
+                    bounds[b] = bound if bound == bound else -math.inf
+                    sides[b] = _argmax(blur)
                     for j in range(d):
                         slopes[b, j] = slope[j]
     return bounds, slopes, sides
@@ -129,8 +136,12 @@ def _tangent(
 ) -> _Tangent:
     """By Jensen's inequality. Leaving distant points out only lowers the score."""
     points, order, starts, h, gaussian = kernel
-    first, count, d = starts[y], starts[y + 1] - starts[y], len(anchor)
-    logs, rates, nearest = np.full(count, -math.inf), np.ones(count), math.inf
+    first = starts[y]
+    count = starts[y + 1] - starts[y]
+    d = len(anchor)
+    logs = np.full(count, -math.inf)
+    rates = np.ones(count)
+    nearest = math.inf
     for i in range(count):
         nearest = min(nearest, squares[first + i])
     horizon = _horizon(kernel, _log_weight(kernel, math.sqrt(nearest) + patch.reach) - 12, patch)
@@ -143,7 +154,9 @@ def _tangent(
             m = max(math.sqrt(square), patch.reach / 2, 1e-100)
             logs[i] = -square / 2 if gaussian else -(square / m + m) / 2
             rates[i] = 1.0 if gaussian else 1 / m
-    level, slope, rate = _log_sum(logs), np.zeros(d), 0.0
+    level = _log_sum(logs)
+    slope = np.zeros(d)
+    rate = 0.0
     for i in range(count):
         if logs[i] > -math.inf:
             pull = math.exp(logs[i] - level) * rates[i]
@@ -167,31 +180,43 @@ def _against(
 ) -> float:
     """A lower bound on the own class's lead over one rival. Fills its `slope` and `blur`."""
     points, order, starts, h, gaussian = kernel
-    d, most = len(slope), patch.reach**2
+    d = len(slope)
+    most = patch.reach**2
     least = own.level + _range(patch, own.slope)[0] - own.rate * most / 2
     horizon = _horizon(kernel, least - NEGLIGIBLE - math.log(len(order)), patch)
     # The chords add up to exp(top) × (total + slope·δ + curve ρ).
-    top, total, curve, tilt = -NEGLIGIBLE, 0.0, 0.0, np.empty(d)
+    top = -NEGLIGIBLE
+    total = 0.0
+    curve = 0.0
+    tilt = np.empty(d)
     for i in range(starts[rival], starts[rival + 1]):
         if squares[i] > horizon:
             continue
         for j in range(d):
             tilt[j] = (points[order[i], j] - patch.origin[j]) / h
-        level, rate = -squares[i] / 2, 1.0
+        level = -squares[i] / 2
+        rate = 1.0
         if not gaussian:  # a distance is above the chord of the square root
             near, far = _distances(patch, tilt, math.sqrt(squares[i]))
-            level, rate = -(squares[i] + near * far) / (near + far), 2 / (near + far)
+            level = -(squares[i] + near * far) / (near + far)
+            rate = 2 / (near + far)
         for j in range(d):
             tilt[j] = rate * tilt[j] - own.slope[j]
-        bend, (down, up) = (own.rate - rate) / 2, _range(patch, tilt)
-        down, up = down + min(bend * most, 0.0), up + max(bend * most, 0.0)
+        bend = (own.rate - rate) / 2
+        (down, up) = _range(patch, tilt)
+        down = down + min(bend * most, 0.0)
+        up = up + max(bend * most, 0.0)
         highest = level - own.level + up
         if highest > top:
-            shrink, top = math.exp(top - highest), highest
-            total, curve = total * shrink, curve * shrink
+            shrink = math.exp(top - highest)
+            top = highest
+            total = total * shrink
+            curve = curve * shrink
             for j in range(d):
-                slope[j], blur[j] = slope[j] * shrink, blur[j] * shrink
-        width, weight = max(up - down, 1e-300), math.exp(highest - top)
+                slope[j] = slope[j] * shrink
+                blur[j] = blur[j] * shrink
+        width = max(up - down, 1e-300)
+        weight = math.exp(highest - top)
         rise = -math.expm1(-width) / width * weight
         total += weight - rise * up
         curve += rise * bend
@@ -210,8 +235,10 @@ def _range(patch: _Patch, slope: np.ndarray) -> tuple[float, float]:
     """The least and the most that slope·δ can be."""
     down = up = 0.0
     for j in range(len(slope)):
-        first, second = slope[j] * patch.low[j], slope[j] * patch.high[j]
-        down, up = down + min(first, second), up + max(first, second)
+        first = slope[j] * patch.low[j]
+        second = slope[j] * patch.high[j]
+        down = down + min(first, second)
+        up = up + max(first, second)
     if patch.radius == math.inf:
         return down, up
     gain = 0.0
@@ -226,7 +253,8 @@ def _distances(patch: _Patch, offset: np.ndarray, length: float) -> tuple[float,
     """The least and the most that a point's distance can be."""
     near = far = 0.0
     for j in range(len(offset)):
-        below, above = patch.low[j] - offset[j], offset[j] - patch.high[j]
+        below = patch.low[j] - offset[j]
+        above = offset[j] - patch.high[j]
         near += max(below, above, 0.0) ** 2
         far += min(below, above) ** 2
     near = max(math.sqrt(near), length - patch.reach)
@@ -257,7 +285,8 @@ def _horizon(kernel: Kernel, log_weight: float, patch: _Patch) -> float:
 
 @compiled
 def _log_sum(logs: np.ndarray) -> float:
-    top, total = -math.inf, 0.0
+    top = -math.inf
+    total = 0.0
     for value in logs:
         top = max(top, value)
     for value in logs:
