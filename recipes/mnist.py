@@ -25,7 +25,7 @@ def main(
     data_dir: Path | None = None,
     fashion: bool = False,
     radius: float = 0.1,
-    risks: tuple[Literal["averaged", "averaged_max", "worst_case"], ...] = ("averaged",),
+    risks: tuple[Literal["averaged", "averaged_max", "worst_case"], ...] = ("worst_case",),
     network: Literal["small", "thresholded", "madry"] = "small",
     epochs: int = 30,
     overshoot: float = 1.4,
@@ -41,7 +41,7 @@ def main(
     tried: int = 1,
     seed: int = 0,
     vote: Literal["drawn", "exact"] = "drawn",
-    method: Literal["intervals", "linear", "branch"] = "intervals",
+    method: Literal["intervals", "linear", "branch"] | None = None,
     kl_budget: float | None = None,
 ) -> list[Certificate]:
     """Train the prior with intervals, then the posterior, and bound the vote's risk.
@@ -70,7 +70,7 @@ def main(
         tried: How many settings you compare on S, which T counts.
         seed: It decides everything random.
         vote: "drawn" is the vote of 25 networks that you deploy, and "exact" is the paper's.
-        method: The verifier of the drawn vote's worst case.
+        method: The verifier of the worst case. The drawn vote's default is "linear".
         kl_budget: How far the posterior may move. The drawn vote's default is 0.02.
     """
     torch.manual_seed(seed)

@@ -101,7 +101,7 @@ def main(
                 prior, "worst_case", data_free=not data.prior_set, **settings
             )
             fitted(posterior, data, len(data.bound_set), steps)
-            certificate = certify(posterior, data, vote="drawn", tried=len(budgets), **seeded)
+            certificate = certify(posterior, data, method="intervals", tried=len(budgets), **seeded)
             found.append((certificate, posterior))
         return min(found, key=lambda pair: pair[0].bound)
 
@@ -117,7 +117,11 @@ def main(
             exact = certify(posterior, data, draws=draws, **seeded)
             # The mean network depends on neither λ nor the budget, so it pays for no search.
             plain = certify_network(
-                posterior.prior_network(), data.bound_set, threat, progress=False
+                posterior.prior_network(),
+                data.bound_set,
+                threat,
+                method="intervals",
+                progress=False,
             )
             bounds = exact.bound, drawn.bound, plain.bound
             rows.append((size, share, drawn.variance, drawn.kl_budget, *bounds))

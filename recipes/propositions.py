@@ -47,6 +47,7 @@ def main(radius: float = 0.15, epochs: int = 30, n: int = 100, seed: int = 0) ->
         mlp(64, 10, hidden=64),
         *small_digits(),
         threat,
+        risk="averaged",
         prior_epochs=epochs,
         n=n,
         draws=5000,

@@ -8,13 +8,18 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from lightning_robust.data.near_copies import share_of_near_copies, sketch
+from lightning_robust.data.near_copies import (
+    share_of_clear_copies,
+    share_of_doubtful_copies,
+    sketch,
+)
 from lightning_robust.data.tensors import origins, read
 from lightning_robust.threat.randomness import content_ids
 
 _CHUNK_VALUES = 2**23
 _ENOUGH_ROWS = 30
-_SAMPLED_ROWS, _SAMPLED_FEATURES = 5000, 1000
+_SAMPLED_ROWS = 5000
+_SAMPLED_FEATURES = 1000
 _SKETCHED_ROWS = 200_000
 _NEARLY_EQUAL = 4  # features: two one-hot columns
 _TOLERATED_SHARE = 0.01
@@ -24,15 +29,17 @@ class Survey:
     """What the checks of independence need from a sample, gathered chunk by chunk."""
 
     def __init__(self, name: str) -> None:
-        self._name, self._count = name, 0
+        self._name = name
+        self._count = 0
         self._ids: list[Tensor] = []
         self._sketches: list[Tensor] = []
         self._first_rows: list[Tensor] = []
 
     def add(self, x: Tensor) -> "Survey":
         """Take in the next rows."""
-        for chunk in x.detach().cpu().split(_chunk_rows(x)):
-            self._ids.append(content_ids(chunk))
+        for part in x.detach().cpu().split(_chunk_rows(x)):
+            chunk = part.nan_to_num(0.0)
+            self._ids.append(row_ids(chunk))
             if self._count < _SKETCHED_ROWS:
                 self._sketches.append(sketch(chunk))
             if self._count < _SAMPLED_ROWS:
@@ -53,27 +60,35 @@ class Survey:
         _, first, counts = np.unique(self.ids.numpy(), return_index=True, return_counts=True)
         rows = torch.cat(self._first_rows)
         kept = first < len(rows)
-        distinct, repeated = rows[first[kept]], rows[first[kept & (counts > 1)]]
+        distinct = rows[first[kept]]
+        repeated = rows[first[kept & (counts > 1)]]
         return _could_be_chance((repeated if len(repeated) else distinct)[:100], distinct)
 
     def check(self, *, allow_duplicates: bool) -> None:
-        """Refuse equal rows that are no chance, and warn of others and of near copies."""
+        """Refuse equal rows and near copies that are no chance, and warn of doubtful ones."""
         if allow_duplicates:
             return
         first = np.unique(self.ids.numpy(), return_index=True)[1]
-        if copies := self._count - len(first):
-            self._report_copies(copies)
+        if len(first) < self._count:
+            self._report_copies(self._count - len(first))
         sketches = torch.cat(self._sketches)
-        if share := share_of_near_copies(sketches[first[first < len(sketches)]]):
-            warnings.warn(
-                f"about {share:.0%} of the rows of {self._name} have near copies. If those are "
-                "related, as augmented copies or one patient's rows are, the bound is void: pass "
-                "groups=, one id a row. If they are independent, pass allow_duplicates=True.",
-                stacklevel=3,
-            )
+        distinct = sketches[first[first < len(sketches)]]
+        clear = share_of_clear_copies(distinct)
+        share = clear or share_of_doubtful_copies(distinct)
+        message = (
+            f"about {share:.0%} of the rows of {self._name} have near copies. If those are "
+            "related, as augmented copies or one patient's rows are, the bound is void: pass "
+            "groups=, with one id for all the rows that are related. If they are independent, "
+            "pass allow_duplicates=True."
+        )
+        if clear:
+            raise ValueError(message)
+        if share:
+            warnings.warn(message, stacklevel=3)
 
     def _report_copies(self, copies: int) -> None:
-        chance, many = self.discrete, copies > _TOLERATED_SHARE * self._count
+        chance = self.discrete
+        many = copies > _TOLERATED_SHARE * self._count
         verdict = "" if chance else ", which is no chance in such data"
         message = (
             f"{copies} rows of {self._name} equal others{verdict}. If they are copies, as from "
@@ -86,13 +101,19 @@ class Survey:
             warnings.warn(message, stacklevel=4)
 
 
+def row_ids(x: Tensor) -> Tensor:
+    """(N,), int64: a hash of each row, in which a missing value counts as 0."""
+    return content_ids(x.nan_to_num(0.0))
+
+
 def check_no_repeats(dataset: Dataset, name: str) -> None:
     """Refuse a `Subset` or `ConcatDataset` that serves a row twice."""
     sources = origins(dataset)
-    if repeats := len(sources) - len(set(sources)):
+    repeats = len(sources) - len(set(sources))
+    if repeats:
         raise ValueError(
-            f"{name} serves {repeats} of its rows more than once, so S would overlap S′ and m "
-            "would be overcounted. Do not oversample it."
+            f"{name} serves {repeats} of its rows more than once, so they are no independent "
+            "draws. Do not oversample it."
         )
 
 

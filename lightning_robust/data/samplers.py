@@ -14,17 +14,20 @@ from lightning_robust.trainer.shards import real_places
 _SUBSETS = (data.RandomSampler, data.SubsetRandomSampler, list, tuple, range, np.ndarray, Tensor)
 
 
-def served_rows(loader: data.DataLoader, whole_job: bool) -> Tensor:
-    """The rows, sorted, with no padding of DDP's and with any that `drop_last` would drop.
+def served_rows(loader: data.DataLoader, whole_job: bool, as_sample: bool) -> Tensor:
+    """The distinct rows, sorted, with no padding of DDP's and with any that `drop_last` would drop.
 
     Args:
         loader: A loader over a data set with a length.
         whole_job: Count all the rows that a `DistributedSampler` deals out, not just this rank's.
+        as_sample: Refuse a sampler whose rows are no independent draws.
     """
     batches: Any = loader.batch_sampler
     plain = type(batches) is data.BatchSampler
-    sampler, count = batches.sampler if plain else batches, len(loader.dataset)  # type: ignore[arg-type]
-    check_unweighted(sampler)
+    sampler = batches.sampler if plain else batches
+    count = len(loader.dataset)  # type: ignore[arg-type]
+    if as_sample:
+        check_unweighted(sampler)
     dealt = isinstance(sampler, data.DistributedSampler) and sampler.dataset is loader.dataset
     if dealt and type(sampler).__iter__ is data.DistributedSampler.__iter__:
         places = real_places(loader)
@@ -33,9 +36,9 @@ def served_rows(loader: data.DataLoader, whole_job: bool) -> Tensor:
         served = sampler if plain else (row for batch in sampler for row in batch)
         rows = torch.from_numpy(np.fromiter(served, np.int64)) % count
     distinct = rows.unique()
-    if len(distinct) < len(rows):
+    if as_sample and len(distinct) < len(rows):
         raise _refusal(sampler, f"serves {len(rows) - len(distinct)} rows more than once")
-    if len(rows) < count and not isinstance(sampler, _SUBSETS):
+    if as_sample and len(rows) < count and not isinstance(sampler, _SUBSETS):
         raise _refusal(sampler, f"picks {len(rows)} of {count} rows, perhaps by their class")
     return distinct
 

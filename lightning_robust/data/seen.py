@@ -1,4 +1,4 @@
-"""What a network is known to have seen. The record hangs on each of its layers.
+"""What a model is known to have seen. The record hangs on each layer of a module.
 
 So it travels through wrappers, slices, copies and pickles, but not through a bare state dict.
 """
@@ -6,13 +6,17 @@ So it travels through wrappers, slices, copies and pickles, but not through a ba
 import base64
 import math
 import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
 from scipy.special import bdtrc, gammainccinv
 from torch import Tensor, nn
 
+from lightning_robust.data.independence import Survey, row_ids
+from lightning_robust.data.rows import as_numbers, column_names, in_chunks, indexable, take_columns
 from lightning_robust.networks.calling.references import reachable
 
 _ATTRIBUTE = "_lightning_robust_history"
@@ -20,20 +24,36 @@ _FALSE_ALARM = 1e-4
 
 
 @dataclass(frozen=True)
-class Lesson:
-    """Rows that weights were trained on.
+class TrainingSet:
+    """Rows that a model was trained on.
 
     Attributes:
         rows: Their hashes, in base 64.
         discrete: Whether other rows could equal them by chance.
         source: The checksum of the whole data set that they came from.
         spared: The checksum of the part of it that was held out, if any.
+        columns: Their columns' names, if they came in a frame.
     """
 
     rows: str
     discrete: bool
     source: int
     spared: int | None
+    columns: tuple[str, ...] | None = None
+
+    def __post_init__(self) -> None:
+        if self.columns is not None:  # JSON makes a list of them.
+            vars(self)["columns"] = tuple(self.columns)
+
+    @classmethod
+    def of(cls, x: Any) -> "TrainingSet":
+        """From rows in any container."""
+        survey = Survey("the training set")
+        for _, chunk in in_chunks(indexable(x)):
+            survey.add(as_numbers(chunk))
+        names = column_names(x)
+        columns = tuple(names) if names and all(type(name) is str for name in names) else None
+        return cls(cls.encode(survey.ids), survey.discrete, checksum(survey.ids), None, columns)
 
     @staticmethod
     def encode(ids: Tensor) -> str:
@@ -48,7 +68,7 @@ class Lesson:
 class History:
     """The rows that trained a network, and by name the size of each list it was picked from."""
 
-    lessons: tuple[Lesson, ...] = ()
+    lessons: tuple[TrainingSet, ...] = ()
     picks: dict[str, int] = field(default_factory=dict)
 
     @property
@@ -62,7 +82,7 @@ class History:
 
     @classmethod
     def from_values(cls, values: dict[str, Any]) -> "History":
-        return cls(tuple(Lesson(**lesson) for lesson in values["lessons"]), values["picks"])
+        return cls(tuple(TrainingSet(**lesson) for lesson in values["lessons"]), values["picks"])
 
 
 def checksum(ids: Tensor | np.ndarray) -> int:
@@ -89,9 +109,51 @@ def history_of(model: Any) -> History:
     return history
 
 
-def check_unseen(model: Any, ids: Tensor, *, allow_duplicates: bool = False) -> int:
-    """`check_history` for any model. Only networks carry a record."""
-    return check_history(history_of(model), ids, allow_duplicates)
+def remember_fit(module: nn.Module, x: Any) -> None:
+    """Replace the module's record with the hashes of the rows that it was just fitted on."""
+    remember(module, History((TrainingSet.of(x),)))
+
+
+def stored_history(module: nn.Module) -> dict[str, Any]:
+    """The module's record as plain values, for a checkpoint."""
+    return asdict(history_of(module))
+
+
+def restore_history(module: nn.Module, values: dict[str, Any] | None) -> None:
+    """Replace the record with a checkpoint's, which may have none."""
+    remember(module, History() if values is None else History.from_values(values))
+
+
+class OverlapCheck:
+    """Compares a sample, chunk by chunk, with all that a model is known to have been fitted on.
+
+    Args:
+        history: The model's record.
+        kept: Rows that the model holds, each with the function that takes inputs to their space.
+    """
+
+    def __init__(
+        self, history: History, kept: Sequence[tuple[Any, Callable[[Any], Any] | None]]
+    ) -> None:
+        self._candidates = history.candidates
+        self._sets = [*history.lessons, *(TrainingSet.of(rows) for rows, _ in kept)]
+        self._transforms = [None] * len(history.lessons) + [transform for _, transform in kept]
+        self._ids: list[list[Tensor]] = [[] for _ in self._sets]
+
+    def add(self, x: Any) -> None:
+        """Take in the next rows, in the user's container."""
+        for trained, transform, ids in zip(self._sets, self._transforms, self._ids, strict=True):
+            rows = indexable(x if transform is None else transform(x))
+            # A model that picks its columns by name takes them in any order, and among others.
+            if trained.columns and set(trained.columns) <= set(column_names(rows) or ()):
+                rows = take_columns(rows, trained.columns)
+            ids.append(row_ids(as_numbers(rows)))
+
+    def check(self, allow_duplicates: bool) -> int:
+        """Refuse an overlap. Returns the factor that the model's selection adds to T."""
+        for trained, ids in zip(self._sets, self._ids, strict=True):
+            _check_disjoint(trained, torch.cat(ids), allow_duplicates)
+        return self._candidates
 
 
 def check_history(
@@ -105,28 +167,38 @@ def check_history(
         allow_duplicates: The user says that independent rows can be equal.
         source: The checksum of the data set that the rows are a part of.
     """
-    own = checksum(ids)
-    for lesson in history.lessons:
-        trained = lesson.ids
-        hits = int(np.isin(ids.numpy(), trained).sum())
-        if hits == 0 or own == lesson.spared:
-            continue
-        found = f"the network was trained on {hits} of the {len(ids)} rows that are to certify it"
-        same_data = lesson.source in (own, source) or own == checksum(trained)
-        natural = lesson.discrete or allow_duplicates
-        if same_data or not natural or _beyond_chance(ids.numpy(), trained):
-            raise ValueError(
-                f"{found}, which voids the bound. Use rows that it has not seen, such as the same "
-                "split's bound_set for a prior, or start from a fresh network. If a few rows are "
-                "equal by chance, pass allow_duplicates=True."
-            )
-        if not allow_duplicates:
-            warnings.warn(
-                f"{found}, or on equal ones. In such data that can be chance; if it is, pass "
-                "allow_duplicates=True. If it is not, the bound is void.",
-                stacklevel=4,
-            )
+    for trained in history.lessons:
+        _check_disjoint(trained, ids, allow_duplicates, source)
     return history.candidates
+
+
+def _check_disjoint(
+    trained: TrainingSet, ids: Tensor, allow_duplicates: bool, source: int | None = None
+) -> None:
+    own = checksum(ids)
+    trained_ids = trained.ids
+    hits = int(np.isin(ids.numpy(), trained_ids).sum())
+    if hits == 0 or own == trained.spared:
+        return
+    found = f"the model was trained on {hits} of the {len(ids)} rows that are to certify it"
+    refusal = (
+        f"{found}, which voids the bound. Use rows that it has not seen, such as a test set or a "
+        "prior's own bound_set, or train a fresh model without them."
+    )
+    same_data = trained.source in (own, source) or own == checksum(trained_ids)
+    if same_data or _beyond_chance(ids.numpy(), trained_ids):
+        raise ValueError(refusal)
+    if allow_duplicates:
+        return
+    if not trained.discrete:
+        raise ValueError(
+            f"{refusal} If those rows are equal by chance, pass allow_duplicates=True."
+        )
+    warnings.warn(
+        f"{found}, or on equal ones. In such data that can be chance; if it is, pass "
+        "allow_duplicates=True. If it is not, the bound is void.",
+        stacklevel=4,
+    )
 
 
 def _beyond_chance(ids: np.ndarray, trained: np.ndarray) -> bool:

@@ -45,8 +45,6 @@ def demo(radius: float = 0.05, epochs: int = 100, seed: int = 0) -> "Certificate
             train_set,
             test_set,
             threat,
-            risk="worst_case",
-            vote="drawn",
             bound_size=_BOUND_ROWS,
             prior_epochs=epochs,
             seed=seed,

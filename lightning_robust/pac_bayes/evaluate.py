@@ -6,6 +6,7 @@ from torch import Tensor
 
 from lightning_robust.core.checks import check_count
 from lightning_robust.core.fingerprint import fingerprint
+from lightning_robust.core.ranks import Ranks
 from lightning_robust.core.seeds import stream
 from lightning_robust.networks.attacks.base import Attack
 from lightning_robust.networks.attacks.margin import MarginAttack
@@ -13,13 +14,14 @@ from lightning_robust.networks.calling.checks import check_logits
 from lightning_robust.pac_bayes.certify import checked_setting, ranks_agree
 from lightning_robust.pac_bayes.datamodule import PacBayesDataModule, read_test_set
 from lightning_robust.pac_bayes.posterior import PosteriorModule
+from lightning_robust.pac_bayes.preconditions import check_within
 from lightning_robust.results.vote_risks import VoteRisks
-from lightning_robust.threat import Threat, check_inputs
+from lightning_robust.threat import Threat
 from lightning_robust.tracking.status import best_effort
 from lightning_robust.tracking.threats import log_under
 from lightning_robust.votes.claim import Sharing
-from lightning_robust.votes.perturbations import Perturbations, chunk_size, resolve_attack
-from lightning_robust.votes.vote_risks import PROOF_CHUNKS, Examiner
+from lightning_robust.votes.perturbations import Perturbations, chunk_size, in_units, resolve_attack
+from lightning_robust.votes.vote_risks import PROOF_CHUNKS, ErrorCounter
 
 
 def evaluate_vote(
@@ -54,23 +56,24 @@ def evaluate_vote(
         across_ranks: In a DDP job, share the work. Every rank must then make this call.
     """
     attack, threat = checked_setting(posterior, data, attack, threat)
-    white_box = white_box or MarginAttack(threat, seed=seed)
-    resolve_attack(white_box, threat)
+    normalized = posterior.prior.normalized
+    white_box = in_units(white_box or MarginAttack(threat, seed=seed), normalized)
+    resolve_attack(white_box, threat, normalized)
     x, y = read_test_set(data)
-    check_inputs(x, threat)
+    check_within(x, threat, normalized)
     ids = torch.randperm(len(y), generator=stream("test", data.seed))
     if max_examples is not None:
         ids = ids[: check_count("max_examples", max_examples)]
     vote = posterior.drawn_vote()
     check_logits(vote(x[y.argmax()][None]), y.max()[None].to(posterior.device))
-    examiner = Examiner(vote, Perturbations(posterior.prior, attack, n, seed), white_box)
+    counter = ErrorCounter(vote, Perturbations(posterior.prior, attack, n, seed), white_box)
 
     def counts(rows: Tensor) -> Tensor:
-        return examiner(x[ids[rows]].to(vote.like), y[ids[rows]].to(posterior.device), ids[rows])
+        return counter(x[ids[rows]].to(vote.like), y[ids[rows]].to(posterior.device), ids[rows])
 
     size = PROOF_CHUNKS * chunk_size(x)
     shared = ranks_agree(posterior, (fingerprint(x, y, ids), threat, n, seed), across_ranks)
-    totals = Sharing(progress, shared).total(counts, len(ids), size, "Testing")
+    totals = Sharing(progress, Ranks(shared)).total(counts, len(ids), size, "Testing")
     clean, averaged, broken, *by_n = (totals / len(ids)).tolist()
     risks = VoteRisks(
         threat=threat,

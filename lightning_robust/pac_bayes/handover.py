@@ -35,7 +35,7 @@ class Handover:
         if self.defense is not None and attack is None and threat in (None, self.defense.threat):
             attack = self.defense if isinstance(self.defense, Attack) else None
             threat = self.defense.threat
-        return resolve_attack(attack, threat)
+        return resolve_attack(attack, threat, self.gaussian.normalized)
 
 
 def take_over(
@@ -50,13 +50,17 @@ def take_over(
             raise ValueError("a checkpoint holds no architecture. Pass it as net=.")
         if isinstance(prior, dict):
             # The checkpoint's state fills in the weights, the variance and the ledger.
-            gaussian, frozen = gaussian_over(net, 1.0, prior["frozen"], prior.get("outputs"))
+            gaussian, frozen = gaussian_over(
+                net, 1.0, prior["frozen"], prior.get("outputs"), prior.get("normalized")
+            )
             return Handover(gaussian, Ledger(), None, prior | {"frozen": frozen})
         prior = PriorModule.load_from_checkpoint(prior, net=net)
     if not isinstance(prior, PriorModule):
         raise TypeError(f"prior must be a PriorModule, not a {type(prior).__name__}.")
     architecture = {
-        key: prior.hparams[key] for key in ("frozen", "outputs") if key in prior.hparams
+        key: prior.hparams[key]
+        for key in ("frozen", "outputs", "normalized")
+        if key in prior.hparams
     }
     return Handover(*_picked(prior, variance, data_free), prior.defense, architecture)
 

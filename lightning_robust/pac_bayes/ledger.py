@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_robust.core.fingerprint import fingerprint
 from lightning_robust.data.seen import History
-from lightning_robust.pac_bayes.secrecy import VoteRecord
+from lightning_robust.pac_bayes.vote_record import VoteRecord
 from lightning_robust.votes.gaussian import GaussianNetwork
 
 

@@ -20,11 +20,11 @@ from lightning_robust.networks.attacks.base import Attack
 from lightning_robust.networks.calling.copies import copy_network
 from lightning_robust.networks.calling.margins import voter_loss
 from lightning_robust.networks.training.interval_training import IntervalTraining, scheduled
+from lightning_robust.pac_bayes.drawn_vote import DeclaredVote
 from lightning_robust.pac_bayes.handover import take_over
 from lightning_robust.pac_bayes.ledger import Ledger, digest
 from lightning_robust.pac_bayes.preconditions import check_posterior
 from lightning_robust.pac_bayes.prior import PriorModule
-from lightning_robust.pac_bayes.secrecy import VoteRecord
 from lightning_robust.pac_bayes.split import Split
 from lightning_robust.pac_bayes.stage import (
     OptimizerFactory,
@@ -32,11 +32,11 @@ from lightning_robust.pac_bayes.stage import (
     defense_to_dict,
     is_fitting,
 )
+from lightning_robust.pac_bayes.vote_record import VoteRecord
 from lightning_robust.threat import Threat, threat_to_dict
 from lightning_robust.votes.drawn_margins import drawn_margins
-from lightning_robust.votes.drawn_vote import Declared
 from lightning_robust.votes.vote import DrawnVote, Networks
-from lightning_robust.votes.voters import Electorate
+from lightning_robust.votes.voters import SeededVoters
 
 MAX_VOTE_SIZE = 100_000
 _INITIAL_C = 0.05
@@ -70,7 +70,7 @@ class PosteriorModule(StageModule):
         seed: It decides those networks, and the randomness of training.
         net: The architecture, when loading from a checkpoint.
         kl_budget: A limit on the KL, summed over the voters, that training stays within. Choose it
-            without S. It lets `certify(vote="drawn")` come close to a hold-out bound.
+            without S. It lets `certify` come close to a hold-out bound.
     """
 
     _name, trains_on = "posterior", "bound"
@@ -130,11 +130,11 @@ class PosteriorModule(StageModule):
 
     def forward(self, x: Tensor) -> Tensor:
         """The vote's shares, (N, C). The gradients are those of the soft vote."""
-        return self._vote(electorate(self))(x)
+        return self._vote(voters_of(self))(x)
 
     def scores(self, x: Tensor) -> Tensor:
         """Logits with the vote's arg-max, and gradients that do not saturate. Attack these."""
-        return self._vote(electorate(self)).scores(x)
+        return self._vote(voters_of(self)).scores(x)
 
     def export(self) -> DrawnVote:
         """The drawn vote as a plain `nn.Module`, which holds a copy of the network for each voter.
@@ -143,13 +143,13 @@ class PosteriorModule(StageModule):
         """
         if is_hidden(self):
             raise ValueError("the certified vote is hidden during fit. Export it afterwards.")
-        vote = self._vote(nn.ModuleList(voter.standalone() for voter in electorate(self)))
+        vote = self._vote(nn.ModuleList(voter.standalone() for voter in voters_of(self)))
         remember(vote, self.ledger.history_of_mean() | self.ledger.learned)
         return vote.eval()
 
     def drawn_vote(self) -> DrawnVote:
         """The vote of `posterior(x)`, drawn once for many calls. It shares the module's network."""
-        return self._vote(electorate(self).kept())
+        return self._vote(voters_of(self).kept())
 
     def redraw(self) -> None:
         """Give a posterior from an earlier release new voters, which S has never influenced."""
@@ -262,27 +262,27 @@ def is_hidden(posterior: PosteriorModule) -> bool:
     return any(is_fitting(other) and identity(other) == identity(posterior) for other in _IN_FIT)
 
 
-def electorate(posterior: PosteriorModule) -> Electorate:
+def voters_of(posterior: PosteriorModule) -> SeededVoters:
     """The voters of `posterior(x)`. This is the only way to them, and it goes on the record."""
     record, name = posterior.ledger.vote, "stand-in vote"
     size, seed = posterior.hparams["vote_size"], posterior.hparams["seed"]
     if not is_hidden(posterior):
         record.reveal(f"{digest(posterior.gaussian)}/{size}/{seed}")
         name = record.stream
-    return Electorate(posterior.gaussian, posterior.prior.eval(), size, (name, seed))
+    return SeededVoters(posterior.gaussian, posterior.prior.eval(), size, (name, seed))
 
 
-def certifiable_vote(posterior: PosteriorModule) -> Declared:
+def certifiable_vote(posterior: PosteriorModule) -> DeclaredVote:
     """The vote for a certificate, unless S may have influenced its noise."""
     if is_hidden(posterior):
         raise ValueError("the certified vote is hidden during fit. Certify it afterwards.")
     record, settings = posterior.ledger.vote, _declared(posterior)
     record.check_declared(settings)
-    voters = electorate(posterior)
+    voters = voters_of(posterior)
     record.check_unspoiled()
     prints = [fingerprint(*voter.weights.values()) for voter in voters]
     name = fingerprint(np.array(prints), *posterior.prior.constants().values())
-    return Declared(voters, settings["voters"], settings["kl_budget"], name)
+    return DeclaredVote(voters, settings["voters"], settings["kl_budget"], name)
 
 
 def _declared(posterior: PosteriorModule) -> dict[str, Any]:

@@ -28,9 +28,10 @@ from lightning_robust.pac_bayes.stage import (
     is_fitting,
 )
 from lightning_robust.threat import Threat
+from lightning_robust.threat.region import Normalization
 from lightning_robust.votes.drawn_margins import drawn_margins
 from lightning_robust.votes.gaussian import GaussianNetwork
-from lightning_robust.votes.perturbations import chunk_size
+from lightning_robust.votes.perturbations import chunk_size, in_units
 
 # Among epochs with equally many errors on S, the lower soft loss wins.
 _TIE_BREAK = 1e-4
@@ -57,6 +58,8 @@ class PriorModule(StageModule):
         seed: It decides the drawn networks, the attack's randomness and dropout.
         frozen: The names of the deterministic parameters. Checkpoints fill it in.
         outputs: "logits" or "probabilities", where the network leaves that open.
+        normalized: (mean, std), if the data is normalised and threats are in raw units. The
+            posterior, its attacks, `certify` and `evaluate_vote` take it over.
     """
 
     _name, trains_on = "prior", "prior"
@@ -76,6 +79,7 @@ class PriorModule(StageModule):
         seed: int = 0,
         frozen: list[str] | None = None,
         outputs: str | None = None,
+        normalized: Normalization | None = None,
     ) -> None:
         super().__init__(optimizer)
         variances = np.asarray(variance, float).reshape(-1)
@@ -83,10 +87,15 @@ class PriorModule(StageModule):
             raise ValueError(f"variance must be one or more positive numbers, not {variance}.")
         if loss not in ("cross_entropy", "linear"):
             raise ValueError(f"loss must be 'cross_entropy' or 'linear', not {loss!r}.")
-        self.gaussian, frozen = gaussian_over(net, variances.min(), frozen, outputs)
+        self.defense = as_defense(defense)
+        if normalized is None and isinstance(self.defense, Attack):
+            normalized = self.defense.normalized
+        self.gaussian, frozen = gaussian_over(net, variances.min(), frozen, outputs, normalized)
+        normalized = self.gaussian.normalized
+        if isinstance(self.defense, Attack):
+            self.defense = in_units(self.defense, normalized)
         # The picked prior is kept apart, so that training never continues from a choice made on S.
         self.picked = self.gaussian.clone(trainable=False)
-        self.defense = as_defense(defense)
         self.threat = self.defense.threat if self.defense else None
         # Layers that the user put in eval mode stay there, unless the whole network was.
         layers = dict(self.gaussian.net.named_modules())
@@ -102,6 +111,7 @@ class PriorModule(StageModule):
             seed=int(seed),
             frozen=frozen,
             **({"outputs": outputs} if outputs else {}),
+            **({"normalized": normalized} if normalized else {}),
         )
         self.ledger.tried, self.ledger.variances = self.hparams["tried"], variances.tolist()
         self.ledger.history = history_of(self.gaussian.net)

@@ -12,7 +12,7 @@ from lightning_robust.core.fingerprint import fingerprint
 from lightning_robust.core.seeds import stream
 from lightning_robust.data import independence, tensors
 from lightning_robust.data.groups import group_codes, one_row_each
-from lightning_robust.data.seen import History, Lesson, check_history, checksum
+from lightning_robust.data.seen import History, TrainingSet, check_history, checksum
 
 BoundSize = int | Literal["all"] | None
 _DEFAULT_BOUND_SIZE = 5000
@@ -72,7 +72,9 @@ class Split:
         in_prior = torch.zeros(len(self.y), dtype=torch.bool).index_fill(0, self.rows["prior"], 1)
         trained = self.ids[in_prior if part == "prior" else ~in_prior]
         spared = checksum(self.ids[self.rows["bound"]]) if part == "prior" else None
-        return History((Lesson(Lesson.encode(trained), self.discrete, checksum(self.ids), spared),))
+        return History(
+            (TrainingSet(TrainingSet.encode(trained), self.discrete, checksum(self.ids), spared),)
+        )
 
     def check_unseen(self, history: History) -> int:
         """Refuse a network that was trained on S. Returns the factor that it adds to T."""

@@ -19,6 +19,7 @@ from lightning_robust.pac_bayes.datamodule import Batches, PacBayesDataModule
 from lightning_robust.pac_bayes.ledger import Ledger
 from lightning_robust.pac_bayes.split import Split
 from lightning_robust.threat import Threat, threat_to_dict
+from lightning_robust.threat.region import Normalization
 from lightning_robust.trainer.accuracy import CleanAccuracy
 from lightning_robust.trainer.checkpoints import CheckpointedModule
 from lightning_robust.trainer.lightning_state import attached_trainer
@@ -35,6 +36,7 @@ class StageModule(CheckpointedModule):
     """Trains a `GaussianNetwork` on one part of a `PacBayesDataModule`, reproducibly."""
 
     picked_on_s = True  # So `certify_network` refuses it.
+    holds_rows = False
     _format = 2
     _name: str
     trains_on: str
@@ -176,12 +178,16 @@ def is_fitting(module: StageModule) -> bool:
 
 
 def gaussian_over(
-    net: nn.Module, variance: float, frozen: list[str] | None, outputs: str | None
+    net: nn.Module,
+    variance: float,
+    frozen: list[str] | None,
+    outputs: str | None,
+    normalized: Normalization | None,
 ) -> tuple[GaussianNetwork, list[str]]:
     """A Gaussian over `net`, and the names it leaves out. A checkpoint's `frozen` overrides."""
     if isinstance(net, nn.Module) and any(isinstance(part, StageModule) for part in net.modules()):
         raise TypeError("net holds a prior or a posterior, which has seen S. Pass a plain network.")
-    gaussian = GaussianNetwork(net, variance, outputs)
+    gaussian = GaussianNetwork(net, variance, outputs, normalized)
     weights = dict(gaussian.net.named_parameters())
     if frozen is not None:
         frozen = [name.replace(_COMPILED, "") for name in frozen]

@@ -10,18 +10,16 @@ import torch
 from pytorch_lightning.loggers import Logger
 from torch import nn
 
-from lightning_robust.core.errors import UnsupportedOperation
+from lightning_robust.core.errors import NoProofError
 from lightning_robust.networks.attacks.base import Attack
 from lightning_robust.networks.attacks.gradient import PGD
-from lightning_robust.networks.verification.prover import Prover
-from lightning_robust.networks.verification.task import Task
 from lightning_robust.pac_bayes.bound_logger import BoundLogger
 from lightning_robust.pac_bayes.datamodule import PacBayesDataModule
 from lightning_robust.pac_bayes.posterior import PosteriorModule
+from lightning_robust.pac_bayes.preconditions import check_provable
 from lightning_robust.pac_bayes.prior import PriorModule
 from lightning_robust.pac_bayes.split import Split
 from lightning_robust.threat import Threat
-from lightning_robust.threat.region import Region
 from lightning_robust.votes.gaussian import GaussianNetwork
 from lightning_robust.votes.validation import check_network
 
@@ -84,7 +82,8 @@ class Stages:
 
 def trainer_settings(given: Mapping[str, Any]) -> dict[str, Any]:
     """The user's, on one device that has float64 unless they say otherwise."""
-    if clash := {"max_epochs", "logger"} & given.keys():
+    clash = {"max_epochs", "logger"} & given.keys()
+    if clash:
         raise ValueError(
             f"trainer_kwargs cannot hold {clash.pop()}. Use prior_epochs=, posterior_epochs= "
             "and logger=."
@@ -106,22 +105,19 @@ def drawn_vote_defaults(data: PacBayesDataModule) -> dict[str, Any]:
 
 
 def default_defense(
-    net: nn.Module, outputs: str | None, split: Split, threat: Threat, risk: str
+    net: nn.Module, prior_settings: Mapping[str, Any], split: Split, threat: Threat, risk: str
 ) -> Attack | Threat:
     if risk == "worst_case":
         return threat
-    gaussian = GaussianNetwork(net, 1.0, outputs)
+    gaussian = GaussianNetwork(
+        net, 1.0, prior_settings.get("outputs"), prior_settings.get("normalized")
+    )
     check_network(gaussian.logits, split.x, split.y)
     layers = sum(weight.ndim > 1 for weight in net.parameters())
     if threat.norm == "linf" and layers <= _SHALLOW_LAYERS:
         try:
             check_provable(gaussian, split, threat)
             return threat
-        except UnsupportedOperation:
+        except NoProofError:
             pass
     return PGD(threat, steps=10, noise=0.01)
-
-
-def check_provable(gaussian: GaussianNetwork, split: Split, threat: Threat) -> None:
-    x = gaussian.prepare(split.x[:2])
-    Prover(gaussian.logits).check(Task.over(Region(x, threat), split.y[:2].to(x.device)))

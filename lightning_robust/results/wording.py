@@ -6,6 +6,10 @@ from typing import Any
 from lightning_robust.bounds.forms import BOUNDS
 from lightning_robust.results.rounding import rounded_up
 
+_TIGHTER = {"intervals": "linear", "linear": "branch"}
+_TRAIN_THE_PRIOR = "Train the prior longer or with a smaller variance, or lower the radius."
+_MORE_TIME = "If time ran out, raise time_budget."
+
 
 def assumptions(c: Any) -> tuple[str, ...]:
     sample = "come from independent groups of" if c.grouped else "are independent draws from"
@@ -32,6 +36,8 @@ def describe(c: Any) -> str:
         f"{' (vacuous: this says nothing)' if c.vacuous else ''}, under {c.threat}."
     )
     lines = [_scope(c)]
+    if c.vacuous:
+        lines.append("Next: " + " ".join(_next_steps(c)))
     if c.grouped:
         lines.append("The risk is that on a random row of a new group.")
     if c.method == "drawn_vote":
@@ -80,6 +86,49 @@ def _scope(c: Any) -> str:
         f"That is the chance of an error on {which} {source}. "
         "It says nothing about any other attack."
     )
+
+
+def _next_steps(c: Any) -> list[str]:
+    """What may turn this vacuous certificate into one that says something."""
+    if c.verifier == "none":
+        return ["No proof was tried. If time ran out, raise time_budget."]
+    if c.method == "pac_bayes":
+        return _steps_for_the_exact_vote(c)
+    if c.empirical < 1:
+        steps = [f"Certify on more than {c.m} examples."]
+        if c.method == "drawn_vote":
+            steps.append("Or train a new posterior with a smaller kl_budget, and count it in T.")
+        return steps
+    if c.risk != "worst_case":
+        return [f"No example was found to be right. {_TRAIN_THE_PRIOR} {_MORE_TIME}"]
+    steps = ["No example was proved. verify() shows whether an attack breaks them."]
+    if c.verifier in _TIGHTER:
+        steps.append(f"If not, try method='{_TIGHTER[c.verifier]}', or heed any FallbackWarning.")
+    elif c.alpha:
+        steps.append("If not, give the SmoothedModule more samples, or a larger sigma.")
+    else:
+        steps.append("If not, allow a longer time_budget.")
+    if c.method == "drawn_vote":
+        steps.append(f"If so: {_TRAIN_THE_PRIOR}")
+    else:
+        steps.append("If so, lower the radius, or train the model for this threat.")
+    return steps
+
+
+def _steps_for_the_exact_vote(c: Any) -> list[str]:
+    steps = [
+        "The exact vote's bound is twice a voter's. The drawn vote's has no such factor: leave out "
+        "vote='exact', form= and draws=."
+    ]
+    if c.empirical >= 0.5:
+        steps.append(f"A voter's loss on S is already {c.empirical:.2f}. {_TRAIN_THE_PRIOR}")
+        if c.empirical == 1:
+            steps.append(_MORE_TIME)
+    elif c.empirical_upper - c.empirical > c.voter_bound - c.empirical_upper:
+        steps.append(f"Or raise draws above {c.draws}: sampling is most of the gap.")
+    else:
+        steps.append("Or raise bound_size, or keep the posterior nearer its prior with kl_budget=.")
+    return steps
 
 
 def _terms(c: Any) -> str:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lightning_robust.bounds import theorems
 from lightning_robust.bounds.forms import BOUNDS
+from lightning_robust.core.deadline import Deadline
 from lightning_robust.core.seeds import stream
 from lightning_robust.networks.calling.margins import Voters, voter_loss
 from lightning_robust.results.certificate import Certificate
@@ -39,6 +40,7 @@ class Estimation:
     voters: Voters
     draws: int | None
     compared: int
+    deadline: Deadline
 
 
 def certify_exact_vote(
@@ -49,19 +51,29 @@ def certify_exact_vote(
     sharing: Sharing,
 ) -> Certificate:
     """Bound the vote's risk through the expected loss of one voter."""
-    x, y, omega, bound = claim.x, claim.y, claim.perturbations, BOUNDS[estimation.form]
-    m, with_tv, averaged = len(y), bound.estimator == "monte_carlo_tv", claim.risk == "averaged"
+    x = claim.x
+    y = claim.y
+    m = len(y)
+    omega = claim.perturbations
+    bound = BOUNDS[estimation.form]
+    with_tv = bound.estimator == "monte_carlo_tv"
+    averaged = claim.risk == "averaged"
     draws = default_draws(posterior.size) if estimation.draws is None else estimation.draws
     blocks = plan_blocks(m, draws, _TV_PASSES if with_tv else 1)
     # The prior's network never learned from S, so a voter has only its weights from the posterior.
-    margins = Margins(prior.logits, claim.threat if omega is None else None)
+    margins = Margins(prior.logits, claim.threat if omega is None else None, claim.normalized)
     with torch.no_grad():  # The first call looks at values, which vmap would bar.
         inputs = posterior.prepare(x[: chunk_size(x)])
         weights = within_logits(posterior.draw(stream("check")))
         margins(weights, inputs, y[: len(inputs)].to(inputs.device))
-    sample = BlockSampler(posterior, margins, estimation.voters, blocks, averaged, claim.seed)
+    sample = BlockSampler(
+        posterior, margins, estimation.voters, blocks, averaged, claim.seed, estimation.deadline
+    )
 
     def sums(rows: Tensor) -> Tensor:
+        """The three sums of `BlockSampler`, and the baseline's errors."""
+        if estimation.deadline.expired:
+            return torch.tensor([len(rows), len(rows), 0, len(rows)])
         inputs = posterior.prepare(x[rows])
         labels = y[rows].to(inputs.device)
         points = omega(inputs, labels, rows, "S") if omega else inputs[:, None]

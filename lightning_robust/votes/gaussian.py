@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from lightning_robust.networks.calling.copies import copy_network
 from lightning_robust.networks.calling.outputs import Logits
 from lightning_robust.networks.calling.references import Slots
+from lightning_robust.threat.region import Normalization, plain_normalization
 
 Weights = dict[str, Tensor]
 # Rounding to the weights' precision can undo a projection, so ever shorter ones are tried.
@@ -25,11 +26,18 @@ class GaussianNetwork(nn.Module):
     Attributes:
         net: The copy.
         logits: The same, read so that it returns one logit for each class.
+        normalized: (mean, std), if its inputs are normalised and threats are in raw units.
     """
 
     logits: Logits
 
-    def __init__(self, net: nn.Module, variance: float, outputs: str | None = None) -> None:
+    def __init__(
+        self,
+        net: nn.Module,
+        variance: float,
+        outputs: str | None = None,
+        normalized: Normalization | None = None,
+    ) -> None:
         super().__init__()
         if not isinstance(net, nn.Module):
             raise TypeError(f"net must be a torch.nn.Module, not a {type(net).__name__}.")
@@ -41,6 +49,7 @@ class GaussianNetwork(nn.Module):
         # Not a child, or a state dict would hold each weight twice.
         vars(self)["logits"] = Logits(self.net, outputs)
         self.variance = float(variance)
+        self.normalized = plain_normalization(normalized)
         self.names = [name for name, weight in self.net.named_parameters() if weight.requires_grad]
         if not self.names:
             raise ValueError("the network has no trainable parameter to put a Gaussian on.")
@@ -114,9 +123,11 @@ class GaussianNetwork(nn.Module):
     @torch.no_grad()
     def project(self, prior: "GaussianNetwork", limit: float) -> None:
         """Move the means towards the prior's until the KL is below `limit`."""
-        if not (kl := self.kl(prior).item()) > _SHRINKING[0] * limit:
+        kl = self.kl(prior).item()
+        if not kl > _SHRINKING[0] * limit:
             return
-        shift, centres = self.shift(prior), prior.means()
+        shift = self.shift(prior)
+        centres = prior.means()
         for room in _SHRINKING:
             scale = room * math.sqrt(limit / kl)
             for name, mean in self.means().items():
@@ -138,7 +149,9 @@ class Voter(nn.Module):
 
     def __init__(self, logits: Logits, weights: Weights, slots: Slots | None = None) -> None:
         super().__init__()
-        self.logits, self.weights, self.training = logits, weights, logits.training
+        self.logits = logits
+        self.weights = weights
+        self.training = logits.training
         self._slots = slots or Slots(logits.net)
 
     def forward(self, x: Tensor) -> Tensor:

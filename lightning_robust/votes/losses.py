@@ -14,17 +14,22 @@ from lightning_robust.networks.graph.precision import EPS, proof_like
 from lightning_robust.networks.verification.intervals import interval_bounds, interval_margins
 from lightning_robust.threat import Threat, require_network_norm
 from lightning_robust.threat.enclosure import Enclosure
-from lightning_robust.threat.region import Region
+from lightning_robust.threat.region import Normalization, Region
 from lightning_robust.votes.gaussian import Weights
 
 
 class Margins:
     """A network's margins at given points or, given a threat, over the region around them."""
 
-    def __init__(self, net: nn.Module, threat: Threat | None = None) -> None:
+    def __init__(
+        self, net: nn.Module, threat: Threat | None = None, normalized: Normalization | None = None
+    ) -> None:
         if threat is not None:
             require_network_norm(threat)
-        self._net, self._slots, self._threat = net, Slots(net), threat
+        self._net = net
+        self._slots = Slots(net)
+        self._threat = threat
+        self._normalized = normalized
         self._vectorized = True
 
     def __call__(
@@ -39,7 +44,9 @@ class Margins:
                 # A copy, since a network may work on its input in place.
                 return margins_of(self._net(x.clone()), y)
             with eval_mode(self._net):
-                return interval_bounds(self._net, Region(x, threat or self._threat), y)[1]
+                return interval_bounds(
+                    self._net, Region(x, threat or self._threat, self._normalized), y
+                )[1]
 
     def proved(self, weights: Weights, x: Tensor, y: Tensor) -> Tensor:
         """The same for a certificate: over a region, they hold in exact arithmetic."""
@@ -48,7 +55,7 @@ class Margins:
         like = proof_like(x)
         with self._slots.holding(weights), eval_mode(self._net), torch.no_grad():
             graph = trace_for_proof(self._net, x, like)
-            enclosure = Region(x, self._threat).enclosure(graph.precision)
+            enclosure = Region(x, self._threat, self._normalized).enclosure(graph.precision)
             enclosure = enclosure.map(lambda part: part.to(like))
             return interval_margins(graph, enclosure, y.to(like.device), EPS)
 
@@ -77,6 +84,6 @@ class Margins:
             # The guards cannot run under vmap, so the stack's first network stands trial for all.
             with self._slots.holding({name: stack[0] for name, stack in weights.items()}):
                 precision = trace_for_proof(self._net, x[0], like).precision
-            enclosure = Region(x.flatten(0, 1), threat).enclosure(precision)
+            enclosure = Region(x.flatten(0, 1), threat, self._normalized).enclosure(precision)
             parts = [p.to(like).unflatten(0, x.shape[:2]) for p in enclosure if p is not None]
             return vmap(one)(weights, x, y.to(like.device), parts)

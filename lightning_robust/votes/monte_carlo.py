@@ -5,16 +5,16 @@ independent, lie in [0, 1], and their expectations average to the target.
 """
 
 import math
-from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from lightning_robust.core.checks import check_count
+from lightning_robust.core.deadline import Deadline
 from lightning_robust.core.seeds import derive_seed
+from lightning_robust.core.threads import in_parallel
 from lightning_robust.networks.calling.margins import Voters, voter_loss
 from lightning_robust.votes.gaussian import GaussianNetwork, Weights
 from lightning_robust.votes.losses import Margins
@@ -59,6 +59,15 @@ def within_logits(weights: Weights) -> Weights:
 
 
 @dataclass(frozen=True)
+class _Stack:
+    """Some draws: their numbers, their weights, and the generator that goes on after them."""
+
+    terms: Tensor
+    weights: Weights
+    generator: torch.Generator
+
+
+@dataclass(frozen=True)
 class BlockSampler:
     """Estimates each example's loss under the posterior. `margins` runs the prior's network."""
 
@@ -68,14 +77,18 @@ class BlockSampler:
     blocks: Blocks
     averaged: bool
     seed: int
+    deadline: Deadline
 
     def __call__(self, points: Tensor, y: Tensor, first_row: int) -> Tensor:
         """Sums over the whole blocks from `first_row` on, whose points have shape (N, n, ...).
 
         The three sums are of an example's loss (r, g or the interval loss), and of its terms in
-        a and in TV of Theorem 7, which mean something only for the averaged-max risk.
+        a and in TV of Theorem 7, which mean something only for the averaged-max risk. If time
+        runs out, each example has the highest loss, which only loosens the bound.
         """
-        size, passes, n = self.blocks.size, self.blocks.passes, points.shape[1]
+        size = self.blocks.size
+        passes = self.blocks.passes
+        n = points.shape[1]
         used = 1 if self.averaged else n
         inputs = size * used * points[0, 0].numel()
         width = max(1, min(_STACK_WEIGHTS // self.posterior.size, _STACK_INPUTS // inputs))
@@ -84,29 +97,31 @@ class BlockSampler:
         total = torch.zeros((), dtype=torch.float64)
         loss_sums = torch.zeros(len(y), used, dtype=torch.float64)
         times_worst = torch.zeros_like(loss_sums)
-        for terms, weights, generator in self._stacks(first_row * passes, count * passes, width):
-            rows = (terms % count)[:, None] * size + torch.arange(size)
+        done = 0
+        for stack in self._stacks(first_row * passes, count * passes, width):
+            done += len(stack.terms)
+            rows = (stack.terms % count)[:, None] * size + torch.arange(size)
             if self.averaged:
                 # One perturbation at random has the same expected loss as the mean over all n.
-                x = points[rows, torch.randint(n, rows.shape, generator=generator)]
+                x = points[rows, torch.randint(n, rows.shape, generator=stack.generator)]
             else:
                 x = points[rows].flatten(1, 2)
             margins = self.margins.stacked(
-                within_logits(weights), x, y[rows].repeat_interleave(used, 1)
+                within_logits(stack.weights), x, y[rows].repeat_interleave(used, 1)
             )
             losses = voter_loss(margins, self.voters).cpu().double().view(-1, used)
             worst, which = losses.max(1)
             total += worst.sum()
             loss_sums.index_add_(0, rows.flatten(), losses)
             times_worst.index_put_((rows.flatten(), which), total.new_ones(()), accumulate=True)
+        if done < count * passes:
+            return total.new_tensor([len(y), len(y), 0])
         a = loss_sums.amax(1).sum() / passes
         tv = (1 - (times_worst / passes).square().sum(1)).sum()
         return torch.stack([total / passes, a, tv])
 
-    def _stacks(
-        self, offset: int, draws: int, width: int
-    ) -> Iterator[tuple[Tensor, Weights, torch.Generator]]:
-        """The numbers of the draws, their weights and their generator, `width` at a time.
+    def _stacks(self, offset: int, draws: int, width: int) -> Iterator[_Stack]:
+        """The draws in order, `width` at a time, until the deadline.
 
         Drawing is most of the work and uses one core, so threads draw the next stacks while the
         caller runs one. Each has its own seed, so the number of threads changes no result.
@@ -115,17 +130,16 @@ class BlockSampler:
         seed = derive_seed("monte carlo", self.seed) + offset
 
         @torch.no_grad()
-        def stack(start: int) -> tuple[Tensor, Weights, torch.Generator]:
+        def draw(start: int) -> _Stack:
             terms = torch.arange(start, min(start + width, draws))
             generator = torch.Generator().manual_seed(seed + start)
-            return terms, self.posterior.draw(generator, len(terms)), generator
+            return _Stack(terms, self.posterior.draw(generator, len(terms)), generator)
 
-        threads = min(_MAX_THREADS, torch.get_num_threads())
-        ahead: deque[Future] = deque()
-        with ThreadPoolExecutor(threads) as pool:
-            for start in range(0, draws, width):
-                ahead.append(pool.submit(stack, start))
-                if len(ahead) > threads + 1:
-                    yield ahead.popleft().result()
-            while ahead:
-                yield ahead.popleft().result()
+        ready = {}
+        due = 0
+        starts = range(0, draws, width)
+        for start, stack in in_parallel(draw, starts, self.deadline.share(), _MAX_THREADS):
+            ready[start] = stack
+            while due in ready:
+                yield ready.pop(due)
+                due += width

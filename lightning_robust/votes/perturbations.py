@@ -1,5 +1,6 @@
 """ω: the distribution of perturbations that the averaged risks are about."""
 
+import copy
 from functools import partial
 
 import torch
@@ -12,6 +13,7 @@ from lightning_robust.networks.attacks.gradient import IFGSM, PGD
 from lightning_robust.networks.attacks.margin import MarginAttack
 from lightning_robust.networks.attacks.uniform import Uniform
 from lightning_robust.threat import Threat
+from lightning_robust.threat.region import Normalization
 from lightning_robust.votes.gaussian import GaussianNetwork
 
 MAX_PERTURBATIONS = 10_000
@@ -32,20 +34,36 @@ def check_attack(attack: Attack) -> None:
             f"attack must be one of this package's attacks, such as PGD(threat), not a "
             f"{type(attack).__name__}: a bare function could look at the posterior."
         )
+
+
+def check_perturbation_count(n: int) -> int:
+    if check_count("n", n) > MAX_PERTURBATIONS:
+        raise ValueError(f"n is {n:,}, above the limit of {MAX_PERTURBATIONS:,}.")
+    return int(n)
+
+
+def in_units(attack: Attack, normalized: Normalization | None) -> Attack:
+    """The attack, for a network whose inputs are normalised so."""
+    check_attack(attack)
+    if attack.normalized == normalized:
+        return attack
     if attack.normalized is not None:
         raise ValueError(
-            "PAC-Bayes data is in the threat's own units, so the attack takes no normalized=. "
-            "Normalise in the network's forward: (x - mean) / std."
+            f"the attack has normalized={attack.normalized}, but the prior has {normalized}. "
+            "Give normalized= to PriorModule or fit_and_certify alone, and attacks take it over."
         )
+    attack = copy.copy(attack)
+    attack.normalized = normalized  # type: ignore[assignment]
+    return attack
 
 
 def resolve_attack(
-    attack: Attack | None, threat: Threat | None
+    attack: Attack | None, threat: Threat | None, normalized: Normalization | None
 ) -> tuple[Attack | None, Threat | None]:
     """Fill in each from the other."""
-    if attack is None:
-        return paper_attack(threat) if threat else None, threat
-    check_attack(attack)
+    if attack is None and threat is None:
+        return None, None
+    attack = in_units(paper_attack(threat) if attack is None else attack, normalized)  # type: ignore[arg-type]
     if threat not in (None, attack.threat):
         raise ValueError(f"the attack is for {attack.threat}, but threat= is {threat}.")
     return attack, attack.threat
@@ -55,10 +73,9 @@ class Perturbations:
     """n perturbations for each example, from an attack on one network drawn from the prior."""
 
     def __init__(self, prior: GaussianNetwork, attack: Attack, n: int, seed: int) -> None:
-        check_attack(attack)
-        if check_count("n", n) > MAX_PERTURBATIONS:
-            raise ValueError(f"n is {n:,}, above the limit of {MAX_PERTURBATIONS:,}.")
-        self.attack, self.n, self.seed = attack, int(n), seed
+        self.attack = in_units(attack, prior.normalized)
+        self.n = check_perturbation_count(n)
+        self.seed = seed
         with torch.inference_mode(False):
             self._network = prior.voter(stream("omega", seed))
 

@@ -33,7 +33,8 @@ class DrawnVote(nn.Module):
 
     def __init__(self, networks: Networks, voters: Voters, like: Tensor) -> None:
         super().__init__()
-        self.networks, self.voters = networks, voters
+        self.networks = networks
+        self.voters = voters
         self.register_buffer("like", like.new_empty(0), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -61,13 +62,14 @@ def vote(networks: Iterable[nn.Module], x: Tensor, voters: Voters) -> tuple[Tens
     log_soft = logits.log_softmax(2).logsumexp(0) - math.log(len(logits))
     if voters == "soft":
         return log_soft.exp(), log_soft
-    ballots = nn.functional.one_hot(logits.argmax(2), logits.shape[2]).to(logits.dtype)
+    choices = nn.functional.one_hot(logits.argmax(2), logits.shape[2]).to(logits.dtype)
     soft = log_soft.exp()
-    return ballots.mean(0) + (soft - soft.detach()), log_soft
+    return choices.mean(0) + (soft - soft.detach()), log_soft
 
 
 def vote_scores(shares: Tensor, log_soft: Tensor) -> Tensor:
     """The soft vote's logits, with the vote's own winner lifted to the top where they disagree."""
-    winner, (top, soft_winner) = shares.argmax(1, keepdim=True), log_soft.max(1, keepdim=True)
+    winner = shares.argmax(1, keepdim=True)
+    top, soft_winner = log_soft.max(1, keepdim=True)
     lift = (top - log_soft.gather(1, winner) + _LEAD) * (winner != soft_winner)
     return log_soft.scatter_add(1, winner, lift.detach())

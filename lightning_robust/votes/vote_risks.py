@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lightning_robust.core.errors import UnsupportedOperation
+from lightning_robust.core.errors import NoProofError
 from lightning_robust.networks.attacks.base import Attack
 from lightning_robust.networks.calling.margins import margins_of, voter_loss
-from lightning_robust.networks.verification.verifiers import Intervals, resolve_verifier
+from lightning_robust.networks.verification.verifiers import Intervals
 from lightning_robust.search.model import Search
 from lightning_robust.threat import Threat
-from lightning_robust.threat.region import Region
+from lightning_robust.threat.region import Normalization
 from lightning_robust.votes.model import VoteModel
 from lightning_robust.votes.perturbations import Perturbations, chunk_size
 from lightning_robust.votes.vote import DrawnVote
@@ -21,21 +21,14 @@ PROOF_CHUNKS = 15
 _BATCH = 250
 
 
-def proves(vote: DrawnVote, x: Tensor, y: Tensor, threat: Threat, search: Search) -> Tensor:
-    """(N,), bool: where the vote is proved to be right on the whole region."""
-    model = VoteModel(vote)
-    proved = model.prover(Intervals()).proves(Region(x, threat), y)
-    if not isinstance(resolve_verifier(search.method), Intervals) and not proved.all():
-        rest = ~proved
-        proved[rest] = model.proofs(x[rest], y[rest], threat, search).proved.to(y.device)
-    return proved
-
-
-def surely_right(vote: DrawnVote, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
+def surely_right(
+    vote: DrawnVote, x: Tensor, y: Tensor, threat: Threat, normalized: Normalization | None
+) -> Tensor:
     """(N,), bool: the examples that need no attack, as far as intervals can tell."""
+    model = VoteModel(vote, normalized=normalized)
     try:
-        return proves(vote, x, y, threat, Search(method=Intervals()))
-    except UnsupportedOperation:
+        return model.proofs(x, y, threat, Search(method=Intervals())).proved.to(y.device)
+    except NoProofError:
         return torch.zeros_like(y, dtype=torch.bool)
 
 
@@ -49,7 +42,7 @@ def errs(vote: DrawnVote, points: Tensor, y: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Examiner:
+class ErrorCounter:
     """Counts a vote's errors on test examples, under `omega` and under an attack on the vote."""
 
     vote: DrawnVote
@@ -59,7 +52,8 @@ class Examiner:
     def __call__(self, x: Tensor, y: Tensor, ids: Tensor) -> Tensor:
         """The counts: clean, averaged, by any attack, and on any of the first 1…n points."""
         counts = torch.zeros(3 + self.omega.n, dtype=torch.float64)
-        left = (~surely_right(self.vote, x, y, self.white_box.threat)).nonzero()[:, 0].cpu()
+        proved = surely_right(self.vote, x, y, self.white_box.threat, self.white_box.normalized)
+        left = (~proved).nonzero()[:, 0].cpu()
         for rows in left.split(chunk_size(x, self.omega.n)) if len(left) else ():
             counts += self._attack(x[rows], y[rows], ids[rows]).cpu()
         return counts
@@ -69,7 +63,8 @@ class Examiner:
         perturbed = errs(self.vote, self.omega(x, y, ids, "test"), y).double()
         so_far = perturbed.cummax(1).values
         broken = clean | so_far[:, -1].bool()
-        if (left := ~broken).any():
+        left = ~broken
+        if left.any():
             found = self.white_box(self.vote.scores, x[left], y[left], ids=ids[left.cpu()])
             broken[left] = errs(self.vote, found[:, None], y[left])[:, 0]
         totals = torch.stack([clean.sum(), perturbed.mean(1).sum(), broken.sum()])

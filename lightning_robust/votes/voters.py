@@ -13,7 +13,7 @@ _KEPT_WEIGHTS = 2**27
 
 
 @dataclass(frozen=True)
-class Electorate:
+class SeededVoters:
     """`size` voters, drawn anew and alike at each pass, so that only one is in memory.
 
     They run in the prior's network, which never learned from S. So the drawn weights are all
@@ -29,13 +29,14 @@ class Electorate:
         return self.size
 
     def __iter__(self) -> Iterator[Voter]:
-        generator, slots = stream(*self.stream), Slots(self.prior.net)
+        generator = stream(*self.stream)
+        slots = Slots(self.prior.net)
         for _ in range(self.size):
             with torch.inference_mode(False), torch.no_grad():
                 weights = self.posterior.draw(generator)
             yield Voter(self.prior.logits, weights, slots)
 
-    def kept(self) -> "list[Voter] | Electorate":
+    def kept(self) -> "list[Voter] | SeededVoters":
         """The same voters, drawn once if they fit in memory."""
         return list(self) if self.size * self.posterior.size <= _KEPT_WEIGHTS else self
 
@@ -47,7 +48,9 @@ class Electorate:
     @torch.no_grad()
     def log_ratio(self) -> float:
         """Σ ln Q(h)/P(h) over the voters h = w + ε, which is the KL plus Σ (w - v)·ε / λ."""
-        generator, shift, product = stream(*self.stream), self.posterior.shift(self.prior), 0.0
+        generator = stream(*self.stream)
+        shift = self.posterior.shift(self.prior)
+        product = 0.0
         for _ in range(self.size):
             noise = self.posterior.noise(generator)
             product += sum((shift[name] * noise[name]).sum().item() for name in shift)

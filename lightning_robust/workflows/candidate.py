@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 from pytorch_lightning.utilities import move_data_to_device
+from scipy import sparse
 from torch import Tensor, nn
 
 from lightning_robust.adapt import adapt
 from lightning_robust.core.labels import class_indices
-from lightning_robust.data.independence import Survey
-from lightning_robust.data.seen import History, Lesson, check_unseen, checksum, history_of, remember
+from lightning_robust.data.seen import OverlapCheck, history_of
 from lightning_robust.data.streams import Chunk, Stream
 from lightning_robust.networks.calling.outputs import Logits
 from lightning_robust.networks.calling.target import BatchNet
@@ -39,14 +39,13 @@ class Candidate:
                 "prior's bound as .baseline. Here, pass posterior.prior_network(), or "
                 "posterior.export() with examples from outside its split."
             )
-        self.model = adapt(self.net, **self._access(self.forward))
+        self.model = self._adapted(self.forward)
 
     def on(self, chunk: Chunk) -> RobustModel:
         """The model for these examples, whose other entries `forward` may read."""
         if self.forward is None:
             return self.model
-        called = _Called(self.net, self.forward, chunk, self.input_key)
-        return adapt(self.net, **self._access(called.on_batch()))
+        return self._adapted(_Called(self.net, self.forward, chunk, self.input_key).on_batch())
 
     def checked(self, stream: Stream, threat: Threat) -> Stream:
         """For a network, the stream with class indices, which refuses inputs outside the threat.
@@ -57,11 +56,14 @@ class Candidate:
             return stream
 
         def prepare(chunk: Chunk) -> Chunk:
-            x, y = chunk.values, class_indices(chunk.y, len(chunk))
+            if sparse.issparse(chunk.x):
+                dense = torch.from_numpy(chunk.x.toarray())
+                chunk = Chunk(dense, chunk.y, dense, (dense, chunk.y))
+            x = chunk.values
             if not x.is_floating_point():
                 raise ValueError(f"a network's inputs are {x.dtype}. Convert them with .float().")
             Region(x, threat, self.normalized)
-            return replace(chunk, y=y)
+            return replace(chunk, y=class_indices(chunk.y, len(chunk)))
 
         first = prepare(next(stream.chunks()))
         if self.model.subject == "network":
@@ -69,20 +71,16 @@ class Candidate:
             check_network(Logits(called or self.net, self.outputs), first.values, first.y)
         few = first.rows(torch.arange(min(2, len(first))))
         self.on(few).proofs(few.x, few.y, threat, Search(method="intervals"))
-        return Stream(stream.count, lambda: map(prepare, stream.chunks()))
+        return replace(stream, chunks=lambda: map(prepare, stream.chunks()))
 
-    def check_unseen(self, sample: Survey, allow_duplicates: bool) -> int:
-        """Refuse rows that it is known to have learnt from. Returns its selection's factor on T."""
-        history = history_of(self.net)
-        if (rows := self.model.training_rows()) is not None:
-            learnt = Survey("the training set").add(rows)
-            lesson = Lesson(Lesson.encode(learnt.ids), learnt.discrete, checksum(learnt.ids), None)
-            history |= History((lesson,))
-        remember(holder := nn.Module(), history)
-        return check_unseen(holder, sample.ids, allow_duplicates=allow_duplicates)
+    def overlap_check(self) -> OverlapCheck:
+        """It refuses the rows that the model is known to have learnt from."""
+        kept: Any = self.model.training_rows()
+        pairs = [(kept, None)] if torch.is_tensor(kept) else [(k.rows, k.transform) for k in kept]
+        return OverlapCheck(history_of(self.net), pairs)
 
-    def _access(self, forward: Any) -> dict[str, Any]:
-        return {"forward": forward, "normalized": self.normalized, "outputs": self.outputs}
+    def _adapted(self, forward: Any) -> RobustModel:
+        return adapt(self.net, forward=forward, normalized=self.normalized, outputs=self.outputs)
 
 
 class _Called(nn.Module):
@@ -90,7 +88,10 @@ class _Called(nn.Module):
 
     def __init__(self, net: nn.Module, forward: Forward, chunk: Chunk, input_key: Key) -> None:
         super().__init__()
-        self.net, self._forward, self._size, self._key = net, forward, len(chunk), input_key
+        self.net = net
+        self._forward = forward
+        self._size = len(chunk)
+        self._key = input_key
         self._batch = move_data_to_device(chunk.batch, next(net.parameters(), chunk.values).device)
 
     def on_batch(self) -> BatchNet:

@@ -1,7 +1,8 @@
 """The hold-out certificate of one fixed model."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from pytorch_lightning.loggers import Logger
@@ -9,16 +10,15 @@ from torch import Tensor
 
 from lightning_robust.bounds import theorems
 from lightning_robust.core.checks import check_count, check_seconds
-from lightning_robust.core.progress import progress_bar
+from lightning_robust.core.content import content_fingerprint
+from lightning_robust.core.deadline import Deadline
 from lightning_robust.core.ranks import Ranks
 from lightning_robust.core.seeds import seeded
 from lightning_robust.data.held_out import HeldOut
 from lightning_robust.data.streams import Chunk, open_stream
-from lightning_robust.networks.pacing import TimeBudget, paced
 from lightning_robust.networks.verification.verifiers import resolve_verifier
 from lightning_robust.results.certificate import Certificate
 from lightning_robust.results.holdout import holdout_certificate
-from lightning_robust.results.joining import in_words
 from lightning_robust.results.verdicts import Verdicts
 from lightning_robust.search.model import Search
 from lightning_robust.threat import Threat
@@ -27,6 +27,8 @@ from lightning_robust.tracking.certificates import log_certificate
 from lightning_robust.tracking.logger import tracked
 from lightning_robust.trainer.batches import Forward, Key
 from lightning_robust.workflows.candidate import Candidate
+from lightning_robust.workflows.proof_count import ProofCounter, Prove
+from lightning_robust.workflows.resume import open_journal
 
 
 def certify_network(
@@ -35,8 +37,9 @@ def certify_network(
     threat: Threat,
     delta: float = 0.05,
     *,
-    method: str = "intervals",
+    method: str = "linear",
     time_budget: float | None = None,
+    resume: str | Path | None = None,
     tried: int = 1,
     groups: Any = None,
     allow_duplicates: bool = False,
@@ -57,12 +60,16 @@ def certify_network(
     Args:
         net: A deterministic network, one of this package's modules, or a fitted estimator.
         held_out: Examples that played no part in building `net`: a Dataset, a DataLoader, a
-            pair (x, y) whose x may be a DataFrame, or a DataFrame that holds the labels too.
+            pair (x, y) whose x may be sparse or a pandas or polars frame, or a frame that holds
+            the labels too.
         threat: Any threat that the model supports.
         delta: The probability that the bound fails.
         method: A network's verifier: "intervals", "linear" or "branch". Other models bring their
             own proofs.
-        time_budget: Seconds for the call. The examples that are left then count as unproved.
+        time_budget: Seconds for the whole call, beyond the read that checks the data. The
+            examples that are left then count as unproved.
+        resume: A file that keeps the proofs as they are made. A later call with the same model,
+            examples and threat goes on from it, by any method, at no cost to the bound.
         tried: How many models, fixed in advance, you compare on `held_out`.
         groups: One id a row, where rows are related. One random row of each group counts.
         allow_duplicates: Accept equal or nearly equal rows as independent draws.
@@ -78,8 +85,10 @@ def certify_network(
     if not isinstance(threat, Threat):
         raise TypeError(f"threat must be a Threat, such as Threat('linf', 0.1), not {threat!r}.")
     theorems.check_delta(delta)
-    priors, budget = check_count("tried", tried), TimeBudget(check_seconds(time_budget))
-    verifier, ranks = resolve_verifier(method), Ranks(across_ranks)
+    tried = check_count("tried", tried)
+    deadline = Deadline(check_seconds(time_budget))
+    verifier = resolve_verifier(method)
+    ranks = Ranks(across_ranks)
     candidate = Candidate(
         net=net,
         input_key=input_key,
@@ -88,31 +97,54 @@ def certify_network(
         outputs=outputs,
     )
     model = candidate.model
-    search = Search(
-        method=verifier if model.takes_verifier else None, progress=progress and ranks.rank == 0
-    )
     # Loaders draw from the global generator.
     with tracked(logger), seeded("certify_network"):
         stream = open_stream(held_out, (input_key, target_key), groups, ranks.count > 1)
-        sample = HeldOut(candidate.checked(stream, threat))
+        overlap = candidate.overlap_check()
+        other_entries = []
+
+        def inspect(chunk: Chunk) -> None:
+            overlap.add(chunk.x)
+            if resume is not None and forward is not None:  # It may read all of a batch.
+                other_entries.append(content_fingerprint(chunk.batch))
+
+        sample = HeldOut(candidate.checked(stream, threat), inspect)
         if len(set(ranks.gather(sample.fingerprint))) > 1:
             raise ValueError(
                 "the ranks hold different examples. Give each the whole Dataset, or a loader with "
                 "a DistributedSampler, or pass across_ranks=False."
             )
-        priors *= candidate.check_unseen(sample.survey, allow_duplicates)
+        priors = tried * overlap.check(allow_duplicates)
         sample.survey.check(allow_duplicates=allow_duplicates)
         sharing = Ranks(ranks.count > 1 and ranks.hold_same_model(net))
-        counts = sharing.run(_Proofs(candidate, sample, threat, search, budget, sharing).count)
-        used = [name for _, names in counts for name in names]
+        with open_journal(
+            resume,
+            sharing,
+            model=(net, forward, candidate.normalized, outputs),
+            data=(sample.fingerprint, sample.layout, other_entries),
+            threat=threat,
+        ) as journal:
+            search = Search(
+                method=verifier if model.takes_verifier else None,
+                deadline=deadline,
+                journal=journal,
+                progress=progress and ranks.rank == 0,
+            )
+            proofs = ProofCounter(
+                chunks=partial(_chunks, candidate, sample, threat),
+                count=sample.count,
+                radius=threat.radius,
+                search=search,
+                ranks=sharing,
+            ).run()
         certificate = holdout_certificate(
-            sample.count - sum(proved for proved, _ in counts),
+            proofs.unproved,
             m=sample.count,
             delta=float(delta),
             priors=priors,
             subject=model.subject,
             alpha=model.alpha,
-            verifier=verifier.name if model.takes_verifier else in_words(used),
+            verifier=proofs.method,
             grouped=groups is not None,
             risk="worst_case",
             threat=threat,
@@ -122,33 +154,12 @@ def certify_network(
     return certificate
 
 
-@dataclass(frozen=True)
-class _Proofs:
-    """One rank's part of the second read: every so-manyth row."""
+def _chunks(
+    candidate: Candidate, sample: HeldOut, threat: Threat
+) -> Iterator[tuple[Tensor, Prove]]:
+    def prove(chunk: Chunk, rows: Tensor, search: Search) -> Verdicts:
+        part = chunk.rows(rows)
+        return candidate.on(part).proofs(part.x, part.y, threat, search)
 
-    candidate: Candidate
-    sample: HeldOut
-    threat: Threat
-    search: Search
-    budget: TimeBudget
-    ranks: Ranks
-
-    def count(self) -> tuple[int, list[str]]:
-        """How many of the rows are proved in time, and by which methods."""
-        proved, methods, total = 0, dict[str, None](), self.sample.count
-        with progress_bar("Verifying", total, self.search.progress) as advance:
-            for positions, chunk in self.sample.again():
-                if self.budget.is_spent:
-                    break
-                own = (positions % self.ranks.count == self.ranks.rank).nonzero()[:, 0]
-                if len(own):
-                    ask = partial(self._ask, chunk.rows(own), positions[own])
-                    share = len(chunk) / (total - int(positions[0]))
-                    verdicts = paced(ask, len(own), self.search, self.budget, share)
-                    proved, methods[verdicts.method] = proved + int(verdicts.proved.sum()), None
-                advance(len(chunk))
-        return proved, list(methods)
-
-    def _ask(self, chunk: Chunk, positions: Tensor, rows: Tensor, search: Search) -> Verdicts:
-        part, search = chunk.rows(rows), replace(search, positions=positions[rows])
-        return self.candidate.on(part).proofs(part.x, part.y, self.threat, search)
+    for places, chunk in sample.again():
+        yield places, partial(prove, chunk)

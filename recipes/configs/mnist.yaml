@@ -1,5 +1,5 @@
 radius: 0.1
-risks: [worst_case]
+method: intervals
 epochs: 120
 draws: 50000
 test_examples: 1000

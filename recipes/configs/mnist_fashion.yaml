@@ -1,6 +1,6 @@
 fashion: true
 radius: 0.1
-risks: [worst_case]
+method: intervals
 epochs: 15
 overshoot: 1.0
 augmentation: 0.0

@@ -1,6 +1,6 @@
 digits: all
 radius: 0.1
-risks: [worst_case]
+method: intervals
 epochs: 20
 batch_size: 128
 overshoot: 1.3

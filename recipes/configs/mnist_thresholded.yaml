@@ -1,5 +1,5 @@
 radius: 0.1
-risks: [worst_case]
+method: intervals
 network: thresholded
 epochs: 80
 overshoot: 2.0

@@ -28,7 +28,7 @@ from lightning_robust.core.seeds import stream
 from lightning_robust.votes.perturbations import Perturbations
 from tests import toys
 
-quick = partial(certify, n=3, draws=500, progress=False)
+quick = partial(certify, risk="averaged", n=3, draws=500, progress=False)
 
 
 def oracle_inverse(q, c):
@@ -60,9 +60,10 @@ def linear_vote(voters="hard"):
 
 @pytest.mark.parametrize("voters", ["hard", "soft"])
 @pytest.mark.parametrize("draws", [60, 40_000])
-def test_a_linear_voter_checks_every_term(data, voters, draws):
+def test_a_linear_voter_checks_every_term(data, voters, draws, device):
     posterior, (x, y) = linear_vote(voters), data.bound_set[:]
-    certificate = quick(posterior, data, IFGSM(toys.THREAT, 1), 0.1, draws=draws, seed=4)
+    certificate = quick(posterior.to(device), data, IFGSM(toys.THREAT, 1), 0.1, draws=draws, seed=4)
+    posterior.cpu()
 
     # The attack on a linear network has a closed form, and a voter's margin is then Gaussian.
     attacked = posterior.prior.draw(stream("omega", 4))["weight"]
@@ -89,12 +90,12 @@ def test_a_linear_voter_checks_every_term(data, voters, draws):
 
 
 @pytest.mark.parametrize(("norm", "dual"), [("linf", 1), ("l2", 2)])
-def test_the_worst_case_of_a_linear_voter(data, norm, dual):
+def test_the_worst_case_of_a_linear_voter(data, norm, dual, device):
     x, y = data.bound_set[:]
     w = torch.tensor([-1.3, 1.2, 0.1, 0]) + 0.08**0.5 * torch.randn(20_000, 4, generator=stream(0))
     risk = (((2 * y[:, None] - 1) * x) @ w.T <= 0.3 * w.norm(dual, dim=1)).float().mean()
     certificate = quick(
-        linear_vote(), data, threat=Threat(norm, 0.3), risk="worst_case", draws=20_000
+        linear_vote().to(device), data, threat=Threat(norm, 0.3), risk="worst_case", draws=20_000
     )
     assert certificate.empirical == pytest.approx(risk.item(), abs=0.006)
     assert certificate.attack is None
@@ -146,9 +147,11 @@ def test_a_seed_fixes_the_certificate_and_global_randomness_is_untouched(posteri
 def test_threads_that_draw_ahead_change_nothing(posterior, data, monkeypatch):
     monkeypatch.setattr("lightning_robust.votes.monte_carlo._STACK_WEIGHTS", 1)
     certificates = []
-    for threads in (1, 8):
-        monkeypatch.setattr(torch, "get_num_threads", lambda count=threads: count)
+    before = torch.get_num_threads()
+    for threads in (4, 1):
+        torch.set_num_threads(threads)
         certificates.append(quick(posterior, data))
+    torch.set_num_threads(before)
     assert certificates[0] == certificates[1]
 
 
@@ -268,7 +271,9 @@ def test_a_plain_network_gets_the_exact_binomial_bound(posterior):
 
 
 def test_the_priors_mean_remembers_that_it_was_picked_on_s(posterior, data):
-    plain = certify_network(posterior.prior_network(), data.bound_set, toys.THREAT)
+    plain = certify_network(
+        posterior.prior_network(), data.bound_set, toys.THREAT, method="intervals"
+    )
     assert (plain.priors, plain.bound) == (
         2,
         quick(posterior, data, risk="worst_case").baseline.bound,

@@ -32,7 +32,7 @@ def trained(data, net=None, **options):
 
 
 @pytest.mark.parametrize("classes", [2, 3])
-def test_the_bound_of_linear_voters_from_first_principles(classes):
+def test_the_bound_of_linear_voters_from_first_principles(classes, device):
     data = toys.split(classes)
     posterior = trained(data, nn.Linear(4, classes), objective="worst_case")
     (x, y), proved = data.bound_set[:], 0
@@ -43,7 +43,8 @@ def test_the_bound_of_linear_voters_from_first_principles(classes):
             logits.gather(1, y[:, None]) - logits - 0.1 * (weight[y, None] - weight).abs().sum(2)
         )
         proved += (margins > 0).sum(1) == classes - 1
-    errors, certificate = int((proved <= 2).sum()), certify(posterior, data, **DRAWN)
+    errors = int((proved <= 2).sum())
+    certificate = certify(posterior.to(device), data, **DRAWN)
     level = stats.norm.cdf(stats.norm.ppf(0.05 / 2) - 0.5)
     assert (certificate.empirical, certificate.priors) == (errors / 120, 2)
     assert certificate.bound == pytest.approx(stats.beta.isf(level, errors + 1, 120 - errors))
@@ -91,7 +92,7 @@ def test_the_exported_vote_predicts_and_is_proved_as_was_certified():
     vote, (x, y) = posterior.export(), data.bound_set[:]
     assert not isinstance(vote, pl.LightningModule)
     assert torch.equal(vote(x), posterior(x))
-    found = verify(vote, x, y, toys.THREAT, method="intervals")
+    found = verify(vote, x, y, toys.THREAT)
     assert 1 - found.lower == pytest.approx(certify(posterior, data, **DRAWN).empirical)
     with pytest.raises(ValueError, match=r"seen|trained|learn"):
         certify_network(vote, data.bound_set, toys.THREAT)
@@ -163,7 +164,7 @@ def test_the_baseline_counts_a_tie_as_an_error():
     nn.init.zeros_(net.weight)
     prior = PriorModule(net, 1e-3, Uniform(Threat("linf", 0.1)))
     posterior = PosteriorModule(prior, data_free=True, kl_budget=0, vote_size=1)
-    assert certify(posterior, toys.split(), **DRAWN).baseline.empirical == 1
+    assert certify(posterior, toys.split(), risk="averaged", **DRAWN).baseline.empirical == 1
 
 
 def test_complex_weights_are_refused():

@@ -8,7 +8,9 @@ from torch import nn
 from lightning_robust import Certificate, Threat, fit_and_certify, load_results, load_run
 from tests import toys
 
-quick = partial(fit_and_certify, prior_epochs=3, n=3, draws=500, trainer_kwargs=toys.QUIET)
+quick = partial(
+    fit_and_certify, risk="averaged", prior_epochs=3, n=3, draws=500, trainer_kwargs=toys.QUIET
+)
 SETS = toys.blobs(400), toys.blobs(50, seed=1)
 
 
@@ -38,7 +40,7 @@ def test_a_network_without_intervals_falls_back_to_pgd_only_for_an_averaged_risk
     net = toys.network(2, nn.Softsign())
     run = quick(net, *SETS, toys.THREAT, posterior_epochs=0, logger=False)
     assert (run.certificate.kl, run.certificate.priors, run.run_id) == (0, 3, None)
-    with pytest.raises(ValueError, match="Softsign"):
+    with pytest.raises(ValueError, match=r"(?s)Softsign.*risk=.averaged"):
         quick(net, *SETS, toys.THREAT, risk="worst_case", logger=False)
 
 

@@ -1,5 +1,4 @@
 import math
-from functools import partial
 
 import pytest
 import torch
@@ -9,7 +8,10 @@ from torch.utils.data import DataLoader
 from lightning_robust import BoundLogger, PosteriorModule, PriorModule, certify
 from tests import toys
 
-quick = partial(certify, n=3, draws=2000, progress=False)
+
+def quick(posterior, data, draws=2000):
+    risk = posterior.hparams["objective"]
+    return certify(posterior, data, risk=risk, n=3, draws=draws, progress=False)
 
 
 @pytest.fixture(scope="module")

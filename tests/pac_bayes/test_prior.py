@@ -13,7 +13,9 @@ from tests import toys
 
 
 def priors(prior, data):
-    return certify(PosteriorModule(prior), data, n=1, draws=1, progress=False).priors
+    return certify(
+        PosteriorModule(prior), data, risk="averaged", n=1, draws=1, progress=False
+    ).priors
 
 
 class StopAt(pl.Callback):
@@ -178,7 +180,7 @@ def test_certified_training_proves_more_than_plain_training():
     data, threat = toys.split(), Threat("linf", 0.3)
     net = toys.network(2, nn.BatchNorm1d(8), nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 8))
     unproved = [
-        certify_network(prior.picked.net, data.test_set, threat, progress=False).empirical
+        certify_network(prior.picked.net, data.test_set, threat, method="intervals").empirical
         for prior in (toys.fitted(toys.new_prior(net, defense=d), data, 10) for d in (threat, None))
     ]
     assert unproved[0] + 0.1 < unproved[1]

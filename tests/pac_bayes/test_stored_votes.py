@@ -23,7 +23,7 @@ def test_a_stored_posterior_certifies_as_it_did(data):
         FIXTURES / "posterior_v1.ckpt", net=toys.network(seed=9)
     )
     stored = Certificate.load(FIXTURES / "certificate_v1.json")
-    again = certify(posterior, data, n=3, draws=5000, progress=False)
+    again = certify(posterior, data, risk="averaged", n=3, draws=5000, progress=False)
     assert (again.priors, again.attack, again.data) == (stored.priors, stored.attack, stored.data)
     assert (again.kl, again.bound) == pytest.approx((stored.kl, stored.bound), abs=0.002)
 

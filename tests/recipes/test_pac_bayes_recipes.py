@@ -4,7 +4,6 @@ from fractions import Fraction
 from pathlib import Path
 
 import _paper_cells
-import demo
 import mnist
 import paper_grid
 import prior_share
@@ -16,6 +15,7 @@ from _cli import run
 from _networks import small_cnn
 
 from lightning_robust import load_results, load_run
+from lightning_robust.pac_bayes.demo import demo
 
 CONFIGS = Path(mnist.__file__).parent / "configs"
 
@@ -26,7 +26,7 @@ def start(recipe, flags, config=None):
 
 
 def test_the_demo_meets_its_bound_and_says_how_to_open_the_run(capsys):
-    certificate = start(demo, "--epochs 30")
+    certificate = demo(epochs=30)
     assert (certificate.subject, certificate.risk) == ("drawn vote", "worst_case")
     assert certificate.bound < 0.3
     assert "lightning-robust ui" in capsys.readouterr().out

@@ -29,6 +29,7 @@ def whole(x, y):
 
 
 def certified(posterior, data, **options):
+    options = {"risk": "averaged"} | options
     return certify(posterior, data, delta=DELTA, n=1, progress=False, **options)
 
 

@@ -71,7 +71,11 @@ def repetition(seed):
         truth = true_risks(posterior, x, y, seed)
         for form in exact_forms(risk):
             options = {"form": form, "n": N, "draws": 3000, "seed": seed, "progress": False}
-            yield (risk, form, voters), certify(posterior, data, delta=DELTA, **options), *truth
+            yield (
+                (risk, form, voters),
+                certify(posterior, data, delta=DELTA, risk=risk, **options),
+                *truth,
+            )
 
 
 def simulate(repetitions):

@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_robust import KNNModule, SmoothedModule, Threat, certify_network
 from lightning_robust.core.fingerprint import fingerprint
-from lightning_robust.data import streams
-from lightning_robust.networks.pacing import TimeBudget
+from lightning_robust.data import rows as row_chunks
+from lightning_robust.workflows import proof_count
 from tests.grid import THREAT, Then, X, Y, threshold
 from tests.networks.attacks.linear import linear_case
 
@@ -25,7 +25,7 @@ GRID = TensorDataset(X, Y)
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(streams, "_CHUNK_ROWS", 33)
+    monkeypatch.setattr(row_chunks, "_CHUNK_ROWS", 33)
 
 
 def binomial_bound(errors, m, delta=0.05):
@@ -58,7 +58,7 @@ def test_any_source_gives_the_same_certificate(held_out):
     net, before = threshold(), torch.get_rng_state()
     certificate = certify_network(net, held_out, THREAT)
     assert certificate.bound == pytest.approx(binomial_bound(20, 100))
-    assert (certificate.m, certificate.verifier) == (100, "intervals")
+    assert (certificate.m, certificate.verifier) == (100, "linear")
     assert certificate.data == fingerprint(X, Y)
     assert torch.equal(torch.get_rng_state(), before)
 
@@ -94,20 +94,74 @@ def test_a_tighter_method_proves_more():
     ]
 
 
-def test_normalised_images():
+def test_normalised_images(device):
     case = linear_case(inputs="images", n=60)
     certificate = certify_network(
-        case.net, (case.x, case.y), case.threat, normalized=case.normalized
+        case.net.to(device), (case.x, case.y), case.threat, normalized=case.normalized
     )
     assert certificate.empirical == pytest.approx(1 - case.exact)
 
 
-def test_the_examples_left_when_time_ends_are_unproved(monkeypatch):
-    assert certify_network(threshold(), GRID, THREAT, time_budget=0).bound == 1
-    answers = iter([False, True])
-    monkeypatch.setattr(TimeBudget, "is_spent", property(lambda self: next(answers)))
+@pytest.fixture
+def one_chunk_a_call(monkeypatch):
+    """Time runs out after each timed call's first chunk. Lists the sizes of the chunks proved."""
+    paced, sizes = proof_count.paced, []
+
+    def once(ask, count, search, deadline, share):
+        sizes.append(count)
+        verdicts = paced(ask, count, search, deadline, share)
+        if deadline.timed:
+            deadline.stop()
+        return verdicts
+
+    monkeypatch.setattr(proof_count, "paced", once)
+    return sizes
+
+
+def test_the_examples_left_when_time_ends_are_unproved(one_chunk_a_call):
+    nothing = certify_network(threshold(), GRID, THREAT, time_budget=0)
+    assert (nothing.bound, nothing.verifier) == (1, "none")
+    assert "raise time_budget" in " ".join(str(nothing).split())
     certificate = certify_network(threshold(), GRID, THREAT, time_budget=600)
     assert (certificate.m, certificate.empirical) == (100, 0.67)
+
+
+@pytest.mark.parametrize(
+    ("make", "threat"),
+    [
+        (threshold, THREAT),
+        (lambda: KNNModule(k=1).fit([[0.0], [1.0]], [0, 1]), THREAT),
+        (lambda: LogisticRegression(tol=1e-8).fit([[0.0], [1.0]], [0, 1]), THREAT),
+        (lambda: SmoothedModule(threshold(), 0.1, alpha=0.1, samples=300), Threat("l2", 0.1)),
+    ],
+    ids=["network", "neighbours", "linear", "smoothed"],
+)
+def test_short_calls_that_resume_end_at_the_bound_of_one_long_call(make, threat, one_chunk_a_call):
+    """With smoothing, a row that is tried again must not get a second chance of a false proof."""
+    whole = certify_network(make(), GRID, threat)
+    losses = [
+        certify_network(make(), GRID, threat, time_budget=600, resume="run.pt").empirical
+        for _ in range(5)
+    ]
+    assert losses[0] > losses[1] > losses[2] > losses[3] == losses[4] == whole.empirical
+    one_chunk_a_call.clear()
+    assert certify_network(make(), GRID, threat, resume="run.pt").bound == whole.bound
+    assert sum(one_chunk_a_call) <= round(100 * whole.empirical)
+
+
+def test_a_resume_file_is_refused_for_another_question():
+    def smoothed(seed):
+        return SmoothedModule(threshold(), 0.1, samples=100, seed=seed)
+
+    threat = Threat("l2", 0.1)
+    certify_network(smoothed(0), GRID, threat, resume="run.pt")
+    for name, question in {
+        "model": (smoothed(1), GRID, threat),
+        "data": (smoothed(0), (X, 1 - Y), threat),
+        "threat": (smoothed(0), GRID, Threat("l2", 0.2)),
+    }.items():
+        with pytest.raises(ValueError, match=f"another {name},"):
+            certify_network(*question, resume="run.pt")
 
 
 def test_the_padding_of_a_distributed_sampler_is_dropped():
@@ -212,5 +266,5 @@ def test_a_smoothed_models_bound_pays_for_alpha(monkeypatch):
     assert 18 <= unproved < 35
     assert certificate.bound == pytest.approx(binomial_bound(unproved, 100) / 0.9)
     assert "1 - alpha" in " ".join(str(certificate).split())
-    monkeypatch.setattr(streams, "_CHUNK_ROWS", 100)  # Each row's noise follows its position.
+    monkeypatch.setattr(row_chunks, "_CHUNK_ROWS", 100)  # Each row's noise follows its position.
     assert certify_network(smoothed, GRID, threat) == certificate

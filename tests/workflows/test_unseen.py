@@ -70,11 +70,11 @@ def test_a_network_is_not_certified_on_rows_that_it_has_seen():
     assert certify_network(mean, first.data.bound_set, THREAT).priors == 10
 
 
-def test_near_copies_are_warned_of_and_groups_keep_them_together():
+def test_near_copies_are_refused_and_groups_keep_them_together():
     groups = torch.arange(100).repeat(8)
     x, y = noise(100)[groups]
     data = TensorDataset(x + 1e-3 * torch.randn_like(x), y)
-    with pytest.warns(UserWarning, match="groups="):
+    with pytest.raises(ValueError, match="groups="):
         run(nn.Linear(400, 2), data, vote="drawn", prior_epochs=1)
     certificate = run(nn.Linear(400, 2), data, vote="drawn", groups=groups).certificate
     assert (certificate.m, certificate.bound >= 0.5) == (50, True)

@@ -40,15 +40,16 @@ class VoteRecord:
         """Without a budget the settings may change, for the exact vote's sake. With one, none."""
         declared = self.declared or {"kl_budget": None}
         if (declared["kl_budget"], settings["kl_budget"]) != (None, None):
-            _check_unchanged(declared, settings)
+            _check_unchanged(declared, settings, "Load it with its own settings.")
 
     def check_declared(self, settings: dict[str, Any]) -> None:
         if self.declared is None:
             raise ValueError(
                 "this posterior is from an earlier release, in which validation could show its "
-                "vote to S. Call posterior.redraw() once, which gives it other voters."
+                "vote to S. Call posterior.redraw() once, which gives it other voters, or "
+                "pass vote='exact'."
             )
-        _check_unchanged(self.declared, settings)
+        _check_unchanged(self.declared, settings, _NEW_POSTERIOR)
 
     def check_unspoiled(self) -> None:
         if self.spoiled:
@@ -58,10 +59,10 @@ class VoteRecord:
             )
 
 
-def _check_unchanged(declared: dict[str, Any], settings: dict[str, Any]) -> None:
+def _check_unchanged(declared: dict[str, Any], settings: dict[str, Any], advice: str) -> None:
     for name, value in declared.items():
         if settings[name] != value:
             raise ValueError(
                 f"{name} was {value} when the posterior was built, and cannot become "
-                f"{settings[name]}: the drawn vote is fixed before S is seen. {_NEW_POSTERIOR}"
+                f"{settings[name]}: the drawn vote is fixed before S is seen. {advice}"
             )
