@@ -17,7 +17,8 @@ _TINY = 1e-300
 
 def binary_kl(q: ArrayLike, p: ArrayLike) -> Array:
     """kl(q‖p) = q ln(q/p) + (1 - q) ln((1 - q)/(1 - p)), in float64, with 0 ln 0 = 0."""
-    q, p = np.asarray(q, np.float64), np.asarray(p, np.float64)
+    q = np.asarray(q, np.float64)
+    p = np.asarray(p, np.float64)
     return _weighted_log_ratio(q, p, p - q) + _weighted_log_ratio(1 - q, 1 - p, q - p)
 
 
@@ -35,11 +36,13 @@ def _largest(start: Array, divergence: Callable[[Array], Array], c: Array) -> Ar
     if not (c >= 0).all():
         raise ValueError(f"a divergence cannot be negative or NaN, but got {c}.")
     # Positive floats are ordered like their bits, so 62 halvings reach neighbouring floats.
-    low, high = np.array(np.abs(start)).view(np.int64), np.ones_like(start).view(np.int64)
+    low = np.array(np.abs(start)).view(np.int64)
+    high = np.ones_like(start).view(np.int64)
     for _ in range(62):
         middle = np.asarray(low + (high - low) // 2)
         within = divergence(middle.view(np.float64)) <= c
-        low, high = np.where(within, middle, low), np.where(within, high, middle)
+        low = np.where(within, middle, low)
+        high = np.where(within, high, middle)
     return np.where(c == 0, start, np.minimum(high.view(np.float64) * _ROUND_UP, 1.0))
 
 

@@ -18,8 +18,8 @@ _PROBES = 400
 _DISTANCES_AT_ONCE = 2**23
 _FALSE_ALARM = 1e-6
 _SCALED_PAIRS = 2000
-# A column that holds nothing but the copies' noise must not be magnified to the others' size.
-_LEAST_SCALE = 0.01
+_LEAST_SCALE = 0.1
+_MOST_TIES = 0.01
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,9 @@ def _typical_gaps(points: Tensor) -> Tensor:
     pairs = torch.randint(len(points), (2, _SCALED_PAIRS), generator=stream("pairs"))
     gaps = (points[pairs[0]] - points[pairs[1]]).abs()
     typical = gaps.where(gaps > 0, torch.nan).nanmedian(0).values
+    if (gaps == 0).double().mean() > _MOST_TIES:
+        return typical
+    # There may be noise on every column. One that holds nothing else must not be magnified.
     return torch.fmax(typical, _LEAST_SCALE * typical.nanmedian())
 
 

@@ -6,7 +6,7 @@ So it travels through wrappers, slices, copies and pickles, but not through a ba
 import base64
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from lightning_robust.data.independence import Survey, row_ids
 from lightning_robust.data.rows import as_numbers, column_names, in_chunks, indexable, take_columns
 from lightning_robust.networks.calling.references import reachable
+from lightning_robust.search.model import TrainingRows
 
 _ATTRIBUTE = "_lightning_robust_history"
 _FALSE_ALARM = 1e-4
@@ -129,15 +130,13 @@ class OverlapCheck:
 
     Args:
         history: The model's record.
-        kept: Rows that the model holds, each with the function that takes inputs to their space.
+        kept: Rows that the model holds itself.
     """
 
-    def __init__(
-        self, history: History, kept: Sequence[tuple[Any, Callable[[Any], Any] | None]]
-    ) -> None:
+    def __init__(self, history: History, kept: Sequence[TrainingRows]) -> None:
         self._candidates = history.candidates
-        self._sets = [*history.lessons, *(TrainingSet.of(rows) for rows, _ in kept)]
-        self._transforms = [None] * len(history.lessons) + [transform for _, transform in kept]
+        self._sets = [*history.lessons, *(TrainingSet.of(each.rows) for each in kept)]
+        self._transforms = [None] * len(history.lessons) + [each.transform for each in kept]
         self._ids: list[list[Tensor]] = [[] for _ in self._sets]
 
     def add(self, x: Any) -> None:

@@ -49,7 +49,8 @@ def read(dataset: Dataset, name: str, rows: Sequence[int] | None = None) -> tupl
                     f"example {row} of {name} has shape {tuple(features.shape)}, but example 0 "
                     f"has {tuple(first.shape)}."
                 )
-            x[position], y[position] = features, label
+            x[position] = features
+            y[position] = label
     if not x.is_floating_point():
         raise ValueError(f"the inputs of {name} are {x.dtype}. Convert them with .float().")
     check_inputs(x)

@@ -38,7 +38,8 @@ class BoundLogger(pl.Callback):
         self._sum_and_count.zero_()
         if count == 0:  # Resumed after an epoch's last step.
             return
-        empirical, kl = min(1.0, total / count), pl_module.gaussian.kl(pl_module.prior).item()
+        empirical = min(1.0, total / count)
+        kl = pl_module.gaussian.kl(pl_module.prior).item()
         m = len(trainer.datamodule.bound_set)  # type: ignore[attr-defined]
         counts = m, pl_module.hparams["delta"], pl_module.ledger.candidates
         if (budget := pl_module.hparams["kl_budget"]) is None:

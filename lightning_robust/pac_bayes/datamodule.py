@@ -53,9 +53,11 @@ class PacBayesDataModule(pl.LightningDataModule):
         groups: Any = None,
     ) -> None:
         super().__init__()
-        self.test_set, self.seed = test_set, int(seed)
+        self.test_set = test_set
+        self.seed = int(seed)
         self.batch_size = check_count("batch_size", batch_size)
-        self._augment, self._num_workers = augment, num_workers
+        self._augment = augment
+        self._num_workers = num_workers
         self.split = Split.of(train_set, bound_size, self.seed, groups, allow_duplicates)
         whole = TensorDataset(self.split.x, self.split.y)
         self._sets = {part: Subset(whole, rows.tolist()) for part, rows in self.split.rows.items()}
@@ -69,7 +71,8 @@ class PacBayesDataModule(pl.LightningDataModule):
         return self._sets["bound"]
 
     def train_dataloader(self) -> DataLoader:
-        part, trainer = self._module_part() or "prior", self._running_trainer()
+        part = self._module_part() or "prior"
+        trainer = self._running_trainer()
         if len(self.split.rows[part]) == 0:
             raise ValueError("S′ is empty, since bound_size='all'. A prior cannot be trained.")
         if trainer and trainer.overfit_batches:  # type: ignore[attr-defined]
@@ -117,8 +120,12 @@ class Batches(Dataset):
     def __init__(
         self, split: Split, part: str, seed: int, augment: Callable[[Tensor], Tensor] | None
     ) -> None:
-        self.x, self.y, self.rows = split.x, split.y, split.rows[part]
-        self.part, self.augment, self.seed = part, augment, seed
+        self.x = split.x
+        self.y = split.y
+        self.rows = split.rows[part]
+        self.part = part
+        self.augment = augment
+        self.seed = seed
 
     def __len__(self) -> int:
         return len(self.rows)

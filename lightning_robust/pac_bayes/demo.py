@@ -8,7 +8,8 @@ from lightning_robust.core.printing import printable
 if TYPE_CHECKING:
     from lightning_robust.results.certificate import Certificate
 
-_TRAIN_ROWS, _BOUND_ROWS = 1500, 600
+_TRAIN_ROWS = 1500
+_BOUND_ROWS = 600
 
 
 def demo(radius: float = 0.05, epochs: int = 100, seed: int = 0) -> "Certificate":

@@ -80,7 +80,8 @@ def _picked(
     elif ledger.planned_epochs:
         raise ValueError("the prior's training stopped before the end of any candidate epoch.")
     elif data_free:
-        source, ledger.priors = prior.gaussian.clone(trainable=False), ledger.per_epoch
+        source = prior.gaussian.clone(trainable=False)
+        ledger.priors = ledger.per_epoch
     else:
         raise ValueError(
             "the prior is untrained. Call Trainer(max_epochs=...).fit(prior, data) first or, for "

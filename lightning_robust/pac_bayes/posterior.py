@@ -73,7 +73,8 @@ class PosteriorModule(StageModule):
             without S. It lets `certify` come close to a hold-out bound.
     """
 
-    _name, trains_on = "posterior", "bound"
+    _name = "posterior"
+    trains_on = "bound"
     returns_shares = True
 
     def __init__(
@@ -225,8 +226,10 @@ class PosteriorModule(StageModule):
         self._remember()
 
     def training_step(self, batch: Any, batch_idx: int) -> dict[str, Tensor]:
-        x, y = self.gaussian.prepare(batch[0]), batch[1]
-        seed, threat = self._step_seed(batch_idx), self._proved_threat(batch_idx)
+        x = self.gaussian.prepare(batch[0])
+        y = batch[1]
+        seed = self._step_seed(batch_idx)
+        threat = self._proved_threat(batch_idx)
         with seeded(seed, device=self.device):
             if self.attack is not None and threat is None:
                 x = self.attack(self.prior.voter(), x, y, seed=seed)
@@ -264,8 +267,10 @@ def is_hidden(posterior: PosteriorModule) -> bool:
 
 def voters_of(posterior: PosteriorModule) -> SeededVoters:
     """The voters of `posterior(x)`. This is the only way to them, and it goes on the record."""
-    record, name = posterior.ledger.vote, "stand-in vote"
-    size, seed = posterior.hparams["vote_size"], posterior.hparams["seed"]
+    record = posterior.ledger.vote
+    name = "stand-in vote"
+    size = posterior.hparams["vote_size"]
+    seed = posterior.hparams["seed"]
     if not is_hidden(posterior):
         record.reveal(f"{digest(posterior.gaussian)}/{size}/{seed}")
         name = record.stream
@@ -276,7 +281,8 @@ def certifiable_vote(posterior: PosteriorModule) -> DeclaredVote:
     """The vote for a certificate, unless S may have influenced its noise."""
     if is_hidden(posterior):
         raise ValueError("the certified vote is hidden during fit. Certify it afterwards.")
-    record, settings = posterior.ledger.vote, _declared(posterior)
+    record = posterior.ledger.vote
+    settings = _declared(posterior)
     record.check_declared(settings)
     voters = voters_of(posterior)
     record.check_unspoiled()

@@ -62,7 +62,8 @@ class PriorModule(StageModule):
             posterior, its attacks, `certify` and `evaluate_vote` take it over.
     """
 
-    _name, trains_on = "prior", "prior"
+    _name = "prior"
+    trains_on = "prior"
 
     def __init__(
         self,
@@ -113,7 +114,8 @@ class PriorModule(StageModule):
             **({"outputs": outputs} if outputs else {}),
             **({"normalized": normalized} if normalized else {}),
         )
-        self.ledger.tried, self.ledger.variances = self.hparams["tried"], variances.tolist()
+        self.ledger.tried = self.hparams["tried"]
+        self.ledger.variances = variances.tolist()
         self.ledger.history = history_of(self.gaussian.net)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -157,7 +159,8 @@ class PriorModule(StageModule):
         self._remember()
 
     def _count_candidates(self) -> None:
-        trainer, ledger = self.trainer, self.ledger
+        trainer = self.trainer
+        ledger = self.ledger
         if trainer.max_epochs is None or trainer.max_epochs < 1:
             raise ValueError("T counts the prior's planned epochs, so Trainer needs max_epochs.")
         if any(config.reduce_on_plateau for config in trainer.lr_scheduler_configs):
@@ -183,8 +186,10 @@ class PriorModule(StageModule):
         ledger.plan(trainer.max_epochs, self.current_epoch, self.hparams["pick_last"])
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        x, y = self.gaussian.prepare(batch[0]), batch[1]
-        seed, kind = self._step_seed(batch_idx), self.hparams["loss"]
+        x = self.gaussian.prepare(batch[0])
+        y = batch[1]
+        seed = self._step_seed(batch_idx)
+        kind = self.hparams["loss"]
         with seeded(seed, device=self.device):
             if isinstance(self.defense, Attack):
                 x = self.defense(self.gaussian.voter(), x, y, seed=seed)
@@ -205,18 +210,21 @@ class PriorModule(StageModule):
 
     @torch.no_grad()
     def _pick(self) -> None:
-        candidate, share = self.gaussian.clone(trainable=False), self.trainer.strategy.broadcast
+        candidate = self.gaussian.clone(trainable=False)
+        share = self.trainer.strategy.broadcast
         for buffer in candidate.buffers():  # Each rank keeps BatchNorm statistics of its own.
             buffer.copy_(share(buffer.cpu()))
         losses = {}
         for candidate.variance in self.hparams["variance"]:
             losses[candidate.variance] = share(self._loss_on_s(candidate))
         candidate.variance = min(losses, key=losses.__getitem__)
-        ledger, loss = self.ledger, losses[candidate.variance]
+        ledger = self.ledger
+        loss = losses[candidate.variance]
         self._log_epoch("selection_loss", loss, 1)
         if ledger.picked_loss is None or loss < ledger.picked_loss:
             self.picked = candidate
-            ledger.picked_epoch, ledger.picked_loss = self.current_epoch, loss
+            ledger.picked_epoch = self.current_epoch
+            ledger.picked_loss = loss
             ledger.picked_digest = digest(candidate)
             self._remember()
 
@@ -224,10 +232,12 @@ class PriorModule(StageModule):
         """Under the defense, with a network drawn for each chunk."""
         inputs, labels = self._split().bound_tensors()
         threat = self.threat if isinstance(self.defense, IntervalTraining) else None
-        generator, size = stream("pick", self.hparams["seed"]), chunk_size(inputs)
+        generator = stream("pick", self.hparams["seed"])
+        size = chunk_size(inputs)
         hard = soft = 0.0
         for x, y in zip(inputs.split(size), labels.split(size), strict=True):
-            x, y = candidate.prepare(x), y.to(self.device)
+            x = candidate.prepare(x)
+            y = y.to(self.device)
             if isinstance(self.defense, Attack):
                 x = self.defense(candidate.voter(generator), x, y)
             found = drawn_margins(candidate, x, y, threat, generator)[1]

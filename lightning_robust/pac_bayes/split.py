@@ -41,7 +41,8 @@ class Split:
     def of(
         cls, dataset: Dataset, bound_size: BoundSize, seed: int, groups: Any, allow_duplicates: bool
     ) -> Self:
-        total, grouped = tensors.length(dataset, "train_set"), groups is not None
+        total = tensors.length(dataset, "train_set")
+        grouped = groups is not None
         # Without groups, each row is one.
         delegates = one_row_each(groups, total, seed) if grouped else torch.arange(total)
         m = _size_of_s(bound_size, len(delegates), "groups" if grouped else "examples")

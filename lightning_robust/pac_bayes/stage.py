@@ -37,7 +37,7 @@ class StageModule(CheckpointedModule):
 
     picked_on_s = True  # So `certify_network` refuses it.
     holds_rows = False
-    _format = 2
+    _format = 3
     _name: str
     trains_on: str
     threat: Threat | None

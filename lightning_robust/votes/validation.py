@@ -66,7 +66,8 @@ def check_network(net: nn.Module, x: Tensor, y: Tensor) -> None:
 
 def check_voters(gaussian: GaussianNetwork, x: Tensor) -> None:
     """Refuse a network whose voters would run on anything that learns, beside their weights."""
-    probe, x = gaussian.clone(trainable=False), gaussian.prepare(x[:_PROBE_EXAMPLES])
+    probe = gaussian.clone(trainable=False)
+    x = gaussian.prepare(x[:_PROBE_EXAMPLES])
     means = {id(mean): name for name, mean in probe.means().items()}
     own = {id(part) for part in reachable(probe.net)}
     generator = stream("probe")
@@ -77,7 +78,8 @@ def check_voters(gaussian: GaussianNetwork, x: Tensor) -> None:
                 name: mean * (0.5 + torch.rand(mean.shape, generator=generator).to(mean))
                 for name, mean in probe.draw(generator).items()
             }
-            voter, reads = Voter(probe.logits, weights), _Reads()
+            voter = Voter(probe.logits, weights)
+            reads = _Reads()
             with reads:
                 logits = voter(x.clone())
             for key in reads.state:

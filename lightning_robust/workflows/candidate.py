@@ -75,9 +75,7 @@ class Candidate:
 
     def overlap_check(self) -> OverlapCheck:
         """It refuses the rows that the model is known to have learnt from."""
-        kept: Any = self.model.training_rows()
-        pairs = [(kept, None)] if torch.is_tensor(kept) else [(k.rows, k.transform) for k in kept]
-        return OverlapCheck(history_of(self.net), pairs)
+        return OverlapCheck(history_of(self.net), self.model.training_rows())
 
     def _adapted(self, forward: Any) -> RobustModel:
         return adapt(self.net, forward=forward, normalized=self.normalized, outputs=self.outputs)

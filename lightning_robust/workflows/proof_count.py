@@ -14,7 +14,7 @@ from torch import Tensor
 
 from lightning_robust.core.progress import progress_bar
 from lightning_robust.core.ranks import Ranks
-from lightning_robust.networks.pacing import TimeBudget, paced
+from lightning_robust.networks.pacing import paced
 from lightning_robust.networks.verification.verifiers import VERIFIERS
 from lightning_robust.results.joining import in_words
 from lightning_robust.results.verdicts import Verdicts
@@ -67,9 +67,7 @@ class ProofCounter:
                     if len(rows):
                         ask = partial(self._ask, prove, rows, places[rows])
                         share = len(rows) / left
-                        verdicts = paced(
-                            ask, len(rows), self.search, TimeBudget(self.search.time_budget), share
-                        )
+                        verdicts = paced(ask, len(rows), self.search, self.search.deadline, share)
                         proved += int(verdicts.proved.sum())
                         methods.add(verdicts.method)
                         left -= len(rows)

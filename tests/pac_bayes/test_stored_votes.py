@@ -1,4 +1,4 @@
-"""Format 1 of the prior's and the posterior's checkpoints."""
+"""Formats 1 and 3 of the prior's and the posterior's checkpoints."""
 
 from pathlib import Path
 
@@ -50,3 +50,13 @@ def test_a_stored_prior_is_the_one_that_the_posterior_started_from(data):
     x = data.bound_set[:][0]
     assert torch.equal(prior(x), posterior.prior_network()(x))
     assert certify(PosteriorModule(prior), data, n=1, draws=1, progress=False).priors == 5
+
+
+def test_format_3_keeps_the_normalisation(data):
+    prior = PriorModule.load_from_checkpoint(FIXTURES / "prior_v3.ckpt", net=toys.network(seed=9))
+    posterior = PosteriorModule.load_from_checkpoint(
+        FIXTURES / "posterior_v3.ckpt", net=toys.network(seed=9)
+    )
+    assert prior.gaussian.normalized == posterior.prior.normalized == (0.5, 0.25)
+    assert torch.equal(prior(data.split.x), posterior.prior_network()(data.split.x))
+    assert certify(posterior, data, progress=False).empirical == 47 / 120

@@ -36,6 +36,28 @@ def test_it_says_what_it_guarantees_and_rounds_upward(certificate):
     assert not certificate.vacuous
 
 
+HOLD_OUT = {"method": "hold_out", "form": "clopper_pearson", "risk": "worst_case", "empirical": 1.0}
+DRAWN = {"method": "drawn_vote", "form": "drawn_budget", "kl_budget": 500.0}
+
+
+@pytest.mark.parametrize(
+    ("fields", "step"),
+    [
+        (HOLD_OUT | {"verifier": "intervals"}, "method='linear'"),
+        (HOLD_OUT | {"verifier": "linear"}, "method='branch'"),
+        (HOLD_OUT | {"verifier": "tree search"}, "longer time_budget"),
+        (HOLD_OUT | {"verifier": "sampling", "alpha": 0.01}, "more samples"),
+        (DRAWN, "smaller kl_budget"),
+        ({"empirical": 0.6}, "Train the prior"),
+        ({"empirical": 0.1, "empirical_upper": 0.5, "voter_bound": 0.6}, "raise draws"),
+        ({"empirical": 0.1, "empirical_upper": 0.11, "voter_bound": 0.6}, "raise bound_size"),
+    ],
+)
+def test_a_vacuous_certificate_suggests_the_step_that_fits(certificate, fields, step):
+    assert step in " ".join(str(replace(certificate, bound=1.0, **fields)).split())
+    assert "Next:" not in str(certificate)
+
+
 def test_a_failed_write_leaves_the_old_file(certificate, monkeypatch):
     def fill_the_disk(path, text, encoding):
         path.write_bytes(text[:20].encode())

@@ -1,19 +1,31 @@
 import weakref
+from contextlib import nullcontext
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from scipy import stats
+from scipy import sparse, stats
 from sklearn.compose import make_column_transformer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
+from sklearn.tree import DecisionTreeClassifier
 from torch import nn
 from torch.utils import data
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_robust import KNNModule, SmoothedModule, Threat, certify_network
+from lightning_robust import (
+    KNNModule,
+    PacBayesDataModule,
+    PosteriorModule,
+    PriorModule,
+    SmoothedModule,
+    Threat,
+    certify,
+    certify_network,
+)
+from lightning_robust.core.errors import NoProofError
 from lightning_robust.core.fingerprint import fingerprint
 from lightning_robust.data import rows as row_chunks
 from lightning_robust.workflows import proof_count
@@ -21,6 +33,7 @@ from tests.grid import THREAT, Then, X, Y, threshold
 from tests.networks.attacks.linear import linear_case
 
 GRID = TensorDataset(X, Y)
+FLOATS = (torch.float32, torch.float64)
 
 
 @pytest.fixture(autouse=True)
@@ -268,3 +281,88 @@ def test_a_smoothed_models_bound_pays_for_alpha(monkeypatch):
     assert "1 - alpha" in " ".join(str(certificate).split())
     monkeypatch.setattr(row_chunks, "_CHUNK_ROWS", 100)  # Each row's noise follows its position.
     assert certify_network(smoothed, GRID, threat) == certificate
+
+
+def as_polars(x):
+    return pytest.importorskip("polars").DataFrame(x, schema=["a", "b"], orient="row")
+
+
+def downcast(x):
+    return pd.DataFrame(x, columns=["a", "b"]).astype({"a": "float32", "b": "int8"})
+
+
+@pytest.mark.parametrize("pack", [sparse.csr_matrix, sparse.coo_array, as_polars, downcast])
+def test_rows_reach_the_model_in_the_users_container(pack):
+    x = np.column_stack([X[:, 0].double(), np.arange(100) % 3])
+    ends = pack(np.array([[0.0, 1], [1, 1]]))
+    model = DecisionTreeClassifier().fit(ends, [0, 1])
+    certificate = certify_network(model, (pack(x), Y), THREAT)
+    assert certificate.bound == pytest.approx(binomial_bound(20, 100))
+
+
+def test_a_polars_frame_that_holds_its_labels():
+    frame = as_polars(np.column_stack([X[:, 0].double(), Y]))
+    model = DecisionTreeClassifier().fit(frame[[0, 99]].select("a"), [0.0, 1.0])
+    assert certify_network(model, frame, THREAT, target_key="b").empirical == 0.2
+
+
+class Resized(nn.Module):
+    """One output of this resize reads another pixel in float32 than in float64."""
+
+    def __init__(self):
+        super().__init__()
+        self.resize = nn.Upsample(size=46, mode="nearest")
+        sources = [self.resize(torch.arange(28, dtype=t)[None, None])[0, 0] for t in FLOATS]
+        at = int((sources[0] != sources[1]).nonzero()[0])
+        self.real, self.other = (int(source[at]) for source in sources)
+        self.head = nn.Linear(46, 2)
+        self.head.weight.data = torch.zeros(2, 46)
+        self.head.weight.data[1, at] = 1
+        self.head.bias.data = torch.tensor([0.0, -0.5])
+
+    def forward(self, x):
+        return self.head(self.resize(x[:, None])[:, 0])
+
+    def rows(self):
+        x = torch.rand(60, 28)
+        x[:, self.real] = 0.55
+        x[:, self.other] = 0.9
+        return x
+
+
+class Copied(nn.Linear):
+    """A step at 0.9, through a call that copies values out of the recording."""
+
+    def __init__(self):
+        super().__init__(3, 2)
+        self.weight.data = torch.tensor([[0.0, 0, 0], [0.1, 0.1, -2]])
+        self.bias.data = torch.tensor([0.0, 1.0])
+
+    def forward(self, x):
+        step = (self.weight.new_tensor(x)[:, :1] > 0.9).float()
+        return super().forward(torch.cat([x, step], 1))
+
+    def rows(self):
+        return 0.86 + 0.02 * torch.rand(60, 2)
+
+
+@pytest.mark.filterwarnings("ignore:To copy construct")
+@pytest.mark.parametrize("kind", [Resized, Copied])
+@pytest.mark.parametrize("vote", [None, "drawn", "exact"])
+def test_a_network_that_a_naive_copy_gets_wrong_has_risk_1_or_is_refused(kind, vote):
+    torch.manual_seed(0)
+    net = kind()
+    x, y = net.rows(), torch.ones(60, dtype=torch.int64)
+    assert torch.equal(net(x).argmax(1), y)
+    refused = pytest.raises(NoProofError) if kind is Copied else nullcontext()
+    with refused:
+        assert certificate_of(net, x, y, vote).empirical == 1
+
+
+def certificate_of(net, x, y, vote):
+    threat = Threat("linf", 0.1)
+    if vote is None:
+        return certify_network(net, (x, y), threat)
+    split = PacBayesDataModule(TensorDataset(x, y), bound_size="all")
+    posterior = PosteriorModule(PriorModule(net, 1e-12, threat), data_free=True, vote_size=1)
+    return certify(posterior, split, vote=vote, draws=60, progress=False)

@@ -1,11 +1,19 @@
 """On noise every model errs half of the time, so any certificate below one half is false."""
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
+from scipy import sparse
+from sklearn.neighbors import KNeighborsClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.svm import SVC
+from sklearn.tree import DecisionTreeClassifier
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from lightning_robust import Threat, certify_network, fit_and_certify
+from lightning_robust import EstimatorModule, Threat, certify_network, fit_and_certify
 from tests import toys
 from tests.networks.verification.parts import Function
 
@@ -79,3 +87,61 @@ def test_near_copies_are_refused_and_groups_keep_them_together():
     certificate = run(nn.Linear(400, 2), data, vote="drawn", groups=groups).certificate
     assert (certificate.m, certificate.bound >= 0.5) == (50, True)
     assert "new group" in " ".join(str(certificate).split())
+
+
+def test_certify_network_refuses_near_copies_unless_told_what_they_are():
+    torch.manual_seed(0)
+    groups = torch.arange(40).repeat(25)
+    x = torch.rand(40, 5)[groups] + 1e-4 * torch.randn(1000, 5)
+    net = nn.Linear(5, 2)
+    net.bias.data = torch.tensor([9.0, 0.0])
+    held_out = (x, torch.zeros(1000))
+    with pytest.raises(ValueError, match="near copies"):
+        certify_network(net, held_out, THREAT)
+    grouped = certify_network(net, held_out, THREAT, groups=groups)
+    assert grouped.bound == pytest.approx(1 - 0.05 ** (1 / 40))  # 0.072
+    assert certify_network(net, held_out, THREAT, allow_duplicates=True).m == 1000
+
+
+def coin_flips():
+    rng = np.random.default_rng(0)
+    return rng.random((400, 4)), rng.integers(2, size=400)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        EstimatorModule(DecisionTreeClassifier()),
+        EstimatorModule(DecisionTreeClassifier(), prune=Threat("linf", 0.05)),
+        KNeighborsClassifier(1),
+        make_pipeline(StandardScaler(), KNeighborsClassifier(1)),
+        SVC(kernel="linear"),
+    ],
+    ids=["module", "pruned", "neighbours", "pipeline", "support vectors"],
+)
+def test_an_estimator_is_not_certified_on_the_rows_that_it_was_fitted_on(model):
+    x, y = coin_flips()
+    model.fit(x[:200], y[:200])
+    for rows in (slice(200), slice(50, 100), slice(150, 400)):
+        with pytest.raises(ValueError, match=r"trained on \d+ of"):
+            certify_network(model, (x[rows], y[rows]), THREAT)
+    assert certify_network(model, (x[200:], y[200:]), THREAT).bound > 0.5
+
+
+def test_the_fitted_rows_are_known_after_a_checkpoint_and_in_another_container():
+    x, y = coin_flips()
+    frame = pd.DataFrame(x, columns=list("abcd"))
+    EstimatorModule(DecisionTreeClassifier()).fit(frame, y).save("tree.ckpt")
+    model = EstimatorModule.load_from_checkpoint("tree.ckpt")
+    others = frame.astype("float32"), frame[list("dcba")].assign(id=range(400)), sparse.csr_array(x)
+    for rows in (frame, x, *others):
+        with pytest.raises(ValueError, match="trained on 400 of the 400"):
+            certify_network(model, (rows, y), THREAT, allow_duplicates=True)
+
+
+def test_rows_of_discrete_data_may_equal_the_fitted_ones():
+    x = np.random.default_rng(0).integers(4, size=(1000, 4))
+    y = (x[:, 0] > 1).astype(int)
+    model = EstimatorModule(DecisionTreeClassifier()).fit(x[:500], y[:500])
+    with pytest.warns(UserWarning, match="allow_duplicates"):
+        assert certify_network(model, (x[500:], y[500:]), THREAT).empirical == 0
