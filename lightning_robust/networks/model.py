@@ -4,15 +4,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from lightning_robust.networks.attacks.margin import MarginAttack
-from lightning_robust.networks.batch import NetworkBatch, Witnesses
+from lightning_robust.networks.batch import Inquiry, NetworkBatch
 from lightning_robust.networks.calling.target import BatchNet, Net, read_as, undisturbed
-from lightning_robust.networks.radii import bracket_radii
+from lightning_robust.networks.radii import find_witnesses, prove_radii
 from lightning_robust.networks.verification.prover import Prover
-from lightning_robust.networks.verification.task import Task
+from lightning_robust.networks.verification.verifiers import resolve_verifier
+from lightning_robust.results.joining import in_words
 from lightning_robust.results.radii import Radii
 from lightning_robust.results.verdicts import Verdicts
 from lightning_robust.search.model import Adversary, RobustModel, Search
@@ -28,6 +30,9 @@ def logits_source(module: Any) -> Any:
 class NetworkModel(RobustModel):
     """Attacks run under the caller's autocast, and proofs never do.
 
+    Wherever labels are taken, a `Specification` is too. A network that cannot be proved is only
+    attacked, with a warning, except by `proofs`, which raises.
+
     Args:
         module: The network. It is called in eval mode, and left as it was.
         forward: What to call in its place, with x alone or as a `BatchNet`.
@@ -35,7 +40,9 @@ class NetworkModel(RobustModel):
         outputs: "logits" or "probabilities", where the network leaves that open.
     """
 
-    subject, takes_attacks, takes_verifier = "network", True, True
+    subject = "network"
+    takes_attacks = True
+    takes_verifier = True
 
     def __init__(
         self,
@@ -47,7 +54,8 @@ class NetworkModel(RobustModel):
         self._call = forward or logits_source(module)
         if getattr(module, "returns_shares", False):  # Its scores are logits, whatever their look.
             outputs = outputs or "logits"
-        self._module, self._outputs = module, outputs
+        self._module = module
+        self._outputs = outputs
         self._net = read_as(self._call, outputs)
         self._normalized = plain_normalization(normalized)
 
@@ -57,56 +65,47 @@ class NetworkModel(RobustModel):
 
     def verdicts(self, x: Any, y: Any, threat: Threat, search: Search) -> Verdicts:
         threat = _by_position(threat, x)
-        return self._verdicts(x, y, threat, search, self._attacks(threat, search))
+        attacks = self._attacks(threat, search)
+        with self._batch(x, y) as batch:
+            inquiry = self._inquiry(batch, threat, search, attacks, must_prove=False)
+            return _decide(inquiry, attacks)
 
     def proofs(self, x: Any, y: Any, threat: Threat, search: Search) -> Verdicts:
         threat = _by_position(threat, x)
         # Branching would spend most of its time on examples that an attack settles at once.
-        slow = self._prover(search).verifier.searches
-        return self._verdicts(x, y, threat, search, self._attacks(threat, search) if slow else {})
+        searches = resolve_verifier(search.method).searches
+        attacks = self._attacks(threat, search) if searches else {}
+        with self._batch(x, y) as batch:
+            inquiry = self._inquiry(batch, threat, search, attacks, must_prove=True)
+            return _decide(inquiry, attacks)
 
     def radii(self, x: Any, y: Any, threat: Threat, search: Search) -> Radii:
         threat = _by_position(threat, x)
-        deadline, attacks = search.deadline, self._attacks(threat, search)
+        attacks = self._attacks(threat, search)
         with self._batch(x, y) as batch:
-            found = Witnesses(batch, threat, self._normalization(attacks))
-            prover = self._prover(search) if search.prove else None
-            return bracket_radii(found, list(attacks.values()), prover, search, deadline)
+            inquiry = self._inquiry(batch, threat, search, attacks, must_prove=False)
+            share = 1 if inquiry.prover is None else 1 / 3
+            find_witnesses(inquiry, list(attacks.values()), search.deadline.share(share))
+            if inquiry.prover is not None:
+                with inquiry.proving():
+                    prove_radii(inquiry, inquiry.prover)
+                    inquiry.reconcile()
+            return inquiry.evidence.radii()
 
-    def _verdicts(
-        self, x: Any, y: Any, threat: Threat, search: Search, attacks: dict[str, Adversary]
-    ) -> Verdicts:
-        deadline = search.deadline
-        with self._batch(x, y) as batch:
-            prover = self._prover(search) if search.prove else None
-            found = Witnesses(batch, threat, self._normalization(attacks))
-            if prover is not None and attacks:  # Refuse a network before it is attacked at length.
-                prover.check(Task.over(found.region, batch.y))
-            refuted_by = {
-                name: found.attack(attack, deadline, search.progress)
-                for name, attack in attacks.items()
-            }
-            proved = torch.zeros_like(batch.correct)
-            if prover is not None:
-                options = {"deadline": deadline, "progress": search.progress}
-                task = Task.over(
-                    found.region, batch.y, settled=found.refuted, refutes=found.offer, **options
-                )
-                proved = prover.solve(task).proved
-                doubted = found.reconcile(prover, task, proved & found.refuted)
-                proved &= ~doubted
-                refuted_by = {name: mask & ~doubted for name, mask in refuted_by.items()}
-        return Verdicts(
-            proved=proved,
-            refuted=found.refuted,
-            witness=found.points.cpu(),
-            correct=batch.correct,
-            labels=batch.y.numpy(force=True),
-            threat=threat,
-            subject=self.subject,
-            method="none" if prover is None else prover.name,
-            refuted_by=refuted_by if search.attacks else {},
-        )
+    def _inquiry(
+        self,
+        batch: NetworkBatch,
+        threat: Threat,
+        search: Search,
+        attacks: dict[str, Adversary],
+        must_prove: bool,
+    ) -> Inquiry:
+        normalized = self._normalization(attacks)
+        inquiry = Inquiry(batch, threat, normalized, search, self.subject, must_prove)
+        if search.prove:
+            with inquiry.proving():  # Before the attack, which then knows how much time it has.
+                inquiry.engage(self._prover(search))
+        return inquiry
 
     def _attacks(self, threat: Threat, search: Search) -> dict[str, Adversary]:
         require_network_norm(threat)
@@ -151,6 +150,49 @@ class NetworkModel(RobustModel):
         except RuntimeError:
             call: Net = self._call
             self._net = read_as(lambda points: call(points.to(dtype)), self._outputs)
+
+
+def _decide(inquiry: Inquiry, attacks: dict[str, Adversary]) -> Verdicts:
+    """Attack and prove the examples that are open."""
+    evidence = inquiry.evidence
+    deadline = inquiry.search.deadline
+    rows = evidence.undecided()
+    refuted_by = dict.fromkeys(attacks, evidence.refuted)
+    waiting = dict.fromkeys(attacks, rows)
+
+    def attack(share: float) -> None:
+        part = deadline.share(share)
+        for name, adversary in attacks.items():
+            reached, broken = inquiry.attack(adversary, waiting[name], part)
+            refuted_by[name][broken] = True
+            waiting[name] = waiting[name][reached:]
+
+    # Misclassified examples are bounded and compared too, once.
+    rows = np.concatenate([rows, np.flatnonzero(~evidence.correct & np.isnan(evidence.margins))])
+    method = "none"
+    attack(1 if inquiry.prover is None else 1 / 2)
+    if inquiry.prover is not None and any(map(len, waiting.values())):
+        # The time is too short to attack every example, so neither end may take all of it.
+        with inquiry.proving():
+            method = inquiry.prove(inquiry.prover.quick(), rows, deadline.share(1 / 2))
+        rows = rows[~evidence.proved[rows]]
+        waiting = {name: rest[~evidence.proved[rest]] for name, rest in waiting.items()}
+        attack(1)
+    if inquiry.prover is not None:
+        with inquiry.proving():
+            last = inquiry.prove(inquiry.prover, rows, deadline)
+            method = method if last == "none" else last
+            inquiry.reconcile()
+    if method == "none" or evidence.obstacle is not None:  # Earlier calls may have made proofs.
+        method = in_words(evidence.methods)
+    named = {name: torch.from_numpy(mask & evidence.refuted) for name, mask in refuted_by.items()}
+    return evidence.verdicts(
+        witness=inquiry.witnesses(),
+        labels=inquiry.batch.labels,
+        subject=inquiry.title,
+        method=method,
+        refuted_by=named if inquiry.search.attacks else {},
+    )
 
 
 def _by_position(threat: Threat, x: Any) -> Threat:

@@ -3,156 +3,173 @@
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_robust.core.deadline import Deadline
 from lightning_robust.core.progress import progress_bar
-from lightning_robust.networks.batch import Witnesses
-from lightning_robust.networks.calling.target import rivals
+from lightning_robust.networks.batch import Inquiry
 from lightning_robust.networks.verification.prover import Prover
-from lightning_robust.networks.verification.task import Task
-from lightning_robust.results.radii import Radii
-from lightning_robust.search.model import Adversary, Search
+from lightning_robust.search.bisection import bisect
+from lightning_robust.search.model import Adversary
 
 _TOLERANCE = 1e-3  # Of the threat's radius.
 _RAY_STEPS = 16
-_RAY_CLASSES = 9
+_RAY_GROUPS = 9
 _TURNS = 3
 _ATTACK_LEVELS = 8
 _SEARCH_EFFORT = 0.1  # Each example is searched at several radii, so each search gets less.
 
 
-def bracket_radii(
-    found: Witnesses,
-    attacks: Sequence[Adversary],
-    prover: Prover | None,
-    search: Search,
-    deadline: Deadline,
-) -> Radii:
-    """Search each example's radius up to the threat's, within a third of the time for witnesses."""
-    threat = found.region.threat
-    _find_witnesses(found, attacks, deadline.share(1 / 3 if prover else 1), search.progress)
-    proved = torch.full_like(found.distances, -math.inf)
-    if prover is not None:
-        tolerance = search.tolerance or _TOLERANCE * threat.radius
-        _Bisection(found, proved, tolerance, search.progress).run(prover, deadline)
-    # A proof covers the closed region, so the radius lies above the one that was proved.
-    lower = torch.where(proved < 0, 0, torch.nextafter(proved, proved.new_tensor(math.inf)))
-    witness = found.points.flatten(1).cpu().double().masked_fill(~found.refuted[:, None], math.nan)
-    return Radii.under(threat, lower, found.distances, witness)
-
-
-def _find_witnesses(
-    found: Witnesses, attacks: Sequence[Adversary], deadline: Deadline, progress: bool
-) -> None:
-    batch, radius = found.batch, found.region.threat.radius
-    if radius == 0:
+def find_witnesses(inquiry: Inquiry, attacks: Sequence[Adversary], deadline: Deadline) -> None:
+    """Lower each open example's upper end."""
+    evidence = inquiry.evidence
+    if evidence.radius == 0:
         return
-    for rows in batch.chunks(batch.correct.nonzero()[:, 0], timed=deadline.timed):
-        leads = rivals(batch.logits(rows, batch.x[rows]), batch.y[rows])
-        # On a linear model, one of these rays leads to the nearest error.
-        for aim in leads.topk(min(_RAY_CLASSES, leads.shape[1] - 1)).indices.T:
-            if not deadline.expired:
-                _follow_gradient(found, rows, batch.x[rows], aim)
+    rows = _open_rows(inquiry)
+    for part in inquiry.batch.chunks(torch.from_numpy(rows), deadline.timed):
+        if deadline.expired:
+            return
+        with evidence.timing(part.numpy()):
+            _follow_likely_groups(inquiry, part, deadline)
     # Each example is attacked at ever smaller radii, for as long as that succeeds.
-    rows = batch.correct.nonzero()[:, 0]
     for level in range(_ATTACK_LEVELS, 0, -1):
-        reach = radius * level / _ATTACK_LEVELS
-        tried = rows[found.distances[rows] > reach]
+        reach = evidence.radius * level / _ATTACK_LEVELS
+        tried = rows[(evidence.distances[rows] > reach) & (evidence.lower[rows] <= reach)]
         for attack in attacks:
-            found.attack(attack.with_radius(reach), deadline, progress, tried)
-        _draw_in(found, tried[found.distances[tried] <= reach], deadline)
-        rows = rows[found.distances[rows] <= reach]
+            inquiry.attack(attack.with_radius(reach), tried, deadline)
+        broken = torch.from_numpy(tried[evidence.distances[tried] <= reach])
+        for part in inquiry.batch.chunks(broken, deadline.timed):
+            if deadline.expired:
+                return
+            with evidence.timing(part.numpy()):
+                _draw_in(inquiry, part, deadline)
+        rows = rows[evidence.distances[rows] <= reach]
 
 
-def _draw_in(found: Witnesses, rows: Tensor, deadline: Deadline) -> None:
+def prove_radii(inquiry: Inquiry, prover: Prover) -> None:
+    """Raise each open example's lower end."""
+    if prover.verifier.searches:  # Where no search is needed, it is not spent.
+        _bisect_radii(inquiry, prover.quick())
+    _bisect_radii(inquiry, prover)
+
+
+def _tolerance(inquiry: Inquiry) -> float:
+    return inquiry.search.tolerance or _TOLERANCE * inquiry.evidence.radius
+
+
+def _open_rows(inquiry: Inquiry) -> np.ndarray:
+    evidence = inquiry.evidence
+    rows = evidence.unsolved()
+    return rows[evidence.distances[rows] - evidence.lower[rows] > _tolerance(inquiry)]
+
+
+def _bisect_radii(inquiry: Inquiry, prover: Prover) -> None:
+    evidence = inquiry.evidence
+    deadline = inquiry.search.deadline
+    tolerance = _tolerance(inquiry)
+    rows = _open_rows(inquiry)
+    if len(rows) == 0 or deadline.expired:
+        return
+    halvings = math.ceil(math.log2(max(1, evidence.radius / tolerance))) if evidence.radius else 0
+    trials_left = 1 + halvings
+    with progress_bar(f"Radii ({prover.name})", trials_left, inquiry.search.progress) as advance:
+
+        def proves(places: np.ndarray, radii: np.ndarray) -> np.ndarray:
+            nonlocal trials_left
+            share = 1 / trials_left if prover.verifier.searches else 1
+            trials_left -= 1
+            advance(1)
+            part = deadline.share(share)
+            return inquiry.prove_at(prover, rows[places], radii, part, _SEARCH_EFFORT)
+
+        # The far end comes first, where tight proofs and robust examples finish.
+        far = np.clip(evidence.distances[rows] - tolerance / 2, 0, evidence.radius)
+        held = proves(np.arange(len(rows)), far)
+        bisect(
+            proves,
+            np.where(held, far, evidence.lower[rows]),
+            far,
+            deadline,
+            steps=halvings,
+            tolerance=tolerance,
+            ceiling=lambda: evidence.distances[rows],
+        )
+
+
+def _follow_likely_groups(inquiry: Inquiry, rows: Tensor, deadline: Deadline) -> None:
+    """On a linear model, one of these rays leads to the nearest error."""
+    batch = inquiry.batch
+    leads = batch.target[rows].leads(batch.logits(rows, batch.x[rows]))
+    breakable = int((leads > -math.inf).sum(1).max())
+    for aim in leads.topk(min(_RAY_GROUPS, breakable)).indices.T:
+        if deadline.expired:
+            return
+        _follow_gradient(inquiry, rows, inquiry.region.center[rows], aim, deadline)
+
+
+def _draw_in(inquiry: Inquiry, rows: Tensor, deadline: Deadline) -> None:
     """Bring witnesses nearer: straight, then along the boundary's normal where they meet it."""
-    for part in found.batch.chunks(rows):
-        region = found.region[part]
-        change = found.points[part].flatten(1) - region.center
-        _search_ray(found, part, lambda share, c=change, r=region: r.center + share * c)  # type: ignore[misc]
-        for _ in range(_TURNS):
-            if not deadline.expired:
-                points = found.points[part]
-                aim = rivals(found.batch.logits(part, points), found.batch.y[part]).argmax(1)
-                _follow_gradient(found, part, points, aim)
+    batch = inquiry.batch
+    center = inquiry.region.center[rows]
+
+    def witnesses() -> Tensor:
+        return torch.from_numpy(inquiry.evidence.points[rows.numpy()]).to(center)
+
+    change = witnesses() - center
+    _search_ray(inquiry, rows, lambda share: center + share * change, deadline)
+    for _ in range(_TURNS):
+        if deadline.expired:
+            return
+        points = witnesses()
+        aim = batch.target[rows].leads(batch.logits(rows, points)).argmax(1)
+        _follow_gradient(inquiry, rows, points, aim, deadline)
 
 
-def _follow_gradient(found: Witnesses, rows: Tensor, points: Tensor, aim: Tensor) -> None:
-    region, target = found.region[rows], found.batch.target[rows]
+def _follow_gradient(
+    inquiry: Inquiry, rows: Tensor, points: Tensor, aim: Tensor, deadline: Deadline
+) -> None:
+    """Search from each example along the gradient that the lead of group `aim` has at `points`."""
+    evidence = inquiry.evidence
+    region = inquiry.region[rows]
+    target = inquiry.batch.target[rows]
     _, gradient = target.gradient(
-        points.flatten(1).to(region.center.dtype),
-        lambda logits: rivals(logits, target.y).gather(1, aim[:, None]),
+        points, lambda logits: target.leads(logits).gather(1, aim[:, None])
     )
-    length = found.distances[rows].clamp(max=region.threat.radius).to(region.center)[:, None]
+    nearest = np.minimum(evidence.distances[rows.numpy()], evidence.radius)
+    length = torch.from_numpy(nearest).to(region.center.dtype).to(region.center.device)[:, None]
 
     def ray(share: Tensor) -> Tensor:
-        return region.at((share * length)[:, 0]).step(region.center, gradient, share * length)
+        reach = share * length
+        return region.at(reach[:, 0]).step(region.center, gradient, reach)
 
-    _search_ray(found, rows, ray)
+    _search_ray(inquiry, rows, ray, deadline)
 
 
-def _search_ray(found: Witnesses, rows: Tensor, ray: Callable[[Tensor], Tensor]) -> None:
+def _search_ray(
+    inquiry: Inquiry, rows: Tensor, ray: Callable[[Tensor], Tensor], deadline: Deadline
+) -> None:
     """Bisect for the first error on `ray(share)`, with shares (n, 1) between 0 and 1."""
-    region, batch = found.region[rows], found.batch
+    region = inquiry.region[rows]
+    specification = inquiry.batch.specification[rows]
 
-    def clearly_wrong(share: Tensor) -> Tensor:
-        # With some room, since another batch size may round the logits otherwise.
-        logits = batch.logits(rows, region.project(ray(share)))
-        room = (
-            max(1e-9, 32 * torch.finfo(logits.dtype).eps)
-            * logits.gather(1, batch.y[rows, None]).abs()
-        )
-        return rivals(logits, batch.y[rows]).amax(1, keepdim=True) > room
+    def points_at(shares: np.ndarray) -> Tensor:
+        column = torch.from_numpy(shares[:, None]).to(region.center.dtype)
+        return region.project(ray(column.to(region.center.device)))
 
-    far = region.center.new_ones(len(rows), 1)
-    if clearly_wrong(far).any():
-        for step in range(1, _RAY_STEPS + 1):
-            far = torch.where(clearly_wrong(far - 0.5**step), far - 0.5**step, far)
-        found.keep(rows, region.project(ray(far)))
+    def is_right(places: np.ndarray, tried: np.ndarray) -> np.ndarray:
+        shares = np.ones(len(rows))
+        shares[places] = tried
+        logits = inquiry.batch.logits(rows, points_at(shares))
+        # An error must be clear, since another batch size may round the logits otherwise.
+        room = max(1e-9, 16 * torch.finfo(logits.dtype).eps) * logits.abs()
+        products = specification.products(logits) + specification.magnitudes(room)
+        margins = specification.margins_from(products, logits.shape[1])
+        return ~(margins < 0).any(1).numpy(force=True)[places]
 
-
-class _Bisection:
-    """Raises `proved`, the largest radius at which each example is proved, or -inf."""
-
-    def __init__(self, found: Witnesses, proved: Tensor, tolerance: float, progress: bool) -> None:
-        self._found, self._proved = found, proved
-        self._tolerance, self._progress = tolerance, progress
-
-    def run(self, prover: Prover, deadline: Deadline) -> None:
-        # Where no search is needed, it is not spent.
-        for each in [prover.quick(), prover] if prover.verifier.searches else [prover]:
-            self._bisect(each, deadline)
-
-    def _bisect(self, prover: Prover, deadline: Deadline) -> None:
-        found, proved = self._found, self._proved
-        radius = found.region.threat.radius
-        failed = found.distances.clone()
-        steps = 1 + math.ceil(math.log2(max(1, radius / self._tolerance))) if radius else 1
-        with progress_bar(f"Radii ({prover.name})", steps, self._progress) as advance:
-            for step in range(steps):
-                if step == 0:  # The far end, where tight proofs and robust examples finish.
-                    trial = (failed - self._tolerance / 2).clamp(0, radius)
-                    is_open = trial > proved
-                else:
-                    trial = ((proved.clamp(min=0) + failed) / 2).clamp(max=radius)
-                    is_open = failed - proved.clamp(min=0) > self._tolerance
-                is_open &= (proved < radius) & found.batch.correct
-                share = 1 / (steps - step) if prover.verifier.searches else 1
-                task = self._task(trial, is_open, deadline.share(share))
-                held = prover.solve(task).proved & is_open
-                held &= ~found.reconcile(prover, task, held & (found.distances <= trial))
-                proved[held] = trial[held]
-                failed = torch.where(is_open & ~held, trial, failed).minimum(found.distances)
-                advance(1)
-
-    def _task(self, radii: Tensor, is_open: Tensor, deadline: Deadline) -> Task:
-        found, region = self._found, self._found.region.at(radii)
-
-        def refutes(row: int, point: Tensor) -> bool:
-            inside = region[row : row + 1].project(point[None].to(region.center.device))
-            return found.offer(row, inside[0])
-
-        options = {"refutes": refutes, "deadline": deadline, "effort": _SEARCH_EFFORT}
-        return Task.over(region, found.batch.y, rows=is_open.nonzero()[:, 0], **options)
+    ends = np.ones(len(rows))
+    right_at_end = is_right(np.arange(len(rows)), ends)
+    if not right_at_end.all():
+        _, shares = bisect(is_right, right_at_end.astype(float), ends, deadline, steps=_RAY_STEPS)
+        inquiry.offer(rows, points_at(shares))

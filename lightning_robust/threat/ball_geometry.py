@@ -15,17 +15,26 @@ from lightning_robust.threat.units import EPS, Units
 
 class BallGeometry(Geometry):
     def __init__(self, center: Tensor, threat: Threat, units: Units) -> None:
-        self.center, self.units, self.norm = center, units, threat.norm
+        self.center = center
+        self.units = units
+        self.norm = threat.norm
         self.radius: float | Tensor = threat.radius  # or (N, 1), float64
         self.box = None
         if threat.bounds is not None:
             self.box = tuple(map(units.from_raw, feature_bounds(threat, units.shape)))
             self._require_inside(threat)
-        self.low, self.high = self.ends(self.radius)
+        self._ends: tuple[Tensor, Tensor] | None = None
+
+    def extent(self) -> tuple[Tensor, Tensor]:
+        if self._ends is None:
+            self._ends = self.ends(self.radius)
+        return self._ends
 
     def rows(self, rows: Tensor | slice) -> Self:
         part = copy.copy(self)
-        part.center, part.low, part.high = self.center[rows], self.low[rows], self.high[rows]
+        part.center = self.center[rows]
+        if self._ends is not None:
+            part._ends = (self.low[rows], self.high[rows])
         if isinstance(self.radius, Tensor):
             part.radius = self.radius[rows.cpu() if isinstance(rows, Tensor) else rows]
         return part
@@ -33,7 +42,7 @@ class BallGeometry(Geometry):
     def at(self, radii: Tensor) -> Self:
         other = copy.copy(self)
         other.radius = self.units.exact(radii)[:, None]
-        other.low, other.high = self.ends(other.radius)
+        other._ends = None
         return other
 
     def ends(self, radius: float | Tensor) -> tuple[Tensor, Tensor]:

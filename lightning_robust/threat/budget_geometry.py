@@ -31,7 +31,7 @@ class BudgetGeometry(Geometry):
         examples = values.reshape(len(values), *(units.shape or [1]))
         self.table = TableRegion(examples, threat, slack=slack)
         self.radii = np.full(len(center), threat.radius)
-        self.low, self.high = self.ends(self.radii)
+        self._ends = self.ends(self.radii)
         # A category is farthest at radius 1.
         least, most = self.table.hull(1.0)
         switching = np.isin(np.arange(center.shape[1]), list(self.table.choices))
@@ -40,17 +40,21 @@ class BudgetGeometry(Geometry):
         up = np.where(switching, most - values, self.table.up)
         self.down, self.up = (units.to_working(units.exact(way) / units.std) for way in (down, up))
 
+    def extent(self) -> tuple[Tensor, Tensor]:
+        return self._ends
+
     def rows(self, rows: Tensor | slice) -> Self:
         part, chosen = copy.copy(self), rows.cpu().numpy() if isinstance(rows, Tensor) else rows
         part.table, part.radii = self.table[chosen], self.radii[chosen]
-        for name in ("center", "low", "high", "down", "up"):
+        part._ends = (self.low[rows], self.high[rows])
+        for name in ("center", "down", "up"):
             setattr(part, name, getattr(self, name)[rows])
         return part
 
     def at(self, radii: Tensor) -> Self:
         other = copy.copy(self)
         other.radii = radii.cpu().double().numpy()
-        other.low, other.high = self.ends(other.radii)
+        other._ends = self.ends(other.radii)
         return other
 
     def ends(self, radii: np.ndarray) -> tuple[Tensor, Tensor]:

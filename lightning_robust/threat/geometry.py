@@ -14,8 +14,18 @@ class Geometry(ABC):
     """`Region` says what each method means. The attributes are (N, d), in working precision."""
 
     center: Tensor
-    low: Tensor
-    high: Tensor
+
+    @property
+    def low(self) -> Tensor:
+        return self.extent()[0]
+
+    @property
+    def high(self) -> Tensor:
+        return self.extent()[1]
+
+    @abstractmethod
+    def extent(self) -> tuple[Tensor, Tensor]:
+        """`low` and `high`, which are kept once they are known."""
 
     @abstractmethod
     def rows(self, rows: Tensor | slice) -> Self: ...

@@ -23,20 +23,34 @@ class Region:
     Points are in the network's units, and lengths in the threat's: raw units, or multiples of the
     budgets. Points may be kept in `center`'s precision, which is at least float32, but only
     `project` makes them valid. Float64 results are on the CPU if the device has no float64.
+
+    With `lazy`, a ball's ends are worked out only for the rows that are used. That suits many
+    inputs, of which a few are taken at a time.
     """
 
-    def __init__(self, x: Tensor, threat: Threat, normalized: Normalization | None = None) -> None:
+    def __init__(
+        self,
+        x: Tensor,
+        threat: Threat,
+        normalized: Normalization | None = None,
+        *,
+        lazy: bool = False,
+    ) -> None:
         if not isinstance(x, Tensor) or not x.is_floating_point():
             found = x.dtype if isinstance(x, Tensor) else type(x).__name__
             raise TypeError(f"inputs must be a floating-point tensor, not {found}. Convert them.")
         check_inputs(x)
-        self.threat, self.dtype, self.shape = threat, x.dtype, x.shape[1:]
+        self.threat = threat
+        self.dtype = x.dtype
+        self.shape = x.shape[1:]
         self._units = Units(x, normalized)
         center = x.detach().reshape(len(x), math.prod(self.shape))
         kind = BallGeometry if threat.is_ball else BudgetGeometry
         self._geometry: Geometry = kind(
             center.to(self._units.working, copy=True), threat, self._units
         )
+        if not lazy:
+            self._geometry.extent()
 
     @property
     def center(self) -> Tensor:

@@ -38,7 +38,8 @@ class VoteModel(NetworkModel):
         normalized: Normalization | None = None,
         outputs: str | None = None,
     ) -> None:
-        (self._holder,), self._outer = votes_in(module), forward or module
+        [self._holder] = votes_in(module)
+        self._outer = forward or module
         self._takes_rows = isinstance(forward, BatchNet)
         attacked = BatchNet(self._attacked) if self._takes_rows else self._attacked
         super().__init__(module, attacked, normalized, outputs)

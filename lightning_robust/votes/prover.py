@@ -4,15 +4,18 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_robust.core.errors import NoProofError
 from lightning_robust.networks.calling.margins import Voters, voter_loss
 from lightning_robust.networks.calling.outputs import Logits
 from lightning_robust.networks.verification.prover import Prover
 from lightning_robust.networks.verification.task import Findings, Task
 from lightning_robust.networks.verification.verifiers import Intervals, Verifier
 from lightning_robust.threat.enclosure import Enclosure
+from lightning_robust.threat.specification import KeepsLabel
 
 # Far above the rounding of a float64 mean, and far below the share of one ballot.
 _ROUNDING = 1e-9
@@ -39,37 +42,66 @@ class VoteProver(Prover):
         self._panel = panel
 
     def solve(self, task: Task) -> Findings:
-        settled = torch.ones(len(task.y), dtype=torch.bool).index_fill_(0, task.chosen, False)
-        if task.settled is not None:
-            settled |= task.settled.cpu()
-        findings = Findings(self._lead(task, Intervals()), settled)
+        _require_labels(task)
+        unknown = torch.full((len(task.x), 1), -0.5 - _ROUNDING, dtype=torch.float64)
+        findings = Findings(task, unknown, self.name)
+        with findings.stage(Intervals.name):
+            self._poll(task, Intervals(), findings)
         if not isinstance(self.verifier, Intervals):
             # A soft voter counts by the size of its margins, and not only by their sign.
             rest = replace(task, rows=findings.open_rows(), tight=self._panel.voters == "soft")
-            findings.margins = findings.margins.maximum(self._lead(rest, self.verifier))
+            with findings.stage(self.name):
+                self._poll(rest, self.verifier, findings)
         return findings
 
     def quick(self) -> Prover:
         return VoteProver(self._panel)
 
-    def exactly_right(self, task: Task, row: int, point: Tensor) -> bool:
-        flat = point.reshape(1, -1).double()
-        at_point = Task(task.x, task.y, lambda *_: Enclosure(flat, flat), torch.tensor([row]))
-        return bool(self._lead(at_point, Intervals())[row] > 0)
+    def check(self, task: Task) -> None:
+        _require_labels(task)
+        super().check(task)
 
-    def _lead(self, task: Task, verifier: Verifier) -> Tensor:
-        """(N, 1). An example is put to one voter after another, until the rest cannot matter."""
-        size, rows = self._panel.size, task.chosen
-        total = torch.zeros(len(task.y), dtype=torch.float64)
-        for done, net in enumerate(self._panel.nets()):
-            best = total[rows] + size - done
-            rows = rows[(total[rows] / size - 0.5 <= _ROUNDING) & (best > size / 2)]
-            if len(rows) == 0:
-                break
-            part = replace(task, rows=rows, progress=False)
+    def compare(self, task: Task, rows: Tensor, points: Tensor) -> tuple[np.ndarray, ...]:
+        """The scores of all voters, side by side."""
+        parts = [voter.compare(task, rows, points) for voter in self._voters(Intervals())]
+        return tuple(np.concatenate(scores, axis=1) for scores in zip(*parts, strict=True))
+
+    def graph_holds(self, task: Task, rows: Tensor, points: Tensor) -> Tensor:
+        flat = torch.zeros(len(task.x), points[0].numel(), dtype=torch.float64)
+        flat[rows] = points.flatten(1).cpu().double()
+
+        def enclose(part: Tensor, precision: torch.dtype) -> Enclosure:
+            return Enclosure(flat[part], flat[part])
+
+        at_points = Task(task.x, task.specification, enclose, rows, checked=task.checked)
+        return VoteProver(self._panel, Intervals()).solve(at_points).proved[rows]
+
+    def _voters(self, verifier: Verifier) -> Iterator[Prover]:
+        for index, net in enumerate(self._panel.nets()):
+            yield Prover(Logits(net, "logits"), verifier, self._panel.takes_rows, index)
+
+    def _poll(self, task: Task, verifier: Verifier, findings: Findings) -> None:
+        """Put each example to one voter after another, until the rest cannot matter."""
+        size = self._panel.size
+        rows = task.chosen
+        total = torch.zeros(len(task.x), dtype=torch.float64)
+        for done, voter in enumerate(self._voters(verifier)):
+            is_won = total[rows] / size - 0.5 > _ROUNDING
+            is_lost = total[rows] + size - done <= size / 2
+            rows = rows[~(is_won | is_lost)]
+            if len(rows) == 0 or task.deadline.expired:
+                return
+            part = replace(task, rows=rows, progress=False, listener=None)
             if verifier.searches:  # Or the first voter would take all the time.
                 needed = max(1, size // 2 + 1 - done)
                 part = replace(part, deadline=task.deadline.share(1 / needed))
-            prover = Prover(Logits(net, "logits"), verifier, self._panel.takes_rows)
-            total[rows] += 1 - voter_loss(prover.solve(part).margins[rows], self._panel.voters)
-        return (total / size - 0.5 - _ROUNDING)[:, None]
+            found = voter.solve(part)
+            total[rows] += 1 - voter_loss(found.margins[rows], self._panel.voters)
+            if found.method != "none":
+                with findings.stage(found.method):
+                    findings.raise_to(rows, (total[rows] / size - 0.5 - _ROUNDING)[:, None])
+
+
+def _require_labels(task: Task) -> None:
+    if not isinstance(task.specification, KeepsLabel):
+        raise NoProofError("a vote can only be proved to keep its label.")

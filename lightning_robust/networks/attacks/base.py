@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from lightning_robust.core.checks import check_count
+from lightning_robust.core.deadline import Deadline
 from lightning_robust.networks.calling.target import Net, Target, read_as, undisturbed
 from lightning_robust.threat import Threat, require_network_norm
 from lightning_robust.threat.randomness import Randomness, content_ids
 from lightning_robust.threat.region import Normalization, Region, plain_normalization
+from lightning_robust.threat.specification import Specification
 
 MAX_SCATTERED_VALUES = 10**9
 # Streams of `Randomness`. A search uses SEARCH and those above it.
@@ -51,35 +53,49 @@ class Attack(ABC):
         require_network_norm(threat)
         if not 0 <= noise < math.inf:
             raise ValueError(f"noise must be finite and not negative, but is {noise}.")
-        self.threat, self.noise, self.seed = threat, float(noise), int(seed)
+        self.threat = threat
+        self.noise = float(noise)
+        self.seed = int(seed)
         self.normalized = plain_normalization(normalized)
 
     def __call__(
         self,
         net: Net,
         x: Tensor,
-        y: Tensor,
+        y: Tensor | Specification,
         *,
         seed: int | None = None,
         ids: Tensor | None = None,
         outputs: str | None = None,
+        deadline: Deadline | None = None,
     ) -> Tensor:
         """Perturb x, of shape (N, ...), so that `net` gets the labels y wrong.
 
         `seed` replaces the attack's own. `ids`, int64 of shape (N,), name the examples for their
         random numbers; the default is a hash of each example's values. `outputs` is "logits" or
-        "probabilities", for a network whose output could be either.
+        "probabilities", for a network whose output could be either. At the `deadline`, our own
+        attacks return the best that they have.
         """
-        found = self.before_noise(read_as(net, outputs), x, y, seed=seed, ids=ids)
+        found = self.before_noise(
+            read_as(net, outputs), x, y, seed=seed, ids=ids, deadline=deadline
+        )
         return self.with_noise(x, found, 1, seed=seed, ids=ids)[:, 0]
 
     def before_noise(
-        self, net: Net, x: Tensor, y: Tensor, *, seed: int | None = None, ids: Tensor | None = None
+        self,
+        net: Net,
+        x: Tensor,
+        y: Tensor | Specification,
+        *,
+        seed: int | None = None,
+        ids: Tensor | None = None,
+        deadline: Deadline | None = None,
     ) -> Tensor:
         """The first half of a call: the points that the search finds, like x."""
         with undisturbed(net, getattr(x, "device", None)):
             region = Region(x, self.threat, self.normalized)
             target = Target.of(net, x, y)
+            target.deadline = deadline or Deadline()
             if x.numel() == 0:
                 return x.detach().clone()
             found = self._search(target, region, self._randomness(x, seed, ids))
@@ -101,10 +117,8 @@ class Attack(ABC):
                 "values at once. Use smaller batches or a smaller n."
             )
         with torch.inference_mode(False), torch.no_grad():
-            region, randomness = (
-                Region(x, self.threat, self.normalized),
-                self._randomness(x, seed, ids),
-            )
+            region = Region(x, self.threat, self.normalized)
+            randomness = self._randomness(x, seed, ids)
             points = self._spread(found.reshape(region.center.shape), region, randomness, n)
             if self.noise:
                 noise = randomness.uniform(NOISE, n, points.shape[-1]).transpose(0, 1)

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from lightning_robust.core.checks import check_count
 from lightning_robust.networks.attacks.base import SEARCH, Attack
-from lightning_robust.networks.calling.checks import check_logits
-from lightning_robust.networks.calling.target import Target, rivals
+from lightning_robust.networks.calling.checks import check_clean_outputs
+from lightning_robust.networks.calling.target import Target
 from lightning_robust.threat import Threat
 from lightning_robust.threat.randomness import Randomness
 from lightning_robust.threat.region import Normalization, Region
@@ -48,12 +48,12 @@ class _GradientAttack(Attack):
 
         def log_odds(logits: Tensor) -> Tensor:
             # Cross-entropy is the softplus of this: the same direction, but it saturates.
-            return rivals(logits, target.y).logsumexp(1)
+            return target.leads(logits).logsumexp(1)
 
         def checked_log_odds(logits: Tensor) -> Tensor:
             # NaN is the user's error on a clean input, but a finding on a perturbed one.
             clean = target.logits(region.center) if logits.isnan().any() else logits
-            check_logits(clean, target.y)
+            check_clean_outputs(clean, target.specification)
             return log_odds(logits)
 
         for step in range(self.steps):
@@ -61,6 +61,8 @@ class _GradientAttack(Attack):
             if (failed := torch.isnan(logits)).any():
                 gradient[failed.any(1)] = 0
             points = region.step(points, gradient, length)
+            if target.deadline.expired:
+                break
         return points
 
 

@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from lightning_robust.core.deadline import Deadline
 from lightning_robust.networks.attacks.base import SEARCH, Attack
 from lightning_robust.networks.attacks.unit_cube import UnitCubeModel
 from lightning_robust.networks.calling.checks import check_logits
@@ -15,6 +16,7 @@ from lightning_robust.networks.calling.target import Net, Target
 from lightning_robust.threat import NORM_NAMES, Threat, require_ball
 from lightning_robust.threat.randomness import Randomness
 from lightning_robust.threat.region import Normalization, Region
+from lightning_robust.threat.specification import Specification
 
 NORMS = {"linf": "Linf", "l2": "L2"}
 # Arguments that are lengths in the inputs' units.
@@ -88,11 +90,18 @@ class TorchAttack(Attack):
         self.options, self._alone = options, False
 
     def before_noise(
-        self, net: Net, x: Tensor, y: Tensor, *, seed: int | None = None, ids: Tensor | None = None
+        self,
+        net: Net,
+        x: Tensor,
+        y: Tensor | Specification,
+        *,
+        seed: int | None = None,
+        ids: Tensor | None = None,
+        deadline: Deadline | None = None,
     ) -> Tensor:
         attack = copy.copy(self)
         attack._alone = ids is not None
-        return Attack.before_noise(attack, net, x, y, seed=seed, ids=ids)
+        return Attack.before_noise(attack, net, x, y, seed=seed, ids=ids, deadline=deadline)
 
     def with_radius(self, radius: float) -> Self:
         """A copy of the attack for another radius, with its step size in proportion."""

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from lightning_robust.threat.specification import KeepsLabel, Specification
+
 
 def check_labels(y: Tensor) -> None:
     """Refuse labels that are not one class index per example."""
@@ -50,6 +52,16 @@ def check_logits(logits: Tensor, y: Tensor) -> None:
             "the network returns NaN logits on unperturbed inputs. Check its weights (training "
             "may have diverged) and the callback's forward=."
         )
+
+
+def check_clean_outputs(outputs: Tensor, specification: Specification) -> None:
+    """Refuse outputs at the examples themselves that the specification cannot be about."""
+    if isinstance(specification, KeepsLabel):
+        check_logits(outputs, specification.classes_on(outputs.device))
+        return
+    specification.row_count(outputs.shape[1])  # It refuses another number of outputs.
+    if outputs.isnan().any():
+        raise ValueError("the network returns NaN on unperturbed inputs. Check its weights.")
 
 
 def is_correct(logits: Tensor, y: Tensor) -> Tensor:

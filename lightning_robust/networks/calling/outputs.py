@@ -1,5 +1,6 @@
 """One logit per class, from whatever an ordinary classifier returns."""
 
+import copy
 import math
 import warnings
 from collections.abc import Callable, Mapping
@@ -23,6 +24,15 @@ class _Reading(Enum):
     LOGITS = auto()
     SQUASHED = auto()  # Probabilities whose logits were caught.
     PROBABILITIES = auto()
+
+
+class Use(Enum):
+    """What the outputs are read for. Rounding can tie probabilities whose logits differ."""
+
+    LOGITS = auto()
+    ANSWERS = auto()  # Logits whose arg-max is the network's own.
+    PROOFS = auto()  # Logits that tie wherever the network's sigmoids may have saturated.
+    VALUES = auto()  # The outputs as they are, for a network that does not classify.
 
 
 class Logits(nn.Module):
@@ -50,19 +60,36 @@ class Logits(nn.Module):
         self.owner = owner if isinstance(owner, nn.Module) else None
         self.training = self._mode()
         self._readings: dict[bool, tuple[_Reading, int]] = {}
+        self._use = Use.LOGITS
+
+    def used_for(self, use: Use) -> "Logits":
+        """The same network, read for another purpose. Both keep what either learns about it."""
+        other = copy.copy(self)
+        other._use = use
+        return other
 
     def forward(self, x: Tensor, *args: Any) -> Tensor:
+        count = len(x)
+        if self._use is Use.VALUES:
+            with eager():
+                return _table(_tensor_in(self.net(x, *args)), count)
         known = self._readings.get(self._mode())
         # With several columns, a softmax that goes unseen cannot change the predicted class.
         settled = known is not None and known[0] is not _Reading.SQUASHED and known[1] > 1
-        watcher, count = SquashWatcher(), len(x)
+        watcher = SquashWatcher()
         with eager(), nullcontext() if settled or self.outputs == "logits" else watcher:
             returned = self.net(x, *args)
         output = _tensor_in(returned)
         table = _table(output, count)
         classes = table.shape[1]
-        if (scores := watcher.scores_behind(output, classes)) is not None:
-            reading, table = _Reading.SQUASHED, scores
+        scores = watcher.scores_behind(output, classes)
+        if scores is not None:
+            reading = _Reading.SQUASHED
+            if classes > 1 and self._use is Use.ANSWERS:
+                scores = _with_winner_of(table, scores)
+            elif classes > 1 and self._use is Use.PROOFS and watcher.is_sigmoid(output):
+                scores = _short_of_saturation(scores, table.dtype)
+            table = scores
         elif known is not None and known[0] is not _Reading.SQUASHED:
             reading = known[0]
         elif self.outputs is None and watcher.is_linear(output):
@@ -130,6 +157,24 @@ def check_outputs(outputs: str | None) -> str | None:
     if outputs is not None and outputs not in OUTPUTS:
         raise ValueError(f"outputs must be 'logits' or 'probabilities', not {outputs!r}.")
     return outputs
+
+
+def _with_winner_of(probabilities: Tensor, scores: Tensor) -> Tensor:
+    """The scores, with the probabilities' winner lifted to the top where rounding made it win."""
+    plain = scores.detach()
+    winner = probabilities.argmax(1, keepdim=True)
+    top, leader = plain.max(1, keepdim=True)
+    is_winner = winner == torch.arange(scores.shape[1], device=scores.device)
+    lifted = top.nextafter(torch.full_like(top, math.inf)) + (scores - plain)
+    return torch.where(is_winner & (winner != leader), lifted, scores)
+
+
+def _short_of_saturation(scores: Tensor, dtype: torch.dtype) -> Tensor:
+    """The scores, cut off where their sigmoids have lost half of their digits, or underflow."""
+    formats = [torch.finfo(dtype), torch.finfo(scores.dtype)]
+    low = math.log(max(each.tiny for each in formats))
+    high = -math.log(max(each.eps for each in formats)) / 2
+    return scores.clamp(low, high)
 
 
 def _tensor_in(returned: Any) -> Tensor:

@@ -43,6 +43,11 @@ class SquashWatcher(TorchFunctionMode):
             return None
         return found.scores.reshape(-1, classes)
 
+    def is_sigmoid(self, output: Tensor) -> bool:
+        """Whether each entry of `output` was squashed on its own."""
+        found = self._followed.get(id(output))
+        return found is not None and found.classes is None
+
     def is_linear(self, output: Tensor) -> bool:
         """Whether `output` comes straight from a linear layer."""
         return output is self._last_linear

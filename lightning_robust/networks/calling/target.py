@@ -1,6 +1,5 @@
 """Asking a user's network for logits and input gradients, and leaving no trace in it."""
 
-import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -12,11 +11,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
+from lightning_robust.core.deadline import Deadline
 from lightning_robust.core.errors import MaskedGradientWarning
 from lightning_robust.core.labels import class_indices
-from lightning_robust.networks.calling.checks import check_logits
+from lightning_robust.networks.calling.checks import check_clean_outputs
 from lightning_robust.networks.calling.modes import eval_mode
-from lightning_robust.networks.calling.outputs import Logits
+from lightning_robust.networks.calling.outputs import Logits, Use
+from lightning_robust.threat.specification import KeepsLabel, Specification
 
 Net = Callable[[Tensor], Tensor]
 
@@ -59,10 +60,26 @@ def _without_cudnn() -> Iterator[None]:
         torch.backends.cudnn.enabled = enabled
 
 
-# Each slows the network down, so it is used only after torch has complained in these words.
+class _StraightThrough(TorchFunctionMode):
+    """Rounding keeps its values, and gets the identity's gradient (Athalye et al., 2018)."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        kwargs = kwargs or {}
+        if name.removesuffix("_") not in _STEPS or not args or not args[0].requires_grad:
+            return func(*args, **kwargs)
+        x = args[0]
+        rounded = func(x.detach(), *args[1:], **kwargs)
+        return x if name.endswith("_") else rounded + (x - x.detach())
+
+
+_STEPS = {"round", "floor", "ceil", "trunc", "fix", "sign"}
+_NO_GRADIENT = "every gradient is zero"
+# Each slows the network down, so it is used only after this complaint, which is mostly torch's.
 _WORKAROUNDS: dict[str, Callable[[], Any]] = {
     "inference tensor": _CloneInferenceTensors,
     "cudnn rnn backward": _without_cudnn,
+    _NO_GRADIENT: _StraightThrough,
 }
 
 
@@ -87,25 +104,54 @@ def read_as(net: Callable[..., Any], outputs: str | None = None) -> Net:
     return net if isinstance(net, Logits) and outputs is None else Logits(net, outputs)
 
 
+def used_for(net: Net, use: Use) -> Net:
+    """A result of `read_as`, read for another purpose."""
+    if isinstance(net, BatchNet):
+        return BatchNet(used_for(net.forward, use))  # type: ignore[arg-type]
+    return net.used_for(use) if isinstance(net, Logits) else net
+
+
 @dataclass
 class Target:
-    """A network and the labels of the examples under attack. It takes a Region's flat points."""
+    """A network, and what must hold of the examples under attack. It takes a Region's flat points.
+
+    Attributes:
+        deadline: An attack with many steps stops at it, and returns the best that it has.
+    """
 
     net: Net
-    y: Tensor
+    specification: Specification
     shape: torch.Size
     dtype: torch.dtype
     rows: Tensor
+    deadline: Deadline = field(default_factory=Deadline)
     workarounds: set[str] = field(default_factory=set)  # Shared by the target's parts.
 
     @classmethod
-    def of(cls, net: Net, x: Tensor, y: Tensor) -> "Target":
-        labels = class_indices(y, len(x)).to(x.device, copy=True)
-        rows = torch.arange(len(x), device=x.device)
-        return cls(read_as(net), labels, x.shape[1:], x.dtype, rows)
+    def of(cls, net: Net, x: Tensor, y: Specification | Tensor) -> "Target":
+        if not isinstance(y, Specification):
+            y = KeepsLabel(class_indices(y, len(x)).to(x.device, copy=True))
+        if len(y) != len(x):
+            raise ValueError(f"there are {len(x)} inputs, but the specification is for {len(y)}.")
+        net = read_as(net)
+        if not y.classifies:
+            net = used_for(net, Use.VALUES)
+        return cls(net, y, x.shape[1:], x.dtype, torch.arange(len(x), device=x.device))
 
     def __getitem__(self, rows: Tensor | slice) -> "Target":
-        return replace(self, y=self.y[rows], rows=self.rows[rows])
+        return replace(self, specification=self.specification[rows], rows=self.rows[rows])
+
+    @property
+    def y(self) -> Tensor:
+        """(N,), int64: the labels, for an attack that can only change a label."""
+        if not isinstance(self.specification, KeepsLabel):
+            raise ValueError("this attack needs class labels. Use MarginAttack or PGD.")
+        return self.specification.classes_on(self.rows.device)
+
+    def leads(self, logits: Tensor) -> Tensor:
+        """(N, G): how far each group is broken, in float32 or better."""
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        return -self.specification.margins(logits)
 
     def logits(self, points: Tensor) -> Tensor:
         if len(points) == 1:  # Attacks drop examples, and a network's squeeze() breaks on the last.
@@ -126,7 +172,7 @@ class Target:
     def inspect(self, points: Tensor) -> tuple[Tensor, bool]:
         """The checked logits of clean points, and whether a second call gives others."""
         logits = self.logits(points)
-        check_logits(logits, self.y)
+        check_clean_outputs(logits, self.specification)
         return logits, not torch.allclose(logits, self.logits(points), rtol=1e-4, atol=1e-6)
 
     def mean_logits(self, points: Tensor, calls: int) -> Tensor:
@@ -145,6 +191,9 @@ class Target:
             except RuntimeError as error:
                 self._work_around(error)
                 return self.gradient(points, loss)
+        if gradient is not None and _NO_GRADIENT not in self.workarounds and not gradient.any():
+            self.workarounds.add(_NO_GRADIENT)
+            return self.gradient(points, loss)
         if gradient is None:
             warnings.warn(
                 "Masked gradients: the network's output has no gradient for its input. Look for "
@@ -167,9 +216,3 @@ class Target:
         if not new:
             raise error
         self.workarounds |= new
-
-
-def rivals(logits: Tensor, y: Tensor) -> Tensor:
-    """(N, C): each class's lead over the label, in float32 or better, and -inf at the label."""
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    return (logits - logits.gather(1, y[:, None])).scatter(1, y[:, None], -math.inf)

@@ -1,18 +1,21 @@
 """A recorded forward as a graph of nodes, and the checks that it is the whole truth."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_robust.networks.graph import rules
-from lightning_robust.networks.graph.nodes import LogSoftmax, Node
+from lightning_robust.networks.graph import curves, rules
+from lightning_robust.networks.graph.nodes import Activation, LogSoftmax, Move, Node, Scale
 from lightning_robust.networks.graph.precision import ieee
 from lightning_robust.networks.graph.tracing import Tape, Varying, map_leaves, record, refusal
 
 Net = Callable[[Tensor], Tensor]
+_SATURATING = (curves.SMOOTH["sigmoid"], curves.SMOOTH["tanh"], curves.EXP)
+_SATURATED_UNITS = 8
 
 
 @dataclass(frozen=True)
@@ -22,12 +25,14 @@ class Graph:
     Attributes:
         tape: The recording.
         source: The node of the input.
-        output: A node with the margins of the network's output.
+        result: The node of the network's output.
+        output: A node with the same margins as `result`, which is the one to bound.
         precision: The coarsest precision that the input is rounded to before any arithmetic.
     """
 
     tape: Tape
     source: Node
+    result: Node
     output: Node
     precision: torch.dtype
 
@@ -35,6 +40,25 @@ class Graph:
     def logits(self) -> Tensor:
         """What the real forward returned."""
         return self.tape.output.tensor
+
+    @cached_property
+    def coarsest(self) -> torch.dtype:
+        """The lowest precision in which the real forward held a value."""
+        values = [self.tape.source, *(value for call in self.tape.calls for value in call.results)]
+        dtypes = {value.tensor.dtype for value in values if value.tensor.is_floating_point()}
+        return max(dtypes, key=_spacing)
+
+    @cached_property
+    def resolution(self) -> Tensor | float:
+        """The least margin that the real outputs are sure to show, if they can saturate, or 0.
+
+        Far out on a tanh, outputs that differ in exact arithmetic are the same in the network's.
+        """
+        return _SATURATED_UNITS * _spacing(self.coarsest) * _saturated_size(self.output)
+
+    def as_it_is(self) -> "Graph":
+        """For a specification that does more than compare the outputs with each other."""
+        return replace(self, output=self.result)
 
 
 def trace(net: Net, x: Tensor, like: Tensor, *, training: bool = False) -> Graph:
@@ -64,11 +88,13 @@ def trace_for_proof(net: Net, x: Tensor, like: Tensor) -> Graph:
 def _translate(tape: Tape, like: Tensor, training: bool) -> Graph:
     source = Node(())
     found: dict[Varying, Node | None] = {tape.source: source}
-    unchanged, precision = {tape.source}, tape.source.tensor.dtype
+    unchanged = {tape.source}
+    precision = tape.source.tensor.dtype
 
     def convert(value: Any) -> Any:
         if isinstance(value, Varying):
-            if (node := found[value]) is None:
+            node = found[value]
+            if node is None:
                 raise rules.UnsupportedArguments("it reads the place of a maximum")
             return rules.Value(node, value.tensor)
         if isinstance(value, Tensor):
@@ -76,7 +102,8 @@ def _translate(tape: Tape, like: Tensor, training: bool) -> Graph:
         return value
 
     for call in tape.calls:
-        if (rule := rules.RULES.get(call.function)) is None:
+        rule = rules.RULES.get(call.function)
+        if rule is None:
             raise call.refuse("it is not supported")
         try:
             args, kwargs = map_leaves(convert, (call.args, call.kwargs))
@@ -90,14 +117,30 @@ def _translate(tape: Tape, like: Tensor, training: bool) -> Graph:
         moves = rule in (rules.cast, rules.reshape, rules.permute, rules.copy)
         if moves and call.args[0] in unchanged:
             unchanged.add(call.results[0])
-            dtypes = (precision, call.results[0].tensor.dtype)
-            precision = max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
+            precision = max(precision, call.results[0].tensor.dtype, key=_spacing)
 
-    output, logits = found[tape.output], tape.output.tensor
+    output = found[tape.output]
+    logits = tape.output.tensor
     if output is None or logits.ndim != 2 or len(logits) != len(tape.source.tensor):
         reason = f"it must return logits of shape (examples, classes), not {tuple(logits.shape)}"
         raise refusal("forward", "the network", reason)
     # Margins do not change under a last log_softmax.
-    return Graph(
-        tape, source, output.inputs[0] if type(output) is LogSoftmax else output, precision
-    )
+    bounded = output.inputs[0] if type(output) is LogSoftmax else output
+    return Graph(tape, source, result=output, output=bounded, precision=precision)
+
+
+def _spacing(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).eps
+
+
+def _saturated_size(node: Node) -> Tensor | float:
+    """How large a node's values get, if they are a moved or scaled sigmoid, tanh or softmax."""
+    if isinstance(node, Activation):
+        return float(any(node.curve is curve for curve in _SATURATING))
+    if isinstance(node, Move):
+        return sum(_saturated_size(part) for part in node.inputs)
+    if isinstance(node, Scale):
+        size = _saturated_size(node.inputs[0])
+        if isinstance(size, Tensor) or size:
+            return size * node.scale.abs().max() + node.shift.abs().max()
+    return 0.0

@@ -4,14 +4,17 @@ A rule maps a set of inputs to a set that holds all its outputs. `unit` is the r
 allow for each floating-point operation: 0 in training, and float64's in a proof.
 """
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, TypeVar
 
 import torch
 from torch import Tensor
 
 from lightning_robust.networks.graph.curves import Curve
+
+V = TypeVar("V")
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,10 @@ class Node:
 
     inputs: tuple["Node", ...]
 
+    def at(self, *inputs: Tensor) -> Tensor:
+        """Its result at a point."""
+        raise NotImplementedError
+
     def bound(self, *inputs: Interval, unit: float) -> Interval:
         raise NotImplementedError
 
@@ -60,6 +67,9 @@ class Node:
 @dataclass(frozen=True, eq=False)
 class Constant(Node):
     value: Tensor
+
+    def at(self, *inputs: Tensor) -> Tensor:
+        return self.value
 
     def bound(self, *inputs: Interval, unit: float) -> Interval:
         return Interval(self.value, torch.zeros_like(self.value))
@@ -72,9 +82,13 @@ class Move(Node):
     function: Callable[..., Tensor]
     repeats: bool = True
 
+    def at(self, *inputs: Tensor) -> Tensor:
+        return self.function(*inputs)
+
     def bound(self, *inputs: Interval, unit: float) -> Interval:
         middle = self.function(*(x.middle for x in inputs))
-        spread, x = self.function(*(x.spread for x in inputs)), inputs[0]
+        spread = self.function(*(x.spread for x in inputs))
+        x = inputs[0]
         if x.center is None or self.repeats:
             return Interval(middle, spread)
         return Interval(middle, spread, self.bound(x.center, unit=unit), self.function(x.axes))
@@ -86,6 +100,9 @@ class Scale(Node):
 
     scale: Tensor
     shift: Tensor
+
+    def at(self, *inputs: Tensor) -> Tensor:
+        return torch.addcmul(self.shift, inputs[0], self.scale)
 
     def bound(self, *inputs: Interval, unit: float) -> Interval:
         x = inputs[0].widened(8 * unit)  # The scale itself may be a rounded reciprocal or root.
@@ -100,6 +117,9 @@ class Scale(Node):
 
 @dataclass(frozen=True, eq=False)
 class Add(Node):
+    def at(self, *inputs: Tensor) -> Tensor:
+        return inputs[0] + inputs[1]
+
     def bound(self, *inputs: Interval, unit: float) -> Interval:
         a, b = inputs
         return Interval(a.middle + b.middle, a.spread + b.spread)
@@ -115,6 +135,9 @@ class Weighted(Node):
     kind: Literal["dense", "convolution", "transposed"] = "dense"
     groups: int = 1
 
+    def at(self, *inputs: Tensor) -> Tensor:
+        return self.function(inputs[0], self.weight, self.bias)
+
     def bound(self, *inputs: Interval, unit: float) -> Interval:
         error = (self.weight.numel() + 4) * unit
         x = inputs[0].widened(error)
@@ -125,7 +148,8 @@ class Weighted(Node):
             return box
         # Cauchy-Schwarz: an output moves by at most the norm of its weights along the axes.
         squares = self.function(x.axes.square(), self.weight.square(), None)
-        center, box = self.bound(x.center, unit=unit), box.widened(2 * unit)
+        center = self.bound(x.center, unit=unit)
+        box = box.widened(2 * unit)
         ball = Interval(center.middle, center.spread + root(squares) * (1 + error)).widened(
             2 * unit
         )
@@ -144,6 +168,9 @@ class Pool(Node):
     sides: int
     maximum: bool = False
 
+    def at(self, *inputs: Tensor) -> Tensor:
+        return self.function(inputs[0])
+
     def bound(self, *inputs: Interval, unit: float) -> Interval:
         [x] = inputs
         if self.maximum:
@@ -156,6 +183,9 @@ class Pool(Node):
 class Activation(Node):
     curve: Curve
 
+    def at(self, *inputs: Tensor) -> Tensor:
+        return self.curve.function(inputs[0])
+
     def bound(self, *inputs: Interval, unit: float) -> Interval:
         [x] = inputs
         return Interval.between(*self.curve.range(x.low, x.high, unit))
@@ -167,9 +197,14 @@ class Normalize(Node):
 
     eps: float
 
+    def at(self, *inputs: Tensor) -> Tensor:
+        [x] = inputs
+        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + self.eps)
+
     def bound(self, *inputs: Interval, unit: float) -> Interval:
         [x] = inputs
-        count, (least, most) = x.middle.shape[-1], self._squares(x)
+        count = x.middle.shape[-1]
+        least, most = self._squares(x)
         # An output rises with its own input, and the other inputs can only draw it towards 0.
         error = (count + 4) * unit
         few = (least.sum(-1, keepdim=True) * (1 - error) - least).clamp(min=0)
@@ -195,6 +230,9 @@ class Normalize(Node):
 
 @dataclass(frozen=True, eq=False)
 class Multiply(Node):
+    def at(self, *inputs: Tensor) -> Tensor:
+        return inputs[0] * inputs[1]
+
     def bound(self, *inputs: Interval, unit: float) -> Interval:
         a, b = inputs
         corners = torch.stack([p * q for p in (a.low, a.high) for q in (b.low, b.high)])
@@ -204,6 +242,9 @@ class Multiply(Node):
 @dataclass(frozen=True, eq=False)
 class LogSoftmax(Node):
     """Along the last dimension."""
+
+    def at(self, *inputs: Tensor) -> Tensor:
+        return inputs[0].log_softmax(-1)
 
     def bound(self, *inputs: Interval, unit: float) -> Interval:
         [x] = inputs
@@ -228,3 +269,17 @@ def ordered(output: Node) -> list[Node]:
         else:
             done[waiting.pop()] = None
     return list(done)
+
+
+def propagate(source: Node, start: V, output: Node, step: Callable[[Node, list[V]], V]) -> V:
+    """The value at `output`, where `step` gives a node's value from those of its inputs."""
+    nodes = [node for node in ordered(output) if node is not source]
+    readers = Counter(read for node in nodes for read in node.inputs)
+    values = {source: start}
+    for node in nodes:
+        values[node] = step(node, [values[read] for read in node.inputs])
+        for read in node.inputs:
+            readers[read] -= 1
+            if not readers[read]:
+                del values[read]
+    return values[output]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,29 +16,50 @@ EPS = torch.finfo(torch.float64).eps
 @contextmanager
 def ieee() -> Iterator[None]:
     """Turn off autocast, TF32 and reduced-precision matrix products, and restore them after."""
-    backends = torch.backends
     with ExitStack() as stack:
         for kind in ("cpu", "cuda", "mps", "xpu"):
             if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
                 stack.enter_context(torch.autocast(kind, enabled=False))
-        # Torch 2.9 added these switches, and refuses to read the older ones once they disagree.
-        named = (
-            getattr(backend, name, None)
-            for backend in (backends.cuda, backends.cudnn, backends.mkldnn)
-            for name in ("matmul", "conv", "rnn")
-        )
-        switches = [switch for switch in named if hasattr(switch, "fp32_precision")]
-        for switch in switches:
-            stack.callback(setattr, switch, "fp32_precision", switch.fp32_precision)  # type: ignore[union-attr]
-        with suppress(RuntimeError):
-            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-            torch.set_float32_matmul_precision("highest")
-        with suppress(RuntimeError):
-            stack.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
-            backends.cudnn.allow_tf32 = False
-        for switch in switches:
-            switch.fp32_precision = "ieee"  # type: ignore[union-attr]
+        if hasattr(torch.backends, "fp32_precision"):  # Since torch 2.9.
+            _override_precision_tree(stack)
+        else:
+            _override_matmul_precision(stack)
+            _override(stack, torch.backends.cudnn, "allow_tf32", False)
         yield
+
+
+def _override_precision_tree(stack: ExitStack) -> None:
+    """A switch reads as its parent until it is set, so writing back what was read would pin it.
+
+    Hence the parents are cleared first. What a switch then reads as is its own setting.
+    """
+    backends: Any = torch.backends
+    _override(stack, backends, "fp32_precision", "none")
+    for parent in (backends.cudnn, backends.mkldnn):
+        if parent.fp32_precision != "none":
+            _override(stack, parent, "fp32_precision", "none")
+    # The older switch sets both of these, and torch refuses to work while old and new disagree.
+    for switch in (backends.cuda.matmul, backends.mkldnn.matmul):
+        stack.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+    with suppress(RuntimeError):
+        _override_matmul_precision(stack)
+    backends.fp32_precision = "ieee"
+    switches = [backends.cuda.matmul, backends.mkldnn.matmul]
+    for parent in (backends.cudnn, backends.mkldnn):
+        switches += [parent.conv, parent.rnn]
+    for switch in switches:
+        if switch.fp32_precision != "ieee":
+            _override(stack, switch, "fp32_precision", "ieee")
+
+
+def _override_matmul_precision(stack: ExitStack) -> None:
+    stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+    torch.set_float32_matmul_precision("highest")
+
+
+def _override(stack: ExitStack, holder: Any, name: str, value: Any) -> None:
+    stack.callback(setattr, holder, name, getattr(holder, name))
+    setattr(holder, name, value)
 
 
 def proof_like(x: Tensor) -> Tensor:

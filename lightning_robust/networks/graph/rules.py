@@ -14,6 +14,8 @@ from lightning_robust.networks.graph import curves, nodes
 from lightning_robust.networks.graph.nodes import Node
 from lightning_robust.networks.graph.tracing import Call, leaves
 
+_EXACT_INTEGERS = 256  # Even bfloat16 holds every whole number below this.
+
 
 class UnsupportedArguments(ValueError):
     """The function has a rule, but not for these arguments."""
@@ -35,7 +37,7 @@ class Site:
     like: Tensor
     training: bool
 
-    def scaled(self, x: Node, scale: Any = None, shift: Any = None) -> Node:
+    def scaled(self, x: Node, scale: Any = None, shift: Any = None) -> nodes.Scale:
         given = (1.0 if scale is None else scale, 0.0 if shift is None else shift)
         _require_constant(given)
         options: dict[str, Any] = {"dtype": self.like.dtype, "device": self.like.device}
@@ -123,7 +125,7 @@ def add(site: Site, a: Any, b: Any, sign: float = 1, *, alpha: float = 1) -> Nod
     if not isinstance(b, Value):
         node = site.scaled(a.node, 1, b)
         _require(weight in (1, -1), "alpha= needs two tensors that depend on the input")
-        return node if weight == 1 else site.scaled(a.node, 1, -node.shift)  # type: ignore[attr-defined]
+        return node if weight == 1 else site.scaled(a.node, 1, -node.shift)
     if not isinstance(a, Value):
         return site.scaled(b.node, weight, a)
     return nodes.Add((a.node, b.node if weight == 1 else site.scaled(b.node, weight)))
@@ -163,13 +165,19 @@ def convolution(
 ) -> Node:
     _require_constant(weight, bias)
     _require(x.sample.ndim == weight.ndim, "its input has no batch dimension")
-    transposed, function = "transpose" in site.call.name, site.call.function
-    names = ("stride", "padding", "output_padding", "groups", "dilation")
-    names = names if transposed else ("stride", "padding", "dilation", "groups")  # type: ignore[assignment]
+    transposed = "transpose" in site.call.name
+    if transposed:
+        names = ["stride", "padding", "output_padding", "groups", "dilation"]
+    else:
+        names = ["stride", "padding", "dilation", "groups"]
     options = dict(zip(names, args, strict=False)) | kwargs
-    kind: Any = "transposed" if transposed else "convolution"
     return nodes.Weighted(
-        (x.node,), partial(function, **options), weight, bias, kind, options.get("groups", 1)
+        inputs=(x.node,),
+        function=partial(site.call.function, **options),
+        weight=weight,
+        bias=bias,
+        kind="transposed" if transposed else "convolution",
+        groups=options.get("groups", 1),
     )
 
 
@@ -186,10 +194,16 @@ def batch_norm(
 ) -> Node:
     _require_constant(mean, variance, weight, bias)
     if training:
-        _require(site.training, "it normalises by the batch even in eval mode")
-        sample, others = x.sample.to(site.like), [0, *range(2, x.sample.ndim)]
+        _require(
+            site.training,
+            "it normalises by the batch even in eval mode, so one example's answer depends on the "
+            "others. Train it with track_running_stats=True, or use GroupNorm or LayerNorm",
+        )
+        sample = x.sample.to(site.like)
+        others = [0, *range(2, sample.ndim)]
         mean = sample.mean(others, keepdim=True)
-        mean, variance = mean.flatten(), (sample - mean).square().mean(others)
+        variance = (sample - mean).square().mean(others)
+        mean = mean.flatten()
     scale = torch.rsqrt(variance + eps) * (1 if weight is None else weight)
     shift = -mean * scale if bias is None else bias - mean * scale
     shape = (-1, *[1] * (x.sample.ndim - 2))
@@ -237,26 +251,59 @@ def pool(site: Site, x: Value, *args: Any, **kwargs: Any) -> Node:
 def interpolate(site: Site, x: Value, **options: Any) -> Node:
     _require("cubic" not in options["mode"], "cubic interpolation has negative weights")
     _require(options["mode"] != "lanczos", "Lanczos interpolation has negative weights")
-    return nodes.Pool((x.node,), site.on_first(**options), x.sample.ndim - 2)
+    resize = site.on_first(**options)
+    if not options["mode"].startswith("nearest"):
+        return nodes.Pool((x.node,), resize, x.sample.ndim - 2)
+    sources = _source_pixels(resize, x.sample).to(site.like.device)
+    sides = site.call.results[0].tensor.shape[2:]
+
+    def pick(values: Tensor) -> Tensor:
+        return values.flatten(2).index_select(2, sources).unflatten(2, sides)
+
+    return nodes.Move((x.node,), pick)
+
+
+def _source_pixels(resize: Callable[[Tensor], Tensor], sample: Tensor) -> Tensor:
+    """For each output pixel, the flat index of the input pixel that it copies.
+
+    Torch rounds that index differently for each dtype and memory layout, so we ask the real
+    kernel. The indices go through it one digit at a time, which every precision holds exactly.
+    """
+    sides = sample.shape[2:]
+    pixels = torch.arange(sides.numel(), device=sample.device).view(sides)
+    sources = pixels.new_zeros(())
+    place = 1
+    while True:
+        digits = torch.empty_like(sample.detach()).copy_(pixels // place % _EXACT_INTEGERS)
+        sources = sources + place * resize(digits)[0, 0].flatten().long()
+        place *= _EXACT_INTEGERS
+        if place >= sides.numel():
+            return sources
 
 
 def reduce(
     site: Site, x: Value, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Node | list[Node | None]:
-    name, result = site.call.name, site.call.results[0].tensor
+    name = site.call.name
+    result = site.call.results[0].tensor
     _require(not isinstance(dim, Value | Tensor), "write torch.maximum for two tensors")
     _require(result.is_floating_point(), "it changes the type")
     dims = (dim,) if isinstance(dim, int) else tuple(dim or range(x.sample.ndim))
-    last, shape = tuple(range(-len(dims), 0)), result.shape
+    last = tuple(range(-len(dims), 0))
     rows = _moved(x.node, lambda t: t.movedim(dims, last).flatten(last[0]))
-    function = partial(getattr(torch, "amax" if "max" in name else name), dim=-1, keepdim=True)
-    node = _moved(nodes.Pool((rows,), function, 0, "max" in name), lambda t: t.reshape(shape))
+    is_maximum = "max" in name
+    function = partial(torch.amax if is_maximum else getattr(torch, name), dim=-1, keepdim=True)
+    pooled = nodes.Pool((rows,), function, sides=0, maximum=is_maximum)
+    shape = result.shape
+    node = _moved(pooled, lambda t: t.reshape(shape))
+    # `max` also returns where the maximum is, which has no node.
     return [node, None] if len(site.call.results) == 2 else node
 
 
 def maximum(site: Site, a: Any, b: Any) -> Node:
     """max(a, b) = b + relu(a - b)."""
-    a, b = (a, b) if isinstance(a, Value) else (b, a)
+    if not isinstance(a, Value):
+        return maximum(site, b, a)
     lead = nodes.Activation((add(site, a, b, -1),), curves.RELU)
     return add(site, Value(lead, a.sample), b)
 

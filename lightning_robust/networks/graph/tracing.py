@@ -8,6 +8,7 @@ import inspect
 from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,7 +23,6 @@ _READS_LAYOUT = {
     *("shape", "size", "numel", "nelement", "len", "stride", "is_contiguous", "dim", "ndim"),
     *("ndimension", "dtype", "device", "layout", "is_cuda", "is_cpu", "is_floating_point"),
     *("is_complex", "is_nested", "is_sparse", "requires_grad", "is_inference", "grad_fn"),
-    *("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"),
 }
 # These have no rule, but end an output that is read through its logits. Their shape is certain.
 _SQUASHING = {
@@ -33,8 +33,12 @@ _SQUASHING = {
     "special_softmax",
     "special_log_softmax",
 }
-# These read the layout of all their arguments but the first.
-_COPIES_LAYOUT = {"to", "type_as", "view_as", "reshape_as", "expand_as", "new_tensor"}
+# These take only the layout of their first argument. `new_full` takes values from the others.
+_FIRST_IS_TEMPLATE = {
+    *("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "new_tensor"),
+}
+# These take values from their first argument, and only the layout of the others.
+_REST_ARE_TEMPLATES = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
 
 
 def refusal(name: str, place: str, reason: str) -> UnsupportedOperation:
@@ -76,28 +80,34 @@ class Call:
 
 @dataclass(frozen=True)
 class Tape:
-    """The calls that lead from the input to the output, in order."""
+    """The calls that lead from the input to the output, in order.
 
+    `start` is the input as it was given. The forward may have overwritten the source's tensor.
+    """
+
+    start: Tensor
     source: Varying
     calls: list[Call]
     output: Varying
 
     def same_functions(self, other: "Tape", ignore: Container[Any] = ()) -> bool:
         """Whether both called the same functions, apart from those to ignore."""
-        ours, theirs = ([call.function for call in t._without(ignore)] for t in (self, other))
-        return ours == theirs
+        return self._functions(ignore) == other._functions(ignore)
 
     def same_as(self, other: "Tape", ignore: Container[Any] = ()) -> bool:
         """Whether they also had the same constants."""
-        ours, theirs = (
-            [value for call in t._without(ignore) for value in call.arguments]
-            for t in (self, other)
-        )
-        alike = self.same_functions(other, ignore) and len(ours) == len(theirs)
-        return alike and all(map(_same, ours, theirs))
+        if not self.same_functions(other, ignore):
+            return False
+        ours = self._arguments(ignore)
+        theirs = other._arguments(ignore)
+        return len(ours) == len(theirs) and all(map(_same, ours, theirs))
 
-    def _without(self, ignore: Container[Any]) -> list[Call]:
-        return [call for call in self.calls if call.function not in ignore]
+    def _functions(self, ignore: Container[Any]) -> list[Callable[..., Any]]:
+        return [call.function for call in self.calls if call.function not in ignore]
+
+    def _arguments(self, ignore: Container[Any]) -> list[Any]:
+        calls = (call for call in self.calls if call.function not in ignore)
+        return [value for call in calls for value in call.arguments]
 
 
 def record(net: Callable[[Tensor], Any], x: Tensor, known: Container[Any], guard: bool) -> Tape:
@@ -123,12 +133,13 @@ def record(net: Callable[[Tensor], Any], x: Tensor, known: Container[Any], guard
     if not isinstance(output, Varying):
         reason = "it must return one tensor of logits that torch computed from the input"
         raise refusal("forward", type(net).__name__, reason)
-    needed, calls = {output.call}, []
+    needed = {output.call}
+    calls = []
     for call in reversed(recorder.calls):
         if call in needed:
             calls.append(call)
             needed.update(value.call for value in call.arguments if isinstance(value, Varying))
-    return Tape(source, calls[::-1], output)
+    return Tape(x, source, calls[::-1], output)
 
 
 class _Recorder(TorchFunctionMode):
@@ -138,7 +149,8 @@ class _Recorder(TorchFunctionMode):
         self.storages: set[int] = set()
         self.expected = False  # Whether a function that was seen here is at work on the input.
         self.refused: UnsupportedOperation | None = None
-        self._known, self._guard = known, guard
+        self._known = known
+        self._guard = guard
         self._varying: dict[int, Varying] = {}
 
     def track(self, tensor: Tensor, call: Call | None, obstacle: Call | None) -> Varying:
@@ -150,7 +162,8 @@ class _Recorder(TorchFunctionMode):
     def read(self, value: Any, name: str) -> Any:
         if not isinstance(value, Tensor):
             return value
-        if (known := self._varying.get(id(value))) is None:
+        known = self._varying.get(id(value))
+        if known is None:
             return value.detach().clone() if self._guard else value
         # Views share one counter, so this sees a write under any other name.
         if value._version != known.version:
@@ -164,33 +177,50 @@ class _Recorder(TorchFunctionMode):
         varying = [self._varying[id(t)] for t in tensors if id(t) in self._varying]
         if not varying:
             return func(*args, **kwargs)
-        name, obstacle = _name(func), next((v.obstacle for v in varying if v.obstacle), None)
+        name = _name(func)
+        obstacle = next((value.obstacle for value in varying if value.obstacle), None)
         self.expected = True
         try:
-            template = name in _COPIES_LAYOUT and id(args[0]) not in self._varying
-            if name in _READS_LAYOUT or template or (name == "type" and len(args) == 1):
+            if self._reads_only_layout(name, args, kwargs):
                 if obstacle and name not in ("dtype", "device"):
                     raise obstacle.refuse("it is not supported")
                 return func(*args, **kwargs)
-            return self._record(func, name, (args, kwargs), tensors, obstacle)
+            return self._record(func, args, kwargs, obstacle)
         except UnsupportedOperation as error:
             self.refused = error
             raise
         finally:
             self.expected = False
 
-    def _record(
-        self, func: Any, name: str, given: Any, tensors: list[Tensor], obstacle: Call | None
-    ) -> Any:
-        args, kwargs = map_leaves(lambda value: self.read(value, name), given)
-        call = Call(func, name, args, kwargs, _running_modules())
+    def _reads_only_layout(self, name: str, args: tuple, kwargs: dict[str, Any]) -> bool:
+        """Whether no value that depends on the input can reach the call's result."""
+        if name in _FIRST_IS_TEMPLATE:
+            return bool(args) and not self._varies((args[1:], kwargs))
+        if name in _REST_ARE_TEMPLATES:
+            return bool(args) and not self._varies(args[0])
+        if name == "type":  # With an argument it is a cast.
+            return len(args) == 1 and not kwargs
+        if name in _READS_LAYOUT:  # As in `w.size(dim)`, other arguments are values.
+            return not self._varies((args[1:], kwargs))
+        return False
+
+    def _varies(self, values: Any) -> bool:
+        return any(id(value) in self._varying for value in leaves(values))
+
+    def _record(self, func: Any, args: tuple, kwargs: dict[str, Any], obstacle: Call | None) -> Any:
+        name = _name(func)
+        tensors = [value for value in leaves((args, kwargs)) if isinstance(value, Tensor)]
+        read = partial(self.read, name=name)
+        call = Call(
+            func, name, map_leaves(read, args), map_leaves(read, kwargs), _running_modules()
+        )
         if name == "data":
             raise call.refuse("a write through .data cannot be followed")
         if kwargs.get("out") is not None:
             raise call.refuse("it writes to out=")
         constants = [t for t in tensors if id(t) not in self._varying and not t.is_inference()]
         versions = [tensor._version for tensor in constants]
-        result = func(*given[0], **given[1])
+        result = func(*args, **kwargs)
         if versions != [tensor._version for tensor in constants] and name != "batch_norm":
             raise call.refuse("it writes the input into another tensor; do not work in place")
         outputs = list(leaves(result))
@@ -210,7 +240,8 @@ class _Guard(TorchDispatchMode):
         self._recorder = recorder
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, recorder = kwargs or {}, self._recorder
+        kwargs = kwargs or {}
+        recorder = self._recorder
         with torch._C.DisableTorchFunction():
             tensors = (value for value in leaves((args, kwargs)) if isinstance(value, Tensor))
             if not recorder.expected and any(
@@ -263,10 +294,12 @@ def _name(function: Any) -> str:
 
 def _running_modules() -> list[nn.Module]:
     """The user's modules whose forward is running, innermost first."""
-    modules, frame = [], inspect.currentframe()
-    while (frame := frame and frame.f_back) and frame.f_code is not record.__code__:
+    modules = []
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not record.__code__:
         if frame.f_code.co_name == "_call_impl":
             modules.append(frame.f_locals["self"])
+        frame = frame.f_back
     return [m for m in modules if not type(m).__module__.startswith("lightning_robust")]
 
 

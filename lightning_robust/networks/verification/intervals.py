@@ -1,17 +1,18 @@
 """Interval bound propagation (Gowal et al., 2018) through a user's own network."""
 
-from collections import Counter
+import math
 
 import torch
 from torch import Tensor
 
 from lightning_robust.networks.graph.graph import Graph, Net, trace
-from lightning_robust.networks.graph.nodes import Interval, Move, Node, Weighted, ordered, root
+from lightning_robust.networks.graph.nodes import Interval, Move, Node, Weighted, propagate, root
 from lightning_robust.threat import require_network_norm
 from lightning_robust.threat.enclosure import Enclosure
 from lightning_robust.threat.region import Region
+from lightning_robust.threat.specification import Specification, as_specification
 
-# The most values of differences between classes' weights that are held at once.
+# The most values of the rows' weights on the last hidden layer that are held at once.
 _HEAD_VALUES = 2**22
 
 
@@ -31,62 +32,58 @@ def interval_bounds(
         return graph.logits, interval_margins(graph, enclosure, y, unit=0.0)
 
 
-def interval_margins(graph: Graph, enclosure: Enclosure, y: Tensor, unit: float) -> Tensor:
-    """Lower bounds on logit y minus each logit: (N, C), infinite at y."""
+def interval_margins(
+    graph: Graph, enclosure: Enclosure, specification: Specification | Tensor, unit: float
+) -> Tensor:
+    """(N, G): lower bounds on the margins. `unit` is the rounding to allow for, as in `nodes`."""
+    specification = as_specification(specification)
     shape = graph.tape.source.tensor.shape
+    outputs = graph.logits.shape[1]
     low, high, center, axes = enclosure.map(lambda part: part.reshape(shape))
     box = Interval.between(low, high).widened(2 * unit)
     point = None if center is None else Interval(center, torch.zeros_like(center))
-    inputs, last = Interval(box.middle, box.spread, point, axes), graph.output
+    inputs = Interval(box.middle, box.spread, point, axes)
 
-    dense_head = isinstance(last, Weighted) and last.kind == "dense"
-    x = _propagate(graph.source, inputs, last.inputs[0] if dense_head else last, unit)
-    if isinstance(last, Weighted) and dense_head:
-        margins = _head_margins(last, x, y, unit)
+    def step(node: Node, operands: list[Interval]) -> Interval:
+        value = node.bound(*operands, unit=unit)
+        return value if isinstance(node, Move) else value.widened(4 * unit)
+
+    last = graph.output if specification.classifies else graph.result
+    if isinstance(last, Weighted) and last.kind == "dense":
+        features = propagate(graph.source, inputs, last.inputs[0], step)
+        products = _through_head(last, features, specification, unit)
     else:
-        margins = x.low.gather(1, y[:, None]) - x.high
-    own = y[:, None] == torch.arange(margins.shape[1], device=y.device)
-    if unit:
-        margins = margins.nan_to_num(-torch.inf, -torch.inf, -torch.inf)
-    return margins.masked_fill(own, torch.inf)
+        result = propagate(graph.source, inputs, last, step).widened((outputs + 4) * unit)
+        products = specification.products(result.middle) - specification.magnitudes(result.spread)
+    if unit:  # An overflow proves nothing.
+        products = (products - graph.resolution).nan_to_num(-math.inf, -math.inf, -math.inf)
+    return specification.margins_from(products, outputs)
 
 
-def _propagate(source: Node, inputs: Interval, output: Node, unit: float) -> Interval:
-    nodes = [node for node in ordered(output) if node is not source]
-    readers = Counter(read for node in nodes for read in node.inputs)
-    values = {source: inputs}
-    for node in nodes:
-        value = node.bound(*(values[read] for read in node.inputs), unit=unit)
-        values[node] = value if isinstance(node, Move) else value.widened(4 * unit)
-        for read in node.inputs:
-            readers[read] -= 1
-            if not readers[read]:
-                del values[read]
-    return values[output]
-
-
-def _head_margins(head: Weighted, x: Interval, y: Tensor, unit: float) -> Tensor:
-    """Bound the differences of the logits directly, which is tighter than bounding each."""
-    weight, error = head.weight, (head.weight.shape[1] + 8) * unit
-
-    def gaps(features: Tensor) -> Tensor:
-        logits = head.function(features, weight, head.bias)
-        return logits.gather(1, y[:, None]) - logits
-
-    size = max(1, _HEAD_VALUES // weight.numel())
-    spreads, reaches = [], []
-    for start in range(0, len(y), size):
+def _through_head(head: Weighted, x: Interval, specification: Specification, unit: float) -> Tensor:
+    """(N, R): bound the rows as functions of x, which is tighter than bounding each output."""
+    outputs, width = head.weight.shape
+    error = 2 * (width + outputs + 8) * unit
+    size = max(1, _HEAD_VALUES // (specification.row_count(outputs) * width))
+    in_box = []
+    in_ball = []
+    for start in range(0, len(specification), size):
         part = slice(start, start + size)
-        rows = (weight[y[part]][:, None] - weight).abs()
-        spreads.append(torch.einsum("nch,nh->nc", rows, x.spread[part]))
+        weights = specification[part].composed(head.weight).abs()
+        in_box.append(_weighted_sums(weights, x.spread[part]))
         if x.center is not None and x.axes is not None:
-            squares = torch.einsum("nch,nh->nc", rows.square(), x.axes[part].square())
-            reaches.append(root(squares) + torch.einsum("nch,nh->nc", rows, x.center.spread[part]))
-    margins = gaps(x.middle) - torch.cat(spreads)
+            squares = _weighted_sums(weights.square(), x.axes[part].square())
+            in_ball.append(root(squares) + _weighted_sums(weights, x.center.spread[part]))
+    lowest = specification.products(head.at(x.middle)) - torch.cat(in_box)
     if x.center is not None:
-        margins = margins.maximum(gaps(x.center.middle) - torch.cat(reaches) * (1 + error))
+        at_center = specification.products(head.at(x.center.middle))
+        lowest = lowest.maximum(at_center - torch.cat(in_ball) * (1 + error))
     if not unit:
-        return margins
+        return lowest
     bias = None if head.bias is None else head.bias.abs()
-    sizes = head.function(x.middle.abs() + x.spread, weight.abs(), bias)
-    return margins - error * (sizes.gather(1, y[:, None]) + sizes)
+    sizes = head.function(x.middle.abs() + x.spread, head.weight.abs(), bias)
+    return lowest - error * specification.magnitudes(sizes)
+
+
+def _weighted_sums(weights: Tensor, values: Tensor) -> Tensor:
+    return torch.einsum("nrh,nh->nr", weights, values)

@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
+import torch
+
 from lightning_robust.networks.graph.precision import EPS
 from lightning_robust.networks.verification.intervals import interval_margins
 from lightning_robust.networks.verification.subject import Subject
@@ -30,12 +32,18 @@ class Verifier(ABC):
 class Intervals(Verifier):
     """Interval bound propagation. It costs a few forward passes."""
 
-    name, differentiable = "intervals", True
+    name = "intervals"
+    differentiable = True
 
     def tighten(self, subject: Subject, findings: Findings) -> None:
-        for chunk in subject.chunks(subject.task.chosen):
-            margins = interval_margins(chunk.graph, chunk.enclosure, chunk.y, EPS)
-            findings.raise_to(chunk.rows, margins)
+        # The open examples come first, since the time may run out.
+        rows = subject.task.chosen
+        rows = rows[findings.settled[rows].to(torch.uint8).argsort(stable=True)]
+        with findings.stage(self.name):
+            for chunk in subject.chunks(rows):
+                findings.resolution = max(findings.resolution, float(chunk.graph.resolution))
+                margins = interval_margins(chunk.graph, chunk.enclosure, chunk.specification, EPS)
+                findings.raise_to(chunk.rows, margins)
 
 
 class Linear(Verifier):
@@ -47,19 +55,22 @@ class Linear(Verifier):
         from lightning_robust.networks.verification.linear.run import run_linear  # It loads Numba.
 
         Intervals().tighten(subject, findings)
-        run_linear(subject, findings)
+        with findings.stage(self.name):
+            run_linear(subject, findings)
 
 
 class Branch(Verifier):
     """Intervals and CROWN, then optimised slopes and branch and bound on what they leave open."""
 
-    name, searches = "branch", True
+    name = "branch"
+    searches = True
 
     def tighten(self, subject: Subject, findings: Findings) -> None:
         from lightning_robust.networks.verification.branch.run import run_branch
 
         Linear().tighten(subject, findings)
-        run_branch(subject, findings)
+        with findings.stage(self.name):
+            run_branch(subject, findings)
 
 
 VERIFIERS = {verifier.name: verifier for verifier in (Intervals(), Linear(), Branch())}
