@@ -24,6 +24,7 @@ from lightning_robust import (
     load_results,
     load_run,
 )
+from lightning_robust.tracking.signatures import Layout
 from tests import toys
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -135,6 +136,14 @@ def test_a_drawn_vote_and_its_certificate():
 def test_an_estimator():
     model = EstimatorModule.load_from_checkpoint(FIXTURES / "estimator_v1.ckpt")
     assert model.predict([[0.4], [0.6]]).tolist() == [0, 1]
+
+
+def test_an_mlflow_model_of_format_2_restores_every_dtype():
+    served = mlflow.pyfunc.load_model(str(FIXTURES / "mlflow_model_v2"))
+    wide = TABLE.astype({"amount": "float64", "age": "int64", "job": str})
+    assert served.predict(wide).tolist() == ANSWERS["estimator"]
+    restored = Layout.load(FIXTURES / "mlflow_model_v2/data/contents").restore(wide)
+    pd.testing.assert_frame_equal(restored, TABLE)
 
 
 def test_a_smoothed_module():

@@ -57,7 +57,8 @@ class AdversarialTraining(ReplacingCallback):
             raise ValueError(f"warmup_epochs must be finite and not negative, not {warmup_epochs}.")
         given = accept(attack, self.normalized)
         self.attack = PGD(given, 7, normalized=normalized) if isinstance(given, Threat) else given
-        self.clean_share, self.warmup_epochs = clean_share, warmup_epochs
+        self.clean_share = clean_share
+        self.warmup_epochs = warmup_epochs
         self._radius = self.attack.threat.radius  # On the batch that is now in training.
 
     def settings(self) -> dict[str, Any]:
@@ -92,7 +93,8 @@ class AdversarialTraining(ReplacingCallback):
         random = np.random.default_rng([abs(self.attack.seed), position.epoch, position.batch])
         clean = math.floor(self.clean_share * len(x) + random.random())
         rows = torch.from_numpy(np.sort(random.permutation(len(x))[clean:])).to(x.device)
-        attack, seed = self.attack.with_radius(self._radius), int(random.integers(2**63))
+        attack = self.attack.with_radius(self._radius)
+        seed = int(random.integers(2**63))
         with self._undisturbed(module, x):
             net = self._network(trainer, module, batch, len(x))
             part = net.on_rows(rows) if isinstance(net, BatchNet) else net

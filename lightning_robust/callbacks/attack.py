@@ -2,7 +2,8 @@
 
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +17,7 @@ from lightning_robust.callbacks.precision import forward_in_half, trainers_preci
 from lightning_robust.callbacks.reports import Reporter
 from lightning_robust.callbacks.tally import Tally
 from lightning_robust.core.checks import check_count, check_seconds
+from lightning_robust.core.errors import NoProofError
 from lightning_robust.networks.attacks.base import Attack
 from lightning_robust.networks.verification.verifiers import resolve_verifier
 from lightning_robust.results.radii import Radii
@@ -44,6 +46,7 @@ class AttackCallback(BatchCallback):
     Args:
         attack: A Threat for the default attack, an attack, or a dict that names several of these.
         verify: How to prove a network astute: "intervals", "linear" or "branch". True is "linear".
+            A network that cannot be proved is refused on the first batch, before any training.
         time_budget: Seconds for each evaluation. What is open by then stays undecided.
         curve: Also bracket each example's radius, and log the astuteness curve. During `fit`,
             that is done in the last epoch only.
@@ -82,7 +85,9 @@ class AttackCallback(BatchCallback):
     ) -> None:
         super().__init__(input_key, target_key, forward, normalized, outputs)
         self._trials = trials_of(attack, self.normalized)
-        self.verify, self.time_budget, self.curve = verify, check_seconds(time_budget), curve
+        self.verify = verify
+        self.time_budget = check_seconds(time_budget)
+        self.curve = curve
         self._verifier = None if verify in (False, None) else resolve_verifier(verify)
         self.every_n_epochs = check_count("every_n_epochs", every_n_epochs)
         self.max_examples = max_examples
@@ -90,6 +95,7 @@ class AttackCallback(BatchCallback):
             check_count("max_examples", max_examples)
         self.verdicts: Verdicts | None = None
         self.radii: Radii | None = None
+        self._rehearsed = False
         self._running: Evaluation | None = None
         self._verdicts: dict[tuple[int, int], Verdicts] = {}
         self._to_draw: dict[tuple[str, int], Tally] = {}
@@ -126,8 +132,26 @@ class AttackCallback(BatchCallback):
                 self._require_forward(pl_module)
                 require_network_norm(trial.threat)
         super().setup(trainer, pl_module, stage)
+        self._rehearsed = False
         self._to_draw = {}
         Reporter(trainer, pl_module, self._trials).log_tags()
+
+    def on_train_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
+    ) -> None:
+        """Without a sanity check, a training batch shows whether the network can be proved."""
+        if self._rehearsed or self._verifier is None:
+            return
+        self._rehearsed = True
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                examples = self._examples(trainer, pl_module, batch)
+                with self._calling(trainer, pl_module, examples):
+                    rehearse(self._plan(trainer), examples)
+        except NoProofError:
+            raise
+        except (ValueError, TypeError, RuntimeError):
+            pass  # Training batches need not be like those that are measured.
 
     def on_validation_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         self._running = Evaluation(trainer, self._plan(trainer)) if self._is_due(trainer) else None
@@ -137,33 +161,26 @@ class AttackCallback(BatchCallback):
     ) -> None:
         if self._running is None and not (trainer.sanity_checking and batch_idx == 0):
             return
-        x, y = unpack(batch, self.input_key, self.target_key, text_labels=True)
-        forward = None
-        if self.forward is not None:
-            withhold = self.input_key if self._verifier else None
-            forward = on_batch(self.forward, pl_module, batch, len(x), withhold)
-
-        def model_for(trial: Trial, rows: Tensor) -> RobustModel:
-            whole = forward is None or len(rows) == len(x)
-            on_rows = forward if whole else forward.on_rows(rows.to(x.device))  # type: ignore[union-attr]
-            return self._model(trainer, pl_module, trial, on_rows)
-
-        examples = Examples(x, y, model_for)
-        with self._undisturbed(pl_module, x), trainers_precision(trainer, pl_module):
-            if self._running is None:
+        examples = self._examples(trainer, pl_module, batch)
+        with self._calling(trainer, pl_module, examples):
+            if self._running is None or (self._verifier is not None and not self._rehearsed):
                 rehearse(self._plan(trainer), examples)
-            else:
+                self._rehearsed = True
+            if self._running is not None:
                 self._running.add(dataloader_idx, batch_idx, examples)
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._running is None:
             return
-        tallies, self._running = self._running.finish(), None
+        tallies = self._running.finish()
+        self._running = None
         self._verdicts = {key: tally.verdicts() for key, tally in tallies.items()}
         self.verdicts = next(iter(self._verdicts.values()), None)
         self.radii = next((tally.radii() for tally in tallies.values()), None)
-        stage, several = "test" if trainer.testing else "val", len(evaluation_loaders(trainer)) > 1
-        reporter, trials = Reporter(trainer, pl_module, self._trials), range(len(self._trials))
+        stage = "test" if trainer.testing else "val"
+        several = len(evaluation_loaders(trainer)) > 1
+        reporter = Reporter(trainer, pl_module, self._trials)
+        trials = range(len(self._trials))
         for loader in sorted({loader for loader, _ in tallies}):
             suffix = loader_suffix(loader if several else None)
             reporter.log_shares(stage, suffix, [self._verdicts[loader, index] for index in trials])
@@ -180,6 +197,25 @@ class AttackCallback(BatchCallback):
         for (folder, index), tally in self._to_draw.items():
             reporter.log_pictures(folder, self._trials[index], tally)
         self._to_draw = {}
+
+    def _examples(self, trainer: Any, module: Any, batch: Any) -> Examples:
+        x, y = unpack(batch, self.input_key, self.target_key, text_labels=True)
+        forward = None
+        if self.forward is not None:
+            withhold = self.input_key if self._verifier else None
+            forward = on_batch(self.forward, module, batch, len(x), withhold)
+
+        def model_for(trial: Trial, rows: Tensor) -> RobustModel:
+            if forward is None or len(rows) == len(x):
+                return self._model(trainer, module, trial, forward)
+            return self._model(trainer, module, trial, forward.on_rows(rows.to(x.device)))
+
+        return Examples(x, y, model_for)
+
+    @contextmanager
+    def _calling(self, trainer: Any, module: Any, examples: Examples) -> Iterator[None]:
+        with self._undisturbed(module, examples.x), trainers_precision(trainer, module):
+            yield
 
     def _model(self, trainer: Any, module: Any, trial: Trial, forward: Any = None) -> RobustModel:
         forward = forward_in_half(trainer, module, forward or self.forward)

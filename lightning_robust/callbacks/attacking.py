@@ -64,10 +64,11 @@ def trials_of(attacks: Any, normalized: Normalization | None) -> list[Trial]:
     trials: list[Trial] = []
     for name, given in named.items():
         each = accept(given, normalized)
-        about = (each, normalized) if isinstance(each, Threat) else (each.threat, each.normalized)
-        same = next((trial for trial in trials if (trial.threat, trial.normalized) == about), None)
+        region = (each, normalized) if isinstance(each, Threat) else (each.threat, each.normalized)
+        same = next((trial for trial in trials if (trial.threat, trial.normalized) == region), None)
         if same is None:
-            trials.append(same := Trial(*about, {}))
+            same = Trial(*region, attacks={})
+            trials.append(same)
         same.attacks[name] = each
     return trials
 

@@ -38,8 +38,11 @@ class BatchCallback(*_BASES):  # type: ignore[misc]
     ) -> None:
         if not (forward is None or callable(forward)):
             raise TypeError("forward must be a function (module, x, batch) that returns logits.")
-        self.input_key, self.target_key, self.forward = input_key, target_key, forward
-        self.normalized, self.outputs = plain_normalization(normalized), check_outputs(outputs)
+        self.input_key = input_key
+        self.target_key = target_key
+        self.forward = forward
+        self.normalized = plain_normalization(normalized)
+        self.outputs = check_outputs(outputs)
 
     def settings(self) -> dict[str, Any]:
         """What is logged as the run's parameters. A subclass adds its own."""

@@ -8,7 +8,6 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from lightning_robust.callbacks.base import Forward
 from lightning_robust.callbacks.substitution import Step, SubstitutingCallback
 from lightning_robust.core.checks import check_count
 from lightning_robust.core.seeds import stream
@@ -21,7 +20,7 @@ from lightning_robust.networks.training.shrinking import shrunk
 from lightning_robust.networks.verification.intervals import interval_bounds
 from lightning_robust.threat import Threat
 from lightning_robust.threat.region import Normalization, Region
-from lightning_robust.trainer.batches import Key
+from lightning_robust.trainer.batches import Forward, Key
 from lightning_robust.trainer.lightning_state import TrainingPosition
 
 _WATCHED_BATCHES = 20
@@ -87,9 +86,12 @@ class CertifiedTraining(SubstitutingCallback):
         if ramp_epochs is not None and not 0 <= ramp_epochs < math.inf:
             raise ValueError(f"ramp_epochs must be finite and not negative, not {ramp_epochs}.")
         self._schedule = IntervalTraining(threat, overshoot, ramp, clean_weight)
-        self.threat, self.method, self.box_share = threat, method, box_share
+        self.threat = threat
+        self.method = method
+        self.box_share = box_share
         self.attack_steps = check_count("attack_steps", attack_steps)
-        self.ramp_epochs, self.initialize = ramp_epochs, bool(initialize)
+        self.ramp_epochs = ramp_epochs
+        self.initialize = bool(initialize)
         self._progress = 0.0
 
     def settings(self) -> dict[str, Any]:
@@ -111,7 +113,8 @@ class CertifiedTraining(SubstitutingCallback):
             if self.initialize:
                 initialize_for_intervals(pl_module, stream("initialize", self.seed))
         # Training that goes on for longer than was planned must not shrink the radius.
-        self._least_progress, self._warned = self._progress, False
+        self._least_progress = self._progress
+        self._warned = False
         self._recent: deque[Tensor] = deque(maxlen=_WATCHED_BATCHES)  # Predictions over labels.
 
     def state_dict(self) -> dict[str, Any]:
@@ -132,7 +135,8 @@ class CertifiedTraining(SubstitutingCallback):
         if self._warned or not self._recent or self._progress < self._schedule.ramp:
             return
         predicted, y = torch.cat(list(self._recent), 1).cpu()
-        errors, errors_of_constant = int((predicted != y).sum()), len(y) - int(y.bincount().max())
+        errors = int((predicted != y).sum())
+        errors_of_constant = len(y) - int(y.bincount().max())
         if errors >= 0.9 * errors_of_constant >= 9:
             self._warned = True
             warnings.warn(
@@ -161,7 +165,8 @@ class CertifiedTraining(SubstitutingCallback):
         if self.method == "sabr":
             enclosure = shrunk(enclosure, self._attacked(step, threat), self.box_share)
         # Under a smaller radius instead, whole numbers and categories would come in with a jolt.
-        if (grown := ramped(self._schedule, self._progress)) < 1:
+        grown = ramped(self._schedule, self._progress)
+        if grown < 1:
             enclosure = shrunk(enclosure, step.x, grown)
         logits, margins = interval_bounds(step.net, region, step.y, enclosure)
         self._recent.append(torch.stack([logits.argmax(1), step.y]))

@@ -15,6 +15,7 @@ from lightning_robust.callbacks.attacking import Trial
 from lightning_robust.callbacks.reports import pictures_of
 from lightning_robust.callbacks.tally import MAX_WITNESS_BYTES, SHOWN_WITNESSES, Tally
 from lightning_robust.core.deadline import Deadline
+from lightning_robust.core.errors import NoProofError, NoProofWarning
 from lightning_robust.core.fingerprint import fingerprint
 from lightning_robust.core.ranks import Ranks
 from lightning_robust.networks.pacing import paced
@@ -58,13 +59,18 @@ class Examples(NamedTuple):
 
 
 def rehearse(plan: Plan, examples: Examples) -> None:
-    """Count nothing, but refuse a bad batch or an unsupported network before the training."""
+    """Count nothing, but refuse a bad batch or a network that cannot be proved, before any work."""
     x, y, model_for = examples
     for trial in plan.trials:
-        if (model := model_for(trial, torch.arange(len(x)))).takes_verifier:
-            model.verdicts(
-                x, y, trial.threat, replace(plan.search(trial, model), deadline=Deadline(0))
-            )
+        model = model_for(trial, torch.arange(len(x)))
+        if not model.takes_verifier:
+            continue
+        search = replace(plan.search(trial, model), deadline=Deadline(0), progress=False)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", NoProofWarning)
+            obstacle = model.verdicts(x, y, trial.threat, search).obstacle
+        if obstacle is not None and plan.verifier is not None:
+            raise NoProofError(f"{obstacle}\nTo attack it only, give AttackCallback verify=False.")
 
 
 class Evaluation:

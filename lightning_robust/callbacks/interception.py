@@ -16,7 +16,9 @@ class Call:
     """One call of a module with trainable weights, which has not run yet."""
 
     def __init__(self, part: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
-        self.part, self._args, self._kwargs = part, args, kwargs
+        self.part = part
+        self._args = args
+        self._kwargs = kwargs
 
     def run(self) -> Any:
         return self.part.forward(*self._args, **self._kwargs)
@@ -34,9 +36,11 @@ class Call:
     def depends_on(self, output: Tensor) -> bool:
         """Whether gradients flow from an argument to `output`."""
         leaves = tree_leaves((self._args, self._kwargs))
-        todo, seen = [leaf.grad_fn for leaf in leaves if isinstance(leaf, Tensor)], set()
+        todo = [leaf.grad_fn for leaf in leaves if isinstance(leaf, Tensor)]
+        seen = set()
         while todo:
-            if (node := todo.pop()) is not None and node not in seen:
+            node = todo.pop()
+            if node is not None and node not in seen:
                 seen.add(node)
                 todo += [parent for parent, _ in node.next_functions]
         return output.grad_fn in seen

@@ -6,14 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_robust.callbacks.base import Forward
 from lightning_robust.callbacks.substitution import Step, SubstitutingCallback
 from lightning_robust.networks.calling.margins import margins_of
 from lightning_robust.networks.training.losses import consistency_loss, with_cross_entropy
 from lightning_robust.smoothing.settings import check_sigma
 from lightning_robust.threat import Threat
 from lightning_robust.threat.region import Normalization, Region
-from lightning_robust.trainer.batches import Key, unpack, with_entry
+from lightning_robust.trainer.batches import Forward, Key, unpack, with_entry
 from lightning_robust.trainer.lightning_state import TrainingPosition
 
 
@@ -58,7 +57,8 @@ class NoiseTraining(SubstitutingCallback):
                 f"{consistency} and {entropy}."
             )
         self.sigma = check_sigma(sigma)
-        self.consistency, self.entropy = float(consistency), float(entropy)
+        self.consistency = float(consistency)
+        self.entropy = float(entropy)
         self._substitutes = consistency > 0
 
     def settings(self) -> dict[str, Any]:

@@ -47,7 +47,8 @@ class SubstitutingCallback(ReplacingCallback):
 
     def __init__(self, *access: Any, seed: int) -> None:
         super().__init__(*access)
-        self.seed, self._batch_seed = int(seed), 0
+        self.seed = int(seed)
+        self._batch_seed = 0
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"seed": self.seed}
@@ -61,9 +62,8 @@ class SubstitutingCallback(ReplacingCallback):
                 "a Trainer takes one CertifiedTraining or NoiseTraining, since each decides what "
                 "the network is trained for."
             )
-        if not any(weight.requires_grad for weight in pl_module.parameters()) and hasattr(
-            pl_module, "as_robust_model"
-        ):
+        learns = any(weight.requires_grad for weight in pl_module.parameters())
+        if not learns and hasattr(pl_module, "as_robust_model"):
             raise ValueError(f"{type(pl_module).__name__} has no weights for a callback to train.")
         super().setup(trainer, pl_module, stage)
         self._readers: dict[nn.Module, tuple[Logits, OutputForm]] = {}
@@ -76,7 +76,8 @@ class SubstitutingCallback(ReplacingCallback):
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         super().teardown(trainer, pl_module, stage)
         vars(trainer.strategy).pop("training_step", None)
-        self._readers, self._last_part = {}, None
+        self._readers = {}
+        self._last_part = None
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self.teardown(trainer, pl_module, "fit")
@@ -94,8 +95,10 @@ class SubstitutingCallback(ReplacingCallback):
     def _step(self, module: Any, training_step: Callable[..., Any], args: tuple) -> Any:
         x, labels = unpack(args[0], self.input_key, self.target_key)
         # A copy, since the step may work on its inputs in place.
-        x, y = x.detach().clone(), class_indices(labels, allow_ties=True)
-        given, answers = self._given_function(module, args[0], x), list[Any]()
+        x = x.detach().clone()
+        y = class_indices(labels, allow_ties=True)
+        given = self._given_function(module, args[0], x)
+        answers: list[Tensor] = []
 
         def answer(call: Call) -> Any:
             if given is not None:
@@ -122,7 +125,8 @@ class SubstitutingCallback(ReplacingCallback):
         return result
 
     def _given_function(self, module: Any, batch: Any, x: Tensor) -> Function | None:
-        if (forward := self.forward) is None:
+        forward = self.forward
+        if forward is None:
             return None
 
         def function(points: Tensor) -> Any:

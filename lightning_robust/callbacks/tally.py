@@ -32,7 +32,8 @@ class Tally:
     pictures: list[Picture] = field(default_factory=list)
 
     def add(self, places: Tensor, verdicts: Verdicts, radii: Radii | None) -> None:
-        had_room, self.room = self.room >= 0, self.room - verdicts.witness.nbytes
+        had_room = self.room >= 0
+        self.room -= verdicts.witness.nbytes
         if had_room and self.room < 0:
             self.batches = [replace(batch, witness=None) for batch in self.batches]
         self.places.append(places)

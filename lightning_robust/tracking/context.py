@@ -14,7 +14,8 @@ _FORMAT_TAG = "version.run_format"
 
 def check_format(run: Any) -> None:
     """Refuse a run whose keys and files may mean something else than they do here."""
-    if (found := int(run.data.tags.get(_FORMAT_TAG, 1))) > RUN_FORMAT:
+    found = int(run.data.tags.get(_FORMAT_TAG, 1))
+    if found > RUN_FORMAT:
         raise ValueError(
             f"run {run.info.run_id} has the newer format {found}, and this version reads up to "
             f"{RUN_FORMAT}. Upgrade lightning_robust."

@@ -77,7 +77,8 @@ def announce(folder: Path) -> None:
     """Tell the user where the files went, once for all runs."""
     logging.getLogger("lightning_robust").warning(
         "The MLflow store may be shared, so files that hold your rows stay in %s, under each "
-        "run's id. To upload them, use mlflow_logger(..., share_rows=True).",
+        "run's id. To upload them, use mlflow_logger(..., share_rows=True), or give an "
+        "audit --share-rows.",
         folder,
     )
 

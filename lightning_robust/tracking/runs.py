@@ -28,7 +28,8 @@ def runs_table(client: "MlflowClient", experiment_id: str) -> "pd.DataFrame":
         for run in page:
             check_format(run)
         runs += page
-        if not (token := page.token):
+        token = page.token
+        if not token:
             return _table(runs)
 
 

@@ -12,7 +12,8 @@ _UNSUCCESSFUL = ("FAILED", "KILLED")
 
 def set_status(logger: Any, status: str, *, resuming: bool = False) -> None:
     """Change a run's status. A failure stands until training resumes from a checkpoint."""
-    client, run_id = logger.experiment, logger.run_id
+    client = logger.experiment
+    run_id = logger.run_id
     if client.get_run(run_id).info.status in _UNSUCCESSFUL and not resuming:
         return
     if status == "RUNNING":

@@ -28,7 +28,8 @@ def threat_prefix(logger: Any, threat: Threats) -> str:
 
     if isinstance(threat, Mapping) and len(set(threat.values())) == 1:
         [threat] = set(threat.values())
-    digest, tags = _digest(threat), logger.experiment.get_run(logger.run_id).data.tags
+    digest = _digest(threat)
+    tags = logger.experiment.get_run(logger.run_id).data.tags
 
     def is_free_or_ours(slot: str) -> bool:
         if f"{slot}_fingerprint" in tags:

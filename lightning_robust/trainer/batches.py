@@ -35,7 +35,8 @@ def unpack(
     batch: Any, input_key: Key = 0, target_key: Key = 1, *, text_labels: bool = False
 ) -> tuple[Tensor, Any]:
     """The inputs and the labels, as tensors. With `text_labels`, names of classes are an array."""
-    x, y = _tensor(batch, input_key, "input_key"), entry(batch, target_key)
+    x = _tensor(batch, input_key, "input_key")
+    y = entry(batch, target_key)
     is_text = isinstance(y, list | tuple | np.ndarray) and len(y) and isinstance(y[0], str)
     y = np.asarray(y) if text_labels and is_text else _tensor(batch, target_key, "target_key")
     if x.ndim == 0 or y.ndim == 0 or len(x) != len(y):
@@ -111,7 +112,8 @@ class _Withheld:
     """Stands for the clean inputs, and shows only their shape and type."""
 
     def __init__(self, inputs: Any) -> None:
-        self.shape, self.dtype = inputs.shape, inputs.dtype
+        self.shape = inputs.shape
+        self.dtype = inputs.dtype
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -135,7 +137,8 @@ def _path(batch: Any, key: Key) -> list[int | str]:
         inputs = [name for name in batch if name not in labels]
         if len(inputs) > 1:
             inputs = [name for name in inputs if _INPUTS.fullmatch(str(name))]
-        if len(found := labels if key == 1 else inputs) != 1:
+        found = labels if key == 1 else inputs
+        if len(found) != 1:
             raise ValueError(
                 f"the batch has the keys {list(batch)}, and exactly one must match "
                 f"{(_LABELS if key == 1 else _INPUTS).pattern}. {_SAY_WHERE}, or let the dataset "

@@ -31,7 +31,8 @@ def gather_examples(x: np.ndarray, y: np.ndarray, loader: Any) -> tuple[np.ndarr
     """Every rank's examples, once each, in the data set's order."""
     if not dist.is_initialized():
         return x, y
-    dealt, real = real_places(loader), int(min(len(x), real_examples(loader)))
+    dealt = real_places(loader)
+    real = int(min(len(x), real_examples(loader)))
     # Lightning shuffles even an ordered loader, and the order decides ties between neighbours.
     places = range(real) if dealt is None else dealt[:real].numpy()
     shards: list[Any] = [None] * dist.get_world_size()

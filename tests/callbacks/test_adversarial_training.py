@@ -41,15 +41,25 @@ class Frozen:
         (lambda x, y: {"x": x, "y": y}, ("x", "y")),
     ],
 )
-def test_each_kind_of_batch_is_attacked_and_the_dataset_is_not(pack, keys):
+def test_each_kind_of_batch_is_attacked_and_the_dataset_is_not(pack, keys, device):
     net, x, y = small_problem()
     stored, module = pack(x.clone(), y), Classifier(net)
     callback = AdversarialTraining(IFGSM(THREAT, 1), input_key=keys[0], target_key=keys[1])
-    trainer(callback).fit(module, DataLoader([stored], batch_size=None, collate_fn=lambda b: b))
+    run = trainer(callback, accelerator=device.type, devices=1)
+    run.fit(module, DataLoader([stored], batch_size=None, collate_fn=lambda b: b))
     [seen] = module.batches
     assert (type(seen), len(seen)) == (type(stored), len(stored))
-    assert distances(unpack(seen, *keys)[0], x, "linf").min() == pytest.approx(0.1, abs=1e-6)
+    assert distances(unpack(seen, *keys)[0].cpu(), x, "linf").min() == pytest.approx(0.1, abs=1e-6)
     assert torch.equal(unpack(stored, *keys)[0], x)
+
+
+def test_an_augmentation_that_leaves_the_bounds_is_named():
+    net, x, y = small_problem()
+    x[0, 0] = 3
+    callback = AdversarialTraining(Threat("linf", 0.1, (0, 1)), normalized=(0.5, 0.25))
+    with pytest.raises(ValueError, match="random erasing") as raised:
+        trainer(callback).fit(Classifier(net), loader(x, y))
+    assert "pass normalized" not in str(raised.value)
 
 
 @pytest.mark.parametrize("pack", [Frozen, lambda **entries: MappingProxyType(entries)])

@@ -59,8 +59,9 @@ def test_plain_training_leaves_nothing_to_prove():
 @pytest.mark.parametrize(
     ("method", "precision"), [("ibp", "32-true"), ("sabr", "32-true"), ("sabr", "bf16-mixed")]
 )
-def test_a_residual_network_with_batch_norm_becomes_provable(method, precision):
-    module = train_residual(CertifiedTraining(THREAT, method), precision=precision)
+def test_a_residual_network_with_batch_norm_becomes_provable(method, precision, device):
+    options = {"precision": precision, "accelerator": device.type, "devices": 1}
+    module = train_residual(CertifiedTraining(THREAT, method), **options)
     assert proved(module) > 0.8
     assert module.net.first[1].num_batches_tracked == 48
 

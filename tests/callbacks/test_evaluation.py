@@ -130,7 +130,7 @@ def test_a_search_gets_its_share_of_the_time_and_only_the_open_rows(monkeypatch)
     whole, asked = verify(threshold(), X, Y, THREAT, method="intervals"), []
 
     def ask(rows, search):
-        asked.append((search.method.name, search.time_budget, rows.tolist()))
+        asked.append((search.method.name, search.deadline.left, rows.tolist()))
         if len(asked) == 1:
             return replace(whole, proved=whole.proved & (X[:, 0] > 0.03))
         return replace(verify(threshold(), X[rows], Y[rows], THREAT), method="branch")
@@ -150,11 +150,37 @@ def test_a_false_proof_is_an_error():
         measure(Classifier(threshold()), loader(X, Y), THREAT, verify=Credulous())
 
 
-def test_an_unsupported_network_is_refused_before_training():
+@pytest.mark.parametrize("validation", ["with a sanity check", "without one", None])
+def test_an_unsupported_network_is_refused_before_training(validation):
     module = Classifier(Then(threshold(), lambda z: z.sort().values))
-    with pytest.raises(ValueError, match="sort"):
-        trainer(AttackCallback(THREAT, verify=True)).fit(module, loader(X, Y), loader(X, Y))
+    run = trainer(
+        AttackCallback(THREAT, verify=True), num_sanity_val_steps=int(validation != "without one")
+    )
+    with pytest.raises(ValueError, match=r"(?s)sort.*verify=False"):
+        run.fit(module, loader(X, Y), validation and loader(X, Y))
     assert module.batches == []
+
+
+def test_training_batches_need_not_fit_the_threat():
+    module, inside = Classifier(threshold()), Threat("linf", 0.1, (0, 1))
+    trainer(AttackCallback(inside, verify=True)).fit(module, loader(X + 5, Y))
+    assert len(module.batches) == 2
+
+
+def test_a_network_that_rounds_its_inputs_is_still_attacked():
+    class Rounds(nn.Module):
+        def forward(self, x):
+            return (x * 255).round() / 255
+
+    torch.manual_seed(0)
+    linear, x = nn.Linear(30, 2, bias=False), torch.randint(40, 216, (100, 30)) / 255
+    with torch.no_grad():
+        linear.weight -= linear.weight.mean(1, keepdim=True)
+        y, gap = linear(x).argmax(1), linear.weight[1] - linear.weight[0]
+        exact = ((x @ gap).abs() > 16 / 255 * gap.abs().sum()).float().mean().item()
+    module = Classifier(nn.Sequential(Rounds(), linear))
+    upper = measure(module, loader(x, y), Threat("linf", 16 / 255, (0, 1)))[UPPER]
+    assert exact - 1e-6 <= upper <= exact + 0.03
 
 
 @pytest.mark.parametrize(

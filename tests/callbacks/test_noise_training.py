@@ -10,7 +10,7 @@ from tests.callbacks.students import Student, fit, fragile_data, mlp, weights
 from tests.callbacks.users import Classifier, loader
 
 
-def test_noise_is_fresh_unclipped_and_in_raw_units():
+def test_noise_is_fresh_unclipped_and_in_raw_units(device):
     x, y = torch.zeros(1000, 2, 10), torch.zeros(1000, dtype=torch.long)
     module = Classifier(nn.Sequential(nn.Flatten(), mlp()))
     fit(
@@ -18,8 +18,10 @@ def test_noise_is_fresh_unclipped_and_in_raw_units():
         NoiseTraining(0.5, normalized=(0, [1, 0.1])),
         loader(x, y, batch_size=500),
         max_epochs=2,
+        accelerator=device.type,
+        devices=1,
     )
-    noise = torch.stack([batch[0] for batch in module.batches])
+    noise = torch.stack([batch[0] for batch in module.batches]).cpu()
     assert noise.std((0, 1, 3)).tolist() == pytest.approx([0.5, 5], rel=0.02)
     assert (noise.flatten(1).corrcoef() - torch.eye(4)).abs().max() < 0.05
     assert not x.any()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from lightning_robust import AdversarialTraining, KNNModule, Threat, Uniform
+from lightning_robust import AdversarialTraining, AttackCallback, KNNModule, Threat, Uniform
 from tests.callbacks.users import Classifier, loader, measure, trainer
 from tests.metrics.test_metrics import cases
 from tests.networks.attacks.linear import linear_case
@@ -28,9 +28,22 @@ def evaluate(**options):
     }
 
 
+def each_example(**options):
+    """What the verdicts say of each of 11 examples, over several batches."""
+    case = linear_case(n=11)
+    callback = AttackCallback(case.threat, verify=True)
+    data = loader(case.x, case.y, batch_size=4)
+    trainer(callback, **options).test(Classifier(case.net), data, verbose=False)
+    found = callback.verdicts
+    assert found.seconds.shape == (11,)
+    assert found.obstacle is None
+    return {"margin": found.margin.nan_to_num(-99).tolist(), "methods": found.methods.tolist()}
+
+
 if __name__ == "__main__":
     ddp = {"devices": 2, "strategy": "ddp"}
     results = evaluate(**ddp)
+    results["examples"] = each_example(**ddp)
     case = linear_case(n=11)
     run = trainer(AdversarialTraining(case.threat), **ddp)
     run.fit(Classifier(case.net), loader(case.x, case.y, batch_size=3))

@@ -26,8 +26,10 @@ from lightning_robust import (
     load_run,
     mlflow_logger,
 )
+from lightning_robust.tracking.programs import Program, save_vote
 from lightning_robust.tracking.store import tracking_uri
 from lightning_robust.tracking.tracked_run import TrackedRun
+from tests import toys
 from tests.tracking.stores import new_store, status, trainer
 
 X = np.random.default_rng(0).random((60, 3))
@@ -178,6 +180,17 @@ def test_a_served_vote_is_the_vote_and_not_its_mean(voters):
     assert np.array_equal(model.predict(x.numpy()), expected)
     assert np.array_equal(model.predict(x[:1].numpy()), expected[:1])
     assert not np.array_equal(vote.prior_network()(x).argmax(1), expected)
+
+
+def test_a_redrawn_vote_is_served_as_it_is_now():
+    path = Path(__file__).parents[1] / "fixtures" / "posterior_v1.ckpt"
+    vote = PosteriorModule.load_from_checkpoint(path, net=toys.network())
+    x = torch.randn(2000, 4, generator=torch.Generator().manual_seed(0))
+    before = vote(x)
+    vote.redraw()
+    save_vote(vote, x, Path())
+    assert torch.equal(Program(Path())(x), vote(x))
+    assert not torch.equal(vote(x), before)
 
 
 class Own(pl.LightningModule):
