@@ -3,6 +3,7 @@
 from functools import partial
 
 import numpy as np
+import torch
 
 from lightning_robust.estimators.bracketing import Methods, bracket
 from lightning_robust.estimators.job import Job
@@ -10,14 +11,17 @@ from lightning_robust.threat.steepest import steepest
 from lightning_robust.threat.table import TableRegion
 
 TRIES = 8  # points for each row in a round
-ROUNDS, QUICK_ROUNDS = 40, 2
+ROUNDS = 40
+QUICK_ROUNDS = 2
 MAX_PROBED_COLUMNS = 100
 
 
 def attack_only(job: Job) -> None:
-    quick, thorough = (partial(attack, job, rounds=count) for count in (QUICK_ROUNDS, ROUNDS))
-    for rows in job.chunks("Attacking", TRIES * job.evidence.region.columns.count, most=256):
-        bracket(job, Methods(attack=quick, last_attack=thorough), rows)
+    methods = Methods(
+        attack=partial(attack, job, rounds=QUICK_ROUNDS), last_attack=partial(attack, job)
+    )
+    for rows in job.chunks("Attacking", TRIES * job.region.columns.count, most=256):
+        bracket(job, methods, rows)
 
 
 def attack(job: Job, rows: np.ndarray, radius: np.ndarray, rounds: int = ROUNDS) -> None:
@@ -25,15 +29,15 @@ def attack(job: Job, rows: np.ndarray, radius: np.ndarray, rounds: int = ROUNDS)
 
     All rows get the same random numbers, so that a row's result does not depend on its batch.
     """
-    evidence, generator = job.evidence, np.random.default_rng(rounds)
-    points = evidence.region.values[rows]
-    if not len(rows):
+    if not len(rows) or job.deadline.expired:
         return
+    generator = np.random.default_rng(rounds)
+    points = job.region.values[rows]
     leads = _leads(job, rows, points[None])
     for turn in range(rounds):
-        if not len(rows) or not job.has_time():
+        if not len(rows) or job.deadline.expired:
             return
-        part = evidence.region[rows]
+        part = job.region[rows]
         if leads is not None and turn % 16 == 0 and 0 < job.moving.sum() <= MAX_PROBED_COLUMNS:
             tries = _along_differences(job, rows, points, radius)
         else:
@@ -41,38 +45,41 @@ def attack(job: Job, rows: np.ndarray, radius: np.ndarray, rounds: int = ROUNDS)
             tries = _random_changes(part, points, radius, share, generator)
         tries = part.project(tries, radius)
         if leads is None:
-            evidence.offer(np.tile(rows, len(tries)), tries.reshape(-1, points.shape[1]))
+            job.offer(np.tile(rows, len(tries)), tries.reshape(-1, points.shape[1]))
         else:
             leads = np.concatenate([np.asarray(_leads(job, rows, tries)), leads])
-            best, each = leads.argmax(axis=0), np.arange(len(rows))
-            points, leads = (
-                np.concatenate([tries, points[None]])[best, each],
-                leads[None, best, each],
-            )
-            evidence.offer(rows, points)
-        left = evidence.distances[rows] > radius
-        rows, radius, points = rows[left], radius[left], points[left]
+            best = leads.argmax(axis=0), np.arange(len(rows))
+            points = np.concatenate([tries, points[None]])[best]
+            leads = leads[best][None]
+            job.offer(rows, points)
+        left = job.evidence.distances[rows] > radius
+        rows = rows[left]
+        radius = radius[left]
+        points = points[left]
         leads = None if leads is None else leads[:, left]
 
 
 def _leads(job: Job, rows: np.ndarray, points: np.ndarray) -> np.ndarray | None:
-    """(n, N): the best rival's lead at (n, N, d) points, or None if the model gives no scores."""
-    evidence, rows = job.evidence, np.tile(rows, len(points))
-    scores = evidence.fitted.scores(evidence.table(rows, points.reshape(len(rows), -1)))
+    """(n, N): minus the least margin at (n, N, d) points, or None if the model gives no scores."""
+    rows = np.tile(rows, len(points))
+    flat = job.rounded(rows, points.reshape(len(rows), -1))
+    scores = job.fitted.scores(job.real.table(rows, flat))
     if scores is None:
         return None
-    own = np.arange(scores.shape[1]) == evidence.classes[rows, None]
-    leads = np.where(own, -np.inf, scores).max(axis=1) - np.where(own, scores, 0).sum(axis=1)
-    return np.nan_to_num(leads).reshape(points.shape[:2])
+    margins = job.specification[rows].margins(torch.tensor(scores)).amin(1)
+    return np.nan_to_num(-margins.numpy()).reshape(points.shape[:2])
 
 
 def _along_differences(
     job: Job, rows: np.ndarray, points: np.ndarray, radius: np.ndarray
 ) -> np.ndarray:
     """Two points towards the corner that each column's own effect points to."""
-    part, slopes = job.evidence.region[rows], np.zeros_like(points)
+    part = job.region[rows]
+    slopes = np.zeros_like(points)
     low, high = part.box(radius)
     for column in np.flatnonzero(job.moving):
+        if job.deadline.expired:
+            break
         pair = np.stack([points, points])
         pair[:, :, column] = low[:, column], high[:, column]
         below, above = np.asarray(_leads(job, rows, pair))

@@ -13,17 +13,17 @@ from sklearn.neural_network import MLPClassifier
 from sklearn.svm import SVC, NuSVC
 from sklearn.tree import DecisionTreeClassifier
 
-from lightning_robust.estimators import from_lightgbm, from_sklearn, from_xgboost
-from lightning_robust.estimators.fitted import Fitted, library_of
+from lightning_robust.core.errors import NoProofError
+from lightning_robust.estimators import from_lightgbm, from_sklearn, from_xgboost, linear, tree_search
+from lightning_robust.estimators.fitted import Fitted, final_step, library_of
 from lightning_robust.estimators.job import Job
 from lightning_robust.estimators.knn import search_neighbors
-from lightning_robust.estimators.linear import solve_linear
+from lightning_robust.estimators.kept_rows import kept_rows
 from lightning_robust.estimators.mlp import verify_perceptron
-from lightning_robust.estimators.model import ATTACK_ONLY, EstimatorModel, Method
-from lightning_robust.estimators.tree_search import search_trees
+from lightning_robust.estimators.model import NO_METHOD, EstimatorModel, Method
 from lightning_robust.results.radii import Radii
 from lightning_robust.results.verdicts import Verdicts
-from lightning_robust.search.model import RobustModel, Search
+from lightning_robust.search.model import RobustModel, Search, TrainingRows
 from lightning_robust.threat import Threat
 
 _BOOSTERS = {
@@ -56,8 +56,10 @@ class RefittedModel(RobustModel):
 
     gives_radii = True
 
-    def __init__(self, estimator: Callable[[], Any], subject: str) -> None:
-        self._estimator, self.subject = estimator, subject
+    def __init__(self, estimator: Callable[[], Any], unfitted: Any) -> None:
+        self._estimator = estimator
+        self.subject = type(unfitted).__name__
+        self.takes_verifier = isinstance(final_step(unfitted), MLPClassifier)
 
     def predict(self, x: Any) -> Any:
         return adapt_estimator(self._estimator()).predict(x)
@@ -68,24 +70,30 @@ class RefittedModel(RobustModel):
     def radii(self, x: Any, y: Any, threat: Threat, search: Search) -> Radii:
         return adapt_estimator(self._estimator()).radii(x, y, threat, search)
 
+    def proofs(self, x: Any, y: Any, threat: Threat, search: Search) -> Verdicts:
+        return adapt_estimator(self._estimator()).proofs(x, y, threat, search)
+
+    def training_rows(self) -> list[TrainingRows]:
+        return kept_rows(self._estimator())
+
 
 def _method(model: Any) -> Method:
     library = library_of(model)
     if library in _LIBRARIES:
-        return Method("tree search", partial(search_trees, _LIBRARIES[library]))
+        return Method(tree_search.METHOD, partial(tree_search.search_trees, _LIBRARIES[library]))
     if library != "sklearn":
-        return ATTACK_ONLY
+        return Method(NO_METHOD, _no_proof)
     for kind, convert in _TREES.items():
         if isinstance(model, kind):
-            return Method("tree search", partial(search_trees, convert))
+            return Method(tree_search.METHOD, partial(tree_search.search_trees, convert))
     if isinstance(model, LinearClassifierMixin) or (
         isinstance(model, SVC | NuSVC) and model.kernel == "linear" and len(model.classes_) == 2
     ):
-        return Method("closed form", solve_linear)
+        return Method(linear.METHOD, linear.solve_linear)
     if isinstance(model, KNeighborsClassifier):
         return Method("geometry", search_neighbors)
     if isinstance(model, MLPClassifier):
-        return Method("linear", verify_perceptron)
+        return Method("linear", verify_perceptron, takes_verifier=True)
     if isinstance(model, DummyClassifier):
         if model.strategy in ("stratified", "uniform"):
             raise ValueError(
@@ -93,8 +101,18 @@ def _method(model: Any) -> Method:
                 "label to measure. Use strategy='most_frequent'."
             )
         return Method("constant", _constant)
-    return ATTACK_ONLY
+    return Method(NO_METHOD, _no_proof)
 
 
 def _constant(job: Job) -> None:
-    job.evidence.lower[job.evidence.correct] = math.inf
+    job.evidence.raise_lower(job.open_rows(), math.inf, "constant")
+
+
+def _no_proof(job: Job) -> None:
+    model = job.fitted.final
+    if library_of(model) is None:
+        raise NoProofError("we cannot read code that replaces a library's own way to predict.")
+    raise NoProofError(
+        f"we have no method of proof for {job.fitted.title} yet. We have for tree ensembles, "
+        "linear models, nearest neighbours and perceptrons."
+    )

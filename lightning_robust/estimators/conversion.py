@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from lightning_robust.estimators.fitted import dense
+from lightning_robust.threat.columns import as_table, is_frame, is_other_frame
 from lightning_robust.trees.ensemble import Ensemble
 
 
@@ -15,19 +16,23 @@ class Conversion:
     """Both functions take what the classifier itself takes.
 
     Attributes:
-        scores: The library's own sums of scores, (N, C), or (N,) for the lead of class 1.
+        scores: The library's own scores, (N, C), or (N,) for the lead of class 1.
+        divisor: By what it divides the sums of the leaves to get them.
         read: The numbers that the trees test, (N, F).
         order: The input's position of each of those numbers, if they are rearranged.
         categorical: The numbers that are codes, even if no tree tests them.
-        sparse_is_missing: Whether the zeros of a sparse input count as missing.
+        sparse_is_missing: Whether the absent entries of a sparse input count as missing.
+        rounds_integers: Whether an array of integers is read as float32, and floats as they are.
     """
 
     ensemble: Ensemble
     scores: Callable[[Any], np.ndarray]
+    divisor: int = 1
     read: Callable[[Any], np.ndarray] = dense
     order: Sequence[int] | None = None
     categorical: Sequence[int] = ()
     sparse_is_missing: bool = False
+    rounds_integers: bool = False
 
 
 def boosted_classes(trees: int, outputs: int) -> np.ndarray:
@@ -41,12 +46,16 @@ def set_bits(words: Any) -> np.ndarray:
     return np.flatnonzero(np.unpackbits(octets, bitorder="little"))
 
 
-def with_codes(frame: Any, categories: Sequence[Any] | None) -> np.ndarray:
-    """A DataFrame as float64, with each categorical column coded as it was in training."""
-    coded = frame.copy(deep=False)
-    columns = [at for at, kind in enumerate(frame.dtypes) if str(kind) == "category"]
-    for turn, at in enumerate(columns):
-        column = frame.iloc[:, at].cat
-        codes = column.set_categories(categories[turn]).cat.codes if categories else column.codes
+def with_codes(table: Any, categories: Callable[[], Sequence[Any] | None]) -> np.ndarray:
+    """A table as float64, with each categorical column of a frame coded as it was in training."""
+    table = as_table(table) if is_other_frame(table) else table
+    kinds = list(map(str, table.dtypes)) if is_frame(table) else []
+    if "category" not in kinds:
+        return dense(table)
+    coded = table.copy(deep=False)
+    trained = categories()
+    for turn, at in enumerate(at for at, kind in enumerate(kinds) if kind == "category"):
+        column = table.iloc[:, at].cat
+        codes = column.set_categories(trained[turn]).cat.codes if trained else column.codes
         coded.isetitem(at, np.where(codes < 0, np.nan, codes))
     return dense(coded)

@@ -18,7 +18,7 @@ _SOURCES = (
     "Give a skops file, a file from the save_model of XGBoost or LightGBM, or an import path "
     "such as package.module:name."
 )
-_RUNS_CODE = "If you trust the file, pass --allow-code-execution true."
+_RUNS_CODE = "If you trust the file, pass --allow-code-execution (allow_code_execution=True)."
 
 
 def load_model(source: str | Path, allow_code_execution: bool) -> Any:

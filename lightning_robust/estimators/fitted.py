@@ -1,7 +1,7 @@
 """A user's fitted model, asked in its own way."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,7 +11,7 @@ from sklearn.base import BaseEstimator, is_regressor
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
-from lightning_robust.threat.columns import is_frame
+from lightning_robust.threat.columns import as_table, is_frame, is_other_frame, row_count
 
 _WRAPPERS = {
     "GridSearchCV": "best_estimator_",
@@ -41,7 +41,8 @@ class Fitted:
                 raise TypeError(f"{self.title} is a regressor, but only a classifier has labels.")
             if library_of(self.final) in ("sklearn", "xgboost", "lightgbm"):
                 check_is_fitted(self.final)
-        names, classes = (getattr(model, name, None) for name in ("feature_names_in_", "classes_"))
+        names = getattr(model, "feature_names_in_", None)
+        classes = getattr(model, "classes_", None)
         self.names = None if names is None else list(names)
         if isinstance(classes, list) and classes and np.ndim(classes[0]):
             raise ValueError(f"{self.title} predicts several labels for a row. Fit one model each.")
@@ -53,24 +54,28 @@ class Fitted:
 
     def predict(self, table: Any) -> np.ndarray:
         """(N,): the model's own labels."""
+        self._require_own_order(table)
         with _by_position():
             labels = np.asarray(self._labels(table))
-        if labels.shape not in ((len(table),), (len(table), 1)):
-            raise ValueError(
-                f"{self.title}.predict must return one label for each of the {len(table)} rows, "
-                f"but returned shape {labels.shape}."
-            )
-        return labels.reshape(len(table))
+        count = row_count(table)
+        if labels.shape not in ((count,), (count, 1)):
+            raise self.no_labels(f"shape {labels.shape} for {count} rows")
+        return labels.reshape(count)
 
     def scores(self, table: Any) -> np.ndarray | None:
         """(N, C): numbers that rise as a class gets likelier, if the model gives any."""
         for name in ("decision_function", "predict_proba") if self.classes is not None else ():
             if hasattr(self.model, name):
-                with _by_position():
-                    scores = per_class(getattr(self.model, name)(table))
+                scores = per_class(self.call(name, table))
                 if scores.shape[1] == len(np.asarray(self.classes)):
                     return scores
         return None
+
+    def call(self, method: str, table: Any) -> Any:
+        """The output of one of the whole model's methods."""
+        self._require_own_order(table)
+        with _by_position():
+            return getattr(self.model, method)(table)
 
     def transform(self, table: Any) -> Any:
         """What the final classifier receives."""
@@ -79,8 +84,42 @@ class Fitted:
                 table = step.transform(table)
         return table
 
+    def through_steps(self, final: Callable[[Any], Any], table: Any) -> Any:
+        """An output of the final classifier that its pipeline or wrapper may not pass on."""
+        with _by_position():
+            return final(self.transform(table))
+
+    def class_indices(self, labels: np.ndarray) -> np.ndarray:
+        """(N,): each label's place among the classes, or -1."""
+        known = [] if self.classes is None else self.classes.tolist()
+        place = {label: at for at, label in enumerate(known)}
+        return np.array([place.get(label, -1) for label in labels.tolist()], np.int64)
+
+    def no_labels(self, returned: str) -> ValueError:
+        """The error for a `predict` that returned something else than labels."""
+        custom = callable(getattr(self.final, "objective", None))
+        return ValueError(
+            f"{self.title}.predict must return one of its labels for each row, but returned "
+            f"{returned}. {'With a custom objective it gives raw scores. ' if custom else ''}"
+            "Wrap it in a class whose predict turns that into the labels that you act on."
+        )
+
     def _labels(self, table: Any) -> Any:
         return self.model.predict(table)
+
+    def _require_own_order(self, table: Any) -> None:
+        """LightGBM reads a frame by position, whatever its names, in which it writes _ for space."""
+        if self.steps or not hasattr(table, "columns") or library_of(self.final) != "lightgbm":
+            return
+        own = {str(name).replace(" ", "_"): at for at, name in enumerate(self.names or ())}
+        for at, name in enumerate(table.columns):
+            trained = own.get(str(name).replace(" ", "_"), at)
+            if trained != at:
+                raise ValueError(
+                    f"column {name!r} stands at position {at}, but {self.title} was fitted with "
+                    f"it at {trained}, and reads columns by position. Pass them in the order of "
+                    f"its fit: {', '.join(list(own)[:30])}."
+                )
 
 
 def per_class(scores: Any) -> np.ndarray:
@@ -91,8 +130,8 @@ def per_class(scores: Any) -> np.ndarray:
 
 def dense(table: Any) -> np.ndarray:
     """A table of numbers as float64."""
-    if is_frame(table):
-        return table.to_numpy(np.float64, na_value=np.nan)
+    if is_frame(table) or is_other_frame(table):
+        return as_table(table).to_numpy(np.float64, na_value=np.nan)
     return np.asarray(table.toarray() if issparse(table) else table, dtype=np.float64)
 
 
@@ -106,6 +145,12 @@ def library_of(model: Any) -> str | None:
     }
     packages = {owner.__module__.partition(".")[0] for owner in owners if owner is not None}
     return packages.pop() if len(packages) == 1 else None
+
+
+def final_step(model: Any) -> Any:
+    """The classifier inside pipelines and searches, also before they are fitted."""
+    final = _unwrap(model)[1]
+    return final_step(final.estimator) if type(final).__name__ in _WRAPPERS else final
 
 
 def _unwrap(model: Any) -> tuple[list[Any], Any]:

@@ -11,15 +11,17 @@ from lightning_robust.estimators.conversion import (
     set_bits,
     with_codes,
 )
-from lightning_robust.estimators.fitted import Fitted, dense
-from lightning_robust.threat.columns import is_frame
+from lightning_robust.estimators.fitted import Fitted
 from lightning_robust.trees.ensemble import Ensemble, Nodes
 
 _OBJECTIVES = ("binary", "cross_entropy", "multiclass", "multiclassova")
 _ZERO = float(np.float32(1e-35))  # LightGBM reads anything this small as 0
 _LINK_ERROR = 1e-9
-_CATEGORICAL, _DEFAULT_LEFT = 1, 2
-_NEVER_MISSING, _ZERO_MISSING = 0, 1
+# The bits of a split's decision_type, and the values of the two bits above them.
+_CATEGORICAL = 1
+_DEFAULT_LEFT = 2
+_NEVER_MISSING = 0
+_ZERO_MISSING = 1
 
 
 class FittedLightGBMBooster(Fitted):
@@ -46,15 +48,19 @@ def convert_lightgbm(model: Any) -> Conversion:
     # By default this ends at the best iteration, as `predict` does.
     text = booster.model_to_string().split("\nend of trees")[0]
     header, *trees = map(_fields, text.split("\nTree="))
-    if (objective := _objective(header)) not in _OBJECTIVES:
-        raise NoProofError(f"its objective is {objective}")
+    objective = _objective(header)
+    if objective not in _OBJECTIVES:
+        raise NoProofError(
+            f"we cannot yet read the objective {objective}, only {', '.join(_OBJECTIVES)}."
+        )
     if booster.params.get("pred_early_stop"):
-        raise NoProofError("it predicts with pred_early_stop")
+        raise NoProofError("we add up all trees, and so cannot follow pred_early_stop. Turn it off.")
     if not trees or any(tree.get("is_linear", "0") != "0" for tree in trees):
-        raise NoProofError("it has no trees with constant leaves (linear_tree)")
+        raise NoProofError("we can only read trees with constant leaves, not those of linear_tree.")
 
     outputs = int(header["num_tree_per_iteration"])
-    classes, base = boosted_classes(len(trees), outputs), np.zeros(max(2, outputs))
+    classes = boosted_classes(len(trees), outputs)
+    base = np.zeros(max(2, outputs))
     # Separate sigmoids lose more as they near 1.
     link_error = 1e-3 if objective == "multiclassova" else _LINK_ERROR
     ensemble = Ensemble.of([_nodes(tree) for tree in trees], base, classes, link_error=link_error)
@@ -68,7 +74,8 @@ def convert_lightgbm(model: Any) -> Conversion:
     return Conversion(
         ensemble=ensemble,
         scores=lambda x: model.predict(x, raw_score=True),
-        read=lambda x: with_codes(x, booster.pandas_categorical) if is_frame(x) else dense(x),
+        read=lambda x: with_codes(x, lambda: booster.pandas_categorical),
+        rounds_integers=True,
     )
 
 
@@ -86,7 +93,8 @@ def _array(tree: dict[str, str], name: str, kind: type = np.int64) -> np.ndarray
 
 def _nodes(tree: dict[str, str]) -> Nodes:
     """The splits come first, and then the leaves, which LightGBM numbers -1, -2 and so on."""
-    kinds, written = _array(tree, "decision_type"), _array(tree, "threshold", np.float64)
+    kinds = _array(tree, "decision_type")
+    written = _array(tree, "threshold", np.float64)
     values = _array(tree, "leaf_value", np.float64)
     left, right = (_array(tree, f"{side}_child") for side in ("left", "right"))
     left, right = (np.where(child < 0, len(kinds) + ~child, child) for child in (left, right))
@@ -95,7 +103,8 @@ def _nodes(tree: dict[str, str]) -> Nodes:
     as_zero = (kinds >> 2 & 3) == _NEVER_MISSING
     missing_left = np.where(as_zero, written >= 0, kinds & _DEFAULT_LEFT > 0)
     categorical = kinds & _CATEGORICAL > 0
-    starts, words = _array(tree, "cat_boundaries"), _array(tree, "cat_threshold")
+    starts = _array(tree, "cat_boundaries")
+    words = _array(tree, "cat_threshold")
     return Nodes(
         left=np.append(left, np.full(len(values), -1)),
         right=np.append(right, np.full(len(values), -1)),

@@ -9,29 +9,34 @@ from lightning_robust.core.errors import NoProofError
 from lightning_robust.estimators.conversion import Conversion, boosted_classes, set_bits
 from lightning_robust.estimators.fitted import dense, per_class
 from lightning_robust.trees.ensemble import Ensemble, Nodes, through_float32
+from lightning_robust.trees.grid import SCORE_BITS
 
 
 def convert_tree(model: Any) -> Conversion:
-    one_hot = np.eye(len(model.classes_))
-    nodes = _nodes(model.tree_, one_hot[model.tree_.value[:, 0].argmax(axis=1)])
-    return Conversion(
-        ensemble=Ensemble.of([nodes], np.zeros(len(one_hot)), [0]),
-        scores=lambda x: one_hot[model.predict_proba(x).argmax(axis=1)],
-    )
+    # Shares that the search holds exactly, so that it settles a leaf's ties as the tree does.
+    unit = 2.0**-SCORE_BITS
+    exact = model.tree_.value[:, 0]
+    shares = np.rint(exact / unit) * unit
+    winners = exact.argmax(axis=1)
+    merged = np.flatnonzero(shares.argmax(axis=1) != winners)
+    shares[merged, winners[merged]] += unit
+    ensemble = Ensemble.of([_nodes(model.tree_, shares)], np.zeros(shares.shape[1]), [0])
+    return Conversion(ensemble=ensemble, scores=model.predict_proba)
 
 
 def convert_forest(model: Any) -> Conversion:
     trees = [_nodes(tree.tree_, tree.tree_.value[:, 0]) for tree in model.estimators_]
     return Conversion(
         ensemble=Ensemble.of(trees, np.zeros(len(model.classes_)), [0] * len(trees)),
-        scores=lambda x: model.predict_proba(x) * len(trees),
+        scores=model.predict_proba,
+        divisor=len(trees),
     )
 
 
 def convert_boosting(model: Any) -> Conversion:
     start = model.init_
     if start != "zero" and not (type(start) is DummyClassifier and start.strategy == "prior"):
-        raise NoProofError(f"it starts from another model, init={type(start).__name__}")
+        raise NoProofError(f"we cannot yet read trees that start from init={type(start).__name__}.")
     base = per_class(model._raw_predict_init(np.zeros((1, model.n_features_in_))))[0]
     trees = [
         _nodes(tree.tree_, model.learning_rate * tree.tree_.value[:, 0])
@@ -46,7 +51,8 @@ def convert_boosting(model: Any) -> Conversion:
 def convert_histogram_boosting(model: Any) -> Conversion:
     trees = [_histogram_nodes(tree) for round_ in model._predictors for tree in round_]
     classes = boosted_classes(len(trees), model.n_trees_per_iteration_)
-    base, order = per_class(model._baseline_prediction)[0], None
+    base = per_class(model._baseline_prediction)[0]
+    order = None
     if model.is_categorical_ is not None:
         # The model encodes its categories itself, and moves them to the front.
         order = np.argsort(~model.is_categorical_, kind="stable").tolist()

@@ -7,8 +7,8 @@ import numpy as np
 
 from lightning_robust.core.errors import NoProofError
 from lightning_robust.estimators.conversion import Conversion, with_codes
-from lightning_robust.estimators.fitted import Fitted, dense
-from lightning_robust.threat.columns import is_frame
+from lightning_robust.estimators.fitted import Fitted
+from lightning_robust.threat.columns import is_frame, is_other_frame
 from lightning_robust.trees.ensemble import Ensemble, Nodes, through_float32
 
 _CONVERTED = ("binary:logistic", "multi:softprob", "multi:softmax")
@@ -43,34 +43,37 @@ def convert_xgboost(model: Any) -> Conversion:
     if not native and booster.attr("best_iteration") is not None and model.booster != "gblinear":
         booster = booster[: booster.best_iteration + 1]
     learner = json.loads(booster.save_raw("json"))["learner"]
-    objective, kind = learner["objective"]["name"], learner["gradient_booster"]["name"]
+    objective = learner["objective"]["name"]
+    kind = learner["gradient_booster"]["name"]
     if objective not in _CONVERTED:
-        raise NoProofError(f"its objective is {objective}")
+        raise NoProofError(f"we cannot yet read the objective {objective}, only {', '.join(_CONVERTED)}.")
     forest = learner["gradient_booster"].get("model", {})
     if kind != "gbtree" or learner["gradient_booster"].get("weight_drop"):
-        raise NoProofError(f"its booster is {kind}")
+        raise NoProofError(f"we cannot yet read booster={kind!r}, or trees with dropout.")
     if not forest["trees"] or int(forest["trees"][0]["tree_param"]["size_leaf_vector"]) > 1:
-        raise NoProofError("it has no trees with one score in each leaf (multi_strategy)")
+        raise NoProofError("we can only read trees with one score in each leaf (multi_strategy).")
 
-    settings, classes = learner["learner_model_param"], np.array(forest["tree_info"])
+    settings = learner["learner_model_param"]
+    classes = np.array(forest["tree_info"])
     base = np.array(json.loads(settings["base_score"]), np.float32).reshape(-1)
     if objective == "binary:logistic":
-        base, classes = np.append(0, -np.log(1 / base - 1)), classes + 1
+        base = np.append(0, -np.log(1 / base - 1))
+        classes += 1
     base = np.broadcast_to(base, max(2, int(settings["num_class"])))
     trees = [_nodes(tree) for tree in forest["trees"]]
     ensemble = Ensemble.of(trees, base, classes, np.float32, _LINK_ERROR)
     if not native and model.missing is not None and not np.isnan(model.missing):
-        marker, features = np.array(model.missing, np.float32), np.arange(booster.num_features())
-        below, last = (float(through_float32(marker, strict)) for strict in (True, False))
-        ensemble = ensemble.with_missing(np.nextafter(below, np.inf), last, features)
+        # Every float64 that rounds to the marker is missing.
+        marker = np.array(model.missing, np.float32)
+        first = np.nextafter(float(through_float32(marker, strict=True)), np.inf)
+        last = float(through_float32(marker))
+        ensemble = ensemble.with_missing(first, last, np.arange(booster.num_features()))
 
     def scores(x: Any) -> np.ndarray:
         return _booster_output(model, x, True) if native else model.predict(x, output_margin=True)
 
     def read(x: Any) -> np.ndarray:
-        if is_frame(x) and "category" in map(str, x.dtypes):
-            return with_codes(x, _categories(model if native else model.get_booster()))
-        return dense(x)
+        return with_codes(x, lambda: _categories(model if native else model.get_booster()))
 
     return Conversion(ensemble=ensemble, scores=scores, read=read, sparse_is_missing=True)
 
@@ -79,7 +82,8 @@ def _booster_output(booster: Any, table: Any, margin: bool) -> np.ndarray:
     import xgboost
 
     matrix = xgboost.DMatrix(table, enable_categorical=True)
-    return booster.predict(matrix, output_margin=margin, validate_features=is_frame(table))
+    named = is_frame(table) or is_other_frame(table)
+    return booster.predict(matrix, output_margin=margin, validate_features=named)
 
 
 def _categories(booster: Any) -> list[list[Any]] | None:
@@ -92,7 +96,8 @@ def _categories(booster: Any) -> list[list[Any]] | None:
 
 
 def _nodes(tree: dict[str, Any]) -> Nodes:
-    left, right = np.array(tree["left_children"]), np.array(tree["right_children"])
+    left = np.array(tree["left_children"])
+    right = np.array(tree["right_children"])
     values = np.array(tree["split_conditions"], np.float32)
     missing_left = np.array(tree["default_left"], bool)
     spans = zip(tree["categories_segments"], tree["categories_sizes"], strict=True)
@@ -101,9 +106,10 @@ def _nodes(tree: dict[str, Any]) -> Nodes:
         for node, (start, size) in zip(tree["categories_nodes"], spans, strict=True)
         if left[node] >= 0
     }
-    if at := list(categories):
-        # XGBoost lists the categories that go right.
-        left[at], right[at], missing_left[at] = right[at], left[at], ~missing_left[at]
+    # XGBoost lists the categories that go right.
+    swapped = list(categories)
+    left[swapped], right[swapped] = right[swapped], left[swapped]
+    missing_left[swapped] = ~missing_left[swapped]
     return Nodes(
         left=left,
         right=right,

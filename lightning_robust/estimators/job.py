@@ -1,101 +1,125 @@
 """One call's rows, and what a method must know to work on them."""
 
-import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from lightning_robust.core.errors import NoProofError
 from lightning_robust.core.progress import progress_bar
-from lightning_robust.estimators.evidence import Evidence
+from lightning_robust.estimators.precision import Precision, choose_fallbacks
 from lightning_robust.estimators.preprocessing import Feature, Lineage, Shape
+from lightning_robust.estimators.real import RealEstimator
+from lightning_robust.search.evidence import Evidence
 from lightning_robust.search.model import Search
 
 CHUNK_VALUES = 2**18
 
 
-@dataclass(frozen=True, kw_only=True)
 class Job:
-    """A method reads it, and writes what it finds to `evidence`.
+    """A method reads it, and records what it finds in `evidence` as it goes.
 
     Attributes:
-        deadline: On `time.monotonic`'s clock, or infinity.
         measures: Whether radii are wanted, and not only verdicts at one radius.
+        moving: (d,), bool. The columns in which some row can move by a distance.
     """
 
-    evidence: Evidence
-    lineage: Lineage
-    search: Search
-    deadline: float
-    measures: bool
+    def __init__(
+        self, real: RealEstimator, lineage: Lineage, search: Search, measures: bool
+    ) -> None:
+        self.real = real
+        self.fitted = real.fitted
+        self.region = real.region
+        self.specification = real.specification
+        self.lineage = lineage
+        self.search = search
+        self.deadline = search.deadline
+        self.measures = measures
+        self.moving = self.region.down.any(axis=0) | self.region.up.any(axis=0)
+        self.freeze(column for column in lineage.encoded if column >= 0)
+        traced = self.fitted.steps and not lineage.obstacle and len(self.region)
+        choose_fallbacks(self.region, self.moving, self.fitted.transform if traced else None)
+        self.precision = Precision(self.region)
+        correct = np.asarray(self.specification.holds(real.answers), bool)
+        self.evidence = Evidence(real, self.region.values, correct, self.region.threat, search)
+        self._generator = np.random.default_rng(0)
 
-    @property
-    def moving(self) -> np.ndarray:
-        """(d,), bool: the columns in which some row can move by a distance."""
-        region = self.evidence.region
-        return np.asarray(((region.down > 0) | (region.up > 0)).any(axis=0))
+    def open_rows(self) -> np.ndarray:
+        """The rows that still need work."""
+        return self.evidence.unsolved() if self.measures else self.evidence.undecided()
 
-    def has_time(self) -> bool:
-        return time.monotonic() < self.deadline
+    def chunks(self, task: str, width: int, most: int = 1024) -> Iterator[np.ndarray]:
+        """The open rows, a few at a time, until the time is up. The loop's time counts for them."""
+        rows = self.open_rows()
+        size = max(1, min(most, CHUNK_VALUES // max(1, width)))
+        with progress_bar(task, len(rows), self.search.progress) as advance:
+            for start in range(0, len(rows), size):
+                if self.deadline.expired:
+                    return
+                chunk = rows[start : start + size]
+                with self.evidence.timing(chunk):
+                    yield chunk
+                advance(len(chunk))
 
-    def seconds_left(self) -> float | None:
-        return None if self.search.time_budget is None else max(0, self.deadline - time.monotonic())
+    def rounded(self, rows: np.ndarray, points: np.ndarray) -> np.ndarray:
+        """Points that the columns' own types can hold, and that are no further from these rows."""
+        return self.precision.towards(points, self.region.values[rows])
+
+    def offer(self, rows: np.ndarray, points: np.ndarray) -> np.ndarray:
+        """Say which points the model gets wrong, once rounded, and keep the nearest witnesses."""
+        return self.evidence.offer(rows, self.rounded(rows, points))
+
+    def random_points(self, rows: np.ndarray) -> np.ndarray:
+        """A point of the box around each row's region. Many values lie at an end of their range."""
+        shape = len(rows), self.region.columns.count
+        shares = self._generator.uniform(-0.5, 1.5, shape).clip(0, np.nextafter(1, 0))
+        return self.rounded(rows, self.region[rows].spread(shares))
+
+    def inputs(self, rows: np.ndarray, points: np.ndarray) -> Any:
+        """What the final classifier receives for rounded points around these rows."""
+        return self.fitted.transform(self.real.table(rows, points))
 
     def freeze(self, columns: Iterable[int]) -> None:
         """Stop columns of numbers that the model reads as categories from moving by a distance."""
-        region, moving = self.evidence.region, self.moving
-        frozen = [column for column in sorted(columns) if moving[column]]
-        if frozen and not region.threat.is_ball:
+        region = self.region
+        frozen = [column for column in sorted(columns) if self.moving[column]]
+        if not frozen:
+            return
+        if not region.threat.is_ball:
             raise ValueError(
                 f"the model reads {region.columns.title(frozen[0])} as categories, so its budget "
                 "is a one_of."
             )
-        if frozen:
-            warnings.warn(
-                f"The model reads {', '.join(map(region.columns.title, frozen))} as categories, "
-                "which do not move under a ball. To let them switch, use Threat.from_budgets "
-                "with one_of.",
-                stacklevel=2,
-            )
-        region.down[:, frozen] = region.up[:, frozen] = 0
+        warnings.warn(
+            f"The model reads {', '.join(map(region.columns.title, frozen))} as categories, "
+            "which do not move under a ball. To let them switch, use Threat.from_budgets "
+            "with one_of.",
+            stacklevel=2,
+        )
+        region.down[:, frozen] = 0
+        region.up[:, frozen] = 0
+        self.moving[frozen] = False
 
     def features(self, most: Shape) -> list[Feature]:
         """The final classifier's features. Those of a moving column must have such a shape."""
         if self.lineage.obstacle:
-            raise NoProofError(self.lineage.obstacle)
-        moving, columns = self.moving, self.evidence.region.columns
+            raise NoProofError(f"{self.lineage.obstacle}.")
         for feature in self.lineage.features:
-            if moving[feature.column] and feature.slope and feature.shape > most:
+            if self.moving[feature.column] and feature.slope and feature.shape > most:
                 raise NoProofError(
-                    f"its {feature.cause} does more than scale {columns.title(feature.column)}"
+                    f"we cannot yet follow {self.region.columns.title(feature.column)} through "
+                    f"{feature.cause}. A threat in which that column does not move can be proved."
                 )
         return self.lineage.features
 
-    def inputs(self, rows: np.ndarray, points: np.ndarray) -> Any:
-        """What the final classifier receives for points around these rows."""
-        return self.evidence.fitted.transform(self.evidence.table(rows, points))
-
     def category_features(self, read: Callable[[Any], np.ndarray]) -> dict[int, np.ndarray]:
         """For each column that can switch, (categories, F): the features under each category."""
-        region, found = self.evidence.region, {}
-        for column, codes in region.choices.items():
+        found = {}
+        for column, codes in self.region.choices.items():
             if len(codes):
                 rows = np.zeros(len(codes), np.int64)
-                points = region.values[rows]
+                points = self.region.values[rows]
                 points[:, column] = codes
                 found[column] = read(self.inputs(rows, points))
         return found
-
-    def chunks(self, task: str, width: int, most: int = 1024) -> Iterator[np.ndarray]:
-        """The correctly classified rows, a few at a time, until the time is up."""
-        rows = np.flatnonzero(self.evidence.correct)
-        size = max(1, min(most, CHUNK_VALUES // max(1, width)))
-        with progress_bar(task, len(rows), self.search.progress) as advance:
-            for start in range(0, len(rows), size):
-                if not self.has_time():
-                    return
-                yield rows[start : start + size]
-                advance(len(rows[start : start + size]))

@@ -1,8 +1,6 @@
 """A fitted estimator as a `RobustModel`."""
 
 import math
-import time
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,97 +8,120 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from scipy.sparse import issparse
 
 from lightning_robust.core.errors import NoProofError
 from lightning_robust.core.labels import class_indices
 from lightning_robust.estimators.black_box import attack_only
-from lightning_robust.estimators.evidence import Evidence
 from lightning_robust.estimators.fitted import Fitted
 from lightning_robust.estimators.job import Job
+from lightning_robust.estimators.kept_rows import kept_rows
 from lightning_robust.estimators.preprocessing import Lineage
+from lightning_robust.estimators.real import RealEstimator
 from lightning_robust.results.radii import Radii
 from lightning_robust.results.verdicts import Verdicts
-from lightning_robust.search.model import RobustModel, Search
+from lightning_robust.search.model import RobustModel, Search, TrainingRows
 from lightning_robust.threat import Threat
-from lightning_robust.threat.columns import as_table, is_frame
+from lightning_robust.threat.columns import as_table, is_frame, is_other_frame
 from lightning_robust.threat.table import TableRegion
+
+NO_METHOD = "none"
 
 
 @dataclass(frozen=True)
 class Method:
-    """A way to fill a job's evidence, and its name in results. It may return a closer name."""
+    """A way to fill a job's evidence, or to raise `NoProofError`.
+
+    Attributes:
+        name: What results call it. `run` may return a closer name.
+        takes_verifier: Whether it uses `Search.method`.
+    """
 
     name: str
     run: Callable[[Job], str | None]
-
-
-ATTACK_ONLY = Method("none", attack_only)
+    takes_verifier: bool = False
 
 
 class EstimatorModel(RobustModel):
     """Measures in the units of the raw columns, with the estimator's own labels."""
 
     def __init__(self, fitted: Fitted, method: Method) -> None:
-        self._fitted, self._method = fitted, method
+        self._fitted = fitted
+        self._method = method
         self.subject = self._subject(method.name)
+        self.takes_verifier = method.takes_verifier
 
     def predict(self, x: Any) -> np.ndarray:
-        flat = hasattr(self._fitted.model, "n_features_in_") or is_frame(x)
-        return self._fitted.predict(flattened(x) if flat else _array(x))
+        shaped = getattr(x, "ndim", 2) > 2 and not hasattr(self._fitted.model, "n_features_in_")
+        return self._fitted.predict(_array(x) if shaped else flattened(x))
 
     def verdicts(self, x: Any, y: Any, threat: Threat, search: Search) -> Verdicts:
         job = self._job(x, y, threat, search, measures=False)
-        method = self._run(job)
-        return job.evidence.verdicts(self._subject(method), method)
+        return self._verdicts(job, self._prove_or_attack(job))
+
+    def proofs(self, x: Any, y: Any, threat: Threat, search: Search) -> Verdicts:
+        job = self._job(x, y, threat, search, measures=False)
+        return self._verdicts(job, self._prove(job))
 
     def radii(self, x: Any, y: Any, threat: Threat, search: Search) -> Radii:
         job = self._job(x, y, threat, search, measures=True)
-        return job.evidence.radii(self._run(job))
+        self._prove_or_attack(job)
+        return job.evidence.radii(job.real.nearest_witnesses(job.evidence))
+
+    def training_rows(self) -> list[TrainingRows]:
+        return kept_rows(self._fitted.model)
 
     def _subject(self, method: str) -> str:
         title = self._fitted.title + (" pipeline" if self._fitted.steps else "")
-        return f"{title} (gradient-free attack only)" if method == ATTACK_ONLY.name else title
+        return f"{title} (gradient-free attack only)" if method == NO_METHOD else title
 
     def _job(self, x: Any, y: Any, threat: Threat, search: Search, measures: bool) -> Job:
-        seconds = math.inf if search.time_budget is None else search.time_budget
-        deadline, fitted, table = time.monotonic() + seconds, self._fitted, flattened(x)
-        columns, names = range(table.shape[1]), fitted.names
-        if names is not None and is_frame(table) and fitted.steps:
+        fitted = self._fitted
+        rows = flattened(x)
+        table = as_table(rows)
+        names = fitted.names
+        columns = list(range(table.shape[1]))
+        if names is not None and is_frame(table) and fitted.steps and table.columns.is_unique:
             # A ColumnTransformer finds its columns by name, among others and in any order.
-            columns = (
-                table.columns.get_indexer(names).tolist() if table.columns.is_unique else columns
-            )
+            columns = table.columns.get_indexer(names).tolist()
         incomplete = set(np.flatnonzero(np.asarray(pd.isna(table)).any(axis=0)).tolist())
         lineage = Lineage(fitted.steps, columns, incomplete)
         names = names if names is not None and len(names) == table.shape[1] else None
         known = {column: real for column, real in lineage.encoded.items() if column >= 0}
-        region = TableRegion(table, threat, names, known)
-        evidence = Evidence(fitted, region, own_labels(y, len(table)), x)
-        job = Job(
-            evidence=evidence, lineage=lineage, search=search, deadline=deadline, measures=measures
-        )
-        job.freeze(known)
-        return job
+        region = TableRegion(rows, threat, names, known)
+        real = RealEstimator(fitted, region, x, own_labels(y, len(region)))
+        return Job(real, lineage, search, measures)
 
-    def _run(self, job: Job) -> str:
-        if not job.evidence.correct.any():
-            return self._method.name
+    def _prove(self, job: Job) -> str:
+        """Fill the evidence, and return the name of the method that ran."""
+        name = self._method.name
+        if name == NO_METHOD or (len(job.open_rows()) and not job.deadline.expired):
+            name = self._method.run(job) or name
+        job.evidence.reconcile()
+        return name
+
+    def _prove_or_attack(self, job: Job) -> str:
         try:
-            return self._method.run(job) or self._method.name
+            return self._prove(job)
         except NoProofError as error:
-            warnings.warn(
-                f"Nothing can be proved about this {self._fitted.title}, because {error}. It is "
-                "attacked without gradients, and its lower bounds are 0.",
-                stacklevel=4,
-            )
-        job.evidence.wide, job.evidence.lower[:] = False, 0
+            job.evidence.give_up_proofs(error)
         attack_only(job)
-        return ATTACK_ONLY.name
+        return NO_METHOD
+
+    def _verdicts(self, job: Job, method: str) -> Verdicts:
+        return job.evidence.verdicts(
+            witness=job.real.witnesses(job.evidence),
+            labels=job.specification.labels,
+            subject=self._subject(method),
+            method=method,
+        )
 
 
 def flattened(x: Any) -> Any:
-    """A DataFrame as it is, and anything else as an array with one row for each example."""
-    if not is_frame(x) and getattr(x, "ndim", 0) > 2:
+    """A frame or a sparse matrix as it is, and anything else as an array of flat rows."""
+    if is_frame(x) or is_other_frame(x) or issparse(x):
+        return x
+    if getattr(x, "ndim", 0) > 2:
         x = x.reshape(len(x), math.prod(x.shape[1:]))
     return as_table(x.float() if torch.is_tensor(x) and x.dtype == torch.bfloat16 else x)
 
@@ -114,9 +135,11 @@ def own_labels(y: Any, count: int) -> np.ndarray:
         raise ValueError(
             f"expected a label for each of {count} rows, but y has shape {labels.shape}."
         )
-    if (missing := pd.isna(labels.reshape(count))).any():
+    labels = labels.reshape(count)
+    missing = pd.isna(labels)
+    if missing.any():
         raise ValueError(f"the label of row {missing.argmax()} is missing. Remove such rows.")
-    return labels.reshape(count)
+    return labels
 
 
 def _array(values: Any) -> np.ndarray:

@@ -39,16 +39,33 @@ class Shape(IntEnum):
 
 @dataclass(frozen=True)
 class Feature:
-    """A function of one raw column. Its slope is 0 if it is the same for all values."""
+    """A function of one raw column.
+
+    Attributes:
+        slope: It is 0 if the feature is the same for all values.
+        cause: The step that gave it its shape.
+        scalings: How many steps compute with it, and so round it.
+    """
 
     column: int
     shape: Shape = Shape.COPY
     slope: float = 1.0
     cause: str = ""
+    scalings: int = 0
 
     def through(self, step: Any, shape: Shape, factor: float = 1.0) -> "Feature":
         cause = type(step).__name__ if shape > self.shape else self.cause
-        return Feature(self.column, max(self.shape, shape), self.slope * factor, cause)
+        scalings = self.scalings + (shape > Shape.COPY)
+        return Feature(self.column, max(self.shape, shape), self.slope * factor, cause, scalings)
+
+
+def require_traced(features: Sequence[Feature], count: int) -> None:
+    """Refuse a lineage that does not give as many features as the classifier really receives."""
+    if len(features) != count:
+        raise NoProofError(
+            f"its classifier receives {count} features, and we traced {len(features)} back to the "
+            "table's columns."
+        )
 
 
 class Lineage:
@@ -74,7 +91,8 @@ class Lineage:
         """An unknown step ends its own branch only, so that every encoder is still found."""
         try:
             for step in steps:
-                before, features = self.obstacle, self._follow(step, features)
+                before = self.obstacle
+                features = self._follow(step, features)
                 if self.obstacle != before:
                     return []
         except NoProofError as error:
@@ -85,13 +103,16 @@ class Lineage:
     def _follow(self, step: Any, features: list[Feature]) -> list[Feature]:
         if step is None or isinstance(step, str):
             return [] if step == "drop" else features
-        unknown = NoProofError(f"its {type(step).__name__} is not a scaler, imputer or encoder")
+        unknown = NoProofError(
+            f"we cannot yet follow columns through its {type(step).__name__}, only through "
+            "scikit-learn's scalers, imputers, selectors and encoders"
+        )
         if library_of(step) != "sklearn":
             raise unknown
         if isinstance(step, Pipeline):
             return self._try([part for _, part in step.steps], features)
         if getattr(step, "n_features_in_", len(features)) != len(features):
-            raise NoProofError(f"the columns of its {type(step).__name__} could not be traced")
+            raise NoProofError(f"we could not trace the columns of its {type(step).__name__}")
         if isinstance(step, ColumnTransformer):
             return self._branch(step, features)
         if isinstance(step, preprocessing.FunctionTransformer) and step.func is None:
@@ -141,7 +162,10 @@ class Lineage:
         kept = features
         if not isinstance(step, SimpleImputer):
             if any(f.column in self._incomplete or f.shape == Shape.ANY for f in features):
-                raise NoProofError(f"its {type(step).__name__} fills gaps from other columns")
+                raise NoProofError(
+                    f"we cannot yet follow its {type(step).__name__} where it fills gaps from "
+                    "other columns. Rows without gaps can be proved"
+                )
         elif step.strategy != "constant" and not step.keep_empty_features:
             kept = [f for f, fill in zip(features, step.statistics_, strict=True) if fill == fill]
         return kept + [flags[at] for at in (step.indicator_.features_ if step.indicator_ else ())]

@@ -102,7 +102,7 @@ class EstimatorModule(LazyLearner):
     def as_robust_model(self) -> RobustModel:
         from lightning_robust.estimators.choose import RefittedModel
 
-        return RefittedModel(self._fitted, type(self.estimator).__name__)
+        return RefittedModel(self._fitted, self.estimator)
 
     def get_extra_state(self) -> dict[str, Any]:
         from lightning_robust.estimators.storage import dump_estimator

@@ -73,7 +73,10 @@ class Columns:
     def codes(self, at: int, values: Sequence[Any]) -> np.ndarray:
         """Values of one column as float64. A category that the table lacks is -1."""
         if at not in self.categories:
-            return np.array(values, dtype=np.float64)
+            # In a column of float32, a budget's 0.1 stands for float32's 0.1.
+            own = self.dtypes[at]
+            held = own if own is not None and own.kind == "f" else np.float64
+            return np.array(values, dtype=held).astype(np.float64)
         code = {value: index for index, value in enumerate(self.categories[at])}
         return np.array([code.get(value, -1) for value in values], dtype=np.float64)
 
@@ -84,7 +87,11 @@ class Columns:
             return table.astype(np.float64)
         values = np.full(table.shape, np.nan)
         for at in range(self.count):
-            present, cells = _present(_column(table, at))
+            column = _column(table, at)
+            if isinstance(column.dtype, np.dtype) and column.dtype.kind in "fiu":
+                values[:, at] = column
+                continue
+            present, cells = _present(column)
             values[present, at] = self.codes(at, cells)
         return values
 

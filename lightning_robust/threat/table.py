@@ -107,8 +107,9 @@ class TableRegion:
 
         A column with a `one_of` stays at its value here: see `switches`.
         """
-        down, up = (_longest(rate, self._radii(radius)[:, None]) for rate in (self.down, self.up))
-        low, high = -_sum_down(-self.values, down), _sum_down(self.values, up)
+        radii = self._radii(radius)[:, None]
+        low = -_sum_down(-self.values, _longest(self.down, radii))
+        high = _sum_down(self.values, _longest(self.up, radii))
         low = np.where(self.integer, np.ceil(low), low)
         high = np.where(self.integer, np.floor(high), high)
         return np.maximum(low, self.floor), np.minimum(high, self.ceiling)
@@ -117,8 +118,10 @@ class TableRegion:
         """As `box`, with each category that can switch spanning its `choices`."""
         low, high = self.box(radius)
         for at, options in self.choices.items():
-            if (free := self.switches(at, radius)).any():
-                low[free, at], high[free, at] = options[0], options[-1]
+            free = self.switches(at, radius)
+            if free.any():
+                low[free, at] = options[0]
+                high[free, at] = options[-1]
         return low, high
 
     def spread(self, shares: np.ndarray, radius: Radius = None) -> np.ndarray:
@@ -127,7 +130,8 @@ class TableRegion:
         points = low + shares * (high - low + self.integer)
         points = np.minimum(np.where(self.integer, np.floor(points), points), high)
         for at, options in self.choices.items():
-            if (free := self.switches(at, radius)).any():
+            free = self.switches(at, radius)
+            if free.any():
                 drawn = options[(shares[..., at] * len(options)).astype(np.int64)]
                 points[..., at] = np.where(free, drawn, points[..., at])
         return points
@@ -166,7 +170,8 @@ class TableRegion:
                 found[..., at] = np.where(self.switches(at, radius), nearest, found[..., at])
         if self.threat.norm == "linf":
             return found
-        lengths, limit = self.distances(found), self._radii(radius)
+        lengths = self.distances(found)
+        limit = self._radii(radius)
         with np.errstate(divide="ignore", invalid="ignore"):
             change = (found - self.values) * (limit / lengths * (1 - 1e-12))[..., None]
             inward = np.where(
@@ -185,7 +190,8 @@ class TableRegion:
     def _check(self, floor: np.ndarray, ceiling: np.ndarray, slack: float | np.ndarray) -> None:
         values = self.values
         # Scaling to the box, or float32, can leave a value one rounding error outside it.
-        low, high = floor - _FLOAT32_EPS * np.abs(floor), ceiling + _FLOAT32_EPS * np.abs(ceiling)
+        low = floor - _FLOAT32_EPS * np.abs(floor)
+        high = ceiling + _FLOAT32_EPS * np.abs(ceiling)
         faults = {
             "but values must be finite": np.isinf(values),
             "but its budget says integer": self.integer & (np.floor(values) < values),

@@ -61,7 +61,8 @@ class Ensemble:
         sizes = [len(tree.left) for tree in trees]
         roots = np.cumsum([0, *sizes[:-1]])
         joined = {name: np.concatenate([getattr(t, name) for t in trees]) for name in NODE_FIELDS}
-        inner, shift = joined["left"] >= 0, np.repeat(roots, sizes)
+        inner = joined["left"] >= 0
+        shift = np.repeat(roots, sizes)
         for side in ("left", "right"):
             joined[side] = np.where(inner, joined[side] + shift, -1)
         joined["feature"] = np.where(inner, joined["feature"], 0)
@@ -94,7 +95,8 @@ class Ensemble:
 
     def rounding_error(self) -> float:
         """A bound on the library's error in the difference of two classes' scores."""
-        sizes, error = self.largest_scores, 0.0
+        sizes = self.largest_scores
+        error = 0.0
         for first in np.unique(self.first_class):
             own = sizes[self.first_class == first]
             # A sum of n terms, in any order, errs by at most n half-units of their total size.
@@ -116,10 +118,12 @@ class Ensemble:
         second = moved + len(at)
         order = np.concatenate([np.arange(len(old.left)), at, at])
         new = {name: getattr(old, name)[order] for name in NODE_FIELDS}
-        new["left"][at], new["right"][at] = moved, second
+        new["left"][at] = moved
+        new["right"][at] = second
         new["left"][second] = np.where(old.missing_left[at], old.left[at], old.right[at])
         new["right"][second] = moved
-        new["threshold"][at], new["threshold"][second] = np.nextafter(low, -np.inf), high
+        new["threshold"][at] = np.nextafter(low, -np.inf)
+        new["threshold"][second] = high
         new["missing_left"][at] = True
         place = dict(zip(at.tolist(), moved.tolist(), strict=True))
         categories = {place.get(node, node): codes for node, codes in old.categories.items()}

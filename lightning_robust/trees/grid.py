@@ -67,7 +67,8 @@ class Grid(NamedTuple):
 
 
 def build_grid(ensemble: Ensemble, wiring: Wiring) -> Grid:
-    nodes, trees = ensemble.nodes, len(ensemble.roots)
+    nodes = ensemble.nodes
+    trees = len(ensemble.roots)
     if trees > MAX_TREES:
         raise ValueError(f"the model has {trees:,} trees, above the limit of {MAX_TREES:,}.")
     total = ensemble.largest_scores.sum() + np.abs(ensemble.base).max()

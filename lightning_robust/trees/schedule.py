@@ -1,57 +1,52 @@
 """Searching many rows on all cores, within a fixed effort or a time."""
 
-import math
-import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+import itertools
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
+from functools import partial
 
-import numpy as np
 import torch
 
-from lightning_robust.core.progress import progress_bar
+from lightning_robust.core.deadline import Deadline
+from lightning_robust.core.threads import in_parallel
+from lightning_robust.trees.search import RowSearch
 
 FIRST_WORK = 2e6  # for each row in the first round against a clock: about 10 ms
 GROWTH = 6
+MAX_WORK = 1e15
+MAX_GROUP = 16  # rows in one task, so that the pool's own cost is small beside easy rows
 
 
 def search_rows(
-    searches: Sequence[Callable[[float], bool]],
+    searches: Iterable[RowSearch],
+    count: int,
+    step: Callable[[RowSearch, float], bool],
     work: float,
-    deadline: float,
-    stop: np.ndarray,
-    progress: bool,
-) -> None:
-    """Call each search with some work, until it says that it is done.
+    deadline: Deadline,
+) -> Generator[tuple[RowSearch, bool], None, None]:
+    """Yield each of `count` searches whenever it has had a `step`, and whether it is done.
 
-    Without a deadline each gets `work` once. With one, rounds of growing work let easy rows go
-    first. The threads are as many as torch uses. `stop[0]` is set to end their compiled loops.
+    Without a time each gets `work` once. With one, rounds of growing work let easy rows go first.
     """
-    threads, timed = torch.get_num_threads(), deadline < math.inf
-    done = np.zeros(len(searches), bool)
-    work = FIRST_WORK if timed else work
 
-    def take(rows: Iterator[int], work: float) -> None:
-        for row in rows:
-            if stop[0]:
-                return
-            done[row] = searches[row](work)
+    def advance(work: float, group: list[RowSearch]) -> list[tuple[RowSearch, bool]]:
+        return [(search, step(search, work)) for search in group if not deadline.expired]
 
-    with (
-        progress_bar("Searching trees", len(done), progress) as advance,
-        ThreadPoolExecutor(threads) as pool,
-    ):
-        try:
-            shown = 0
-            while not done.all() and time.monotonic() < deadline and work < 1e15:
-                queue = map(int, np.flatnonzero(~done))
-                running = {pool.submit(take, queue, work) for _ in range(threads)}
-                while running and (left := deadline - time.monotonic()) > 0:
-                    finished, running = wait(running, min(left, 0.2), FIRST_EXCEPTION)
-                    for future in finished:
-                        future.result()
-                    advance(-shown + (shown := int(done.sum())))
-                if not timed:
-                    break
-                work *= GROWTH
-        finally:
-            stop[0] = True
+    work = FIRST_WORK if deadline.timed else work
+    while count and work < MAX_WORK and not deadline.expired:
+        unfinished = []
+        size = min(MAX_GROUP, 1 + count // (32 * torch.get_num_threads()))
+        tasks = in_parallel(partial(advance, work), _groups(searches, size), deadline)
+        with closing(tasks):  # type: ignore[type-var]
+            for _, results in tasks:
+                unfinished += [search for search, done in results if not done]
+                yield from results
+        searches = unfinished
+        count = len(unfinished) if deadline.timed else 0
+        work *= GROWTH
+
+
+def _groups(searches: Iterable[RowSearch], size: int) -> Iterator[list[RowSearch]]:
+    waiting = iter(searches)
+    while group := list(itertools.islice(waiting, size)):
+        yield group

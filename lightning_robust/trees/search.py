@@ -22,6 +22,7 @@ class RowSearch:
     """What is known about one correctly classified row. Each call goes on from there.
 
     Attributes:
+        row: Its place among the caller's rows.
         features: (F,). The model's own features of the row.
         own, low, high: (V,). Each variable's own cell, and the ends that the radius allows.
         order: The threat's norm over the variables: 1, 2 or infinity.
@@ -30,8 +31,11 @@ class RowSearch:
         errs_at: Asks the model itself whether it is wrong at a point.
         lower: No point that is nearer than this is misclassified.
         upper, point: The distance of the nearest misclassified point found, and its cells.
+        margin: A lower bound on the label's least lead at the radius, in the grid's unit, or NaN.
+        corner: The cells that looked worst in the last box that was proved.
     """
 
+    row: int
     grid: Grid
     features: np.ndarray
     own: np.ndarray
@@ -47,6 +51,8 @@ class RowSearch:
     lower: float = 0.0
     upper: float = math.inf
     point: np.ndarray | None = None
+    margin: float = math.nan
+    corner: np.ndarray | None = None
     work: float = 0.0
 
     def decide(self, work: float) -> bool:
@@ -67,7 +73,8 @@ class RowSearch:
         # The radius is the cost of some cell, so only those need trying.
         steps = np.unique(costs[(costs > 0) & (costs <= self.radius)])
         steps = np.append(steps, math.nextafter(self.radius, math.inf))
-        self.work, start = work, int(np.searchsorted(steps, self.lower))
+        self.work = work
+        start = int(np.searchsorted(steps, self.lower))
         unknown: list[int] = []
         while self.work > 0 and not self.stop[0]:
             self.lower = float(steps[start])
@@ -92,7 +99,8 @@ class RowSearch:
 
     def _bisect(self, work: float, until: float) -> bool:
         """L1 and L2: narrow the bracket until a witness is within `until`, or the ends meet."""
-        costs, self.work = self.costs(), work
+        costs = self.costs()
+        self.work = work
         hard: list[float] = []
         radius = self.radius
         while self.work > 0 and not self.stop[0]:
@@ -119,7 +127,8 @@ class RowSearch:
 
     def _within(self, costs: np.ndarray, radius: float) -> tuple[np.ndarray, np.ndarray]:
         """The first and last cell of each variable whose cost is within a radius."""
-        cells, starts = np.arange(len(costs)), self.grid.first_cell[:-1]
+        cells = np.arange(len(costs))
+        starts = self.grid.first_cell[:-1]
         allowed = costs <= radius
         low = np.minimum.reduceat(np.where(allowed, cells, len(cells)), starts)
         high = np.maximum.reduceat(np.where(allowed, cells, -1), starts)
@@ -139,17 +148,27 @@ class RowSearch:
         parts = [trees]
         for first in np.flatnonzero((grid.width > 0) & (low < high)):
             parts.append(one_category(first + np.arange(grid.width[first]), grid.first_cell))
-        prices, budget = _NO_PRICES, 0.0
+        boxes = joined(parts)
+        prices = _NO_PRICES
+        budget = 0.0
         if ball is not None and costs is not None:
-            # The allowance covers the rounding of a sum of prices.
-            prices, budget = (costs / (ball or 1.0)) ** self.order, 1 + 1e-11
-        boxes, answer, close_calls = joined(parts), SAFE, 0
+            prices = (costs / (ball or 1.0)) ** self.order
+            budget = 1 + 1e-11  # The allowance covers the rounding of a sum of prices.
+        whole_region = costs is None or ball == self.radius
+        answer = SAFE
+        close_calls = 0
+        least_lead = math.inf
+        worst = None
         floor = self.work * (1 - share)
         for turn, rival in enumerate(self.rivals):
             most, gains, groups = walks.gains(grid, trees, leaves, self.label, rival)
-            # A tie goes to the lower class.
-            needed = grid.base[self.label] - grid.base[rival] + (rival > self.label)
-            needed -= most + grid.base_doubt
+            lead = grid.base[self.label] - grid.base[rival] - most - grid.base_doubt
+            if lead < least_lead:
+                least_lead = lead
+                worst = gains, groups
+            if whole_region and turn == len(self.rivals) - 1:
+                self.margin = float(least_lead - 1)  # A forest rounds once more, as it divides.
+            needed = lead + (rival > self.label)  # A tie goes to the lower class.
             self.work -= len(gains) + ASK_WORK
             while needed <= 0:
                 question = Question(self.own, low, high, prices, budget, groups, gains, needed)
@@ -166,6 +185,8 @@ class RowSearch:
                 close_calls += 1
                 settled = walks.same_leaves(grid, self.features, point)
                 boxes = joined([boxes, outside(settled, low, high)])
+        if answer == SAFE and worst is not None:
+            self.corner = walks.towards_best(grid, trees, *worst, self.own)
         return answer
 
     def _accept(self, point: np.ndarray, rival: int, costs: np.ndarray | None) -> bool:
@@ -186,7 +207,8 @@ class RowSearch:
         if costs is not None:
             distance = float(np.linalg.norm([0.0, *costs[point[point != self.own]]], self.order))
         if distance < self.upper:
-            self.upper, self.point = distance, point
+            self.point = point
+            self.upper = distance
         return True
 
 

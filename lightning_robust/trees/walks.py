@@ -182,6 +182,30 @@ def _gains(
     return most
 
 
+def towards_best(
+    grid: Grid, boxes: Boxes, gains: np.ndarray, trees: np.ndarray, own: np.ndarray
+) -> np.ndarray:
+    """The point that `own` becomes if its numbers move into each tree's best box in turn."""
+    point = own.copy()
+    _enter_best(boxes, gains, trees, len(grid.category_features), point)
+    return point
+
+
+@entry
+def _enter_best(
+    boxes: Boxes, gains: np.ndarray, trees: np.ndarray, categories: int, point: np.ndarray
+) -> None:
+    first_box, first_side, sides = boxes
+    for turn in range(len(trees)):
+        box = first_box[trees[turn]]
+        while gains[box] < 0:
+            box += 1
+        for side in range(first_side[box], first_side[box + 1]):
+            v = sides[side, 0]
+            if v >= categories:
+                point[v] = min(max(point[v], sides[side, 1]), sides[side, 2])
+
+
 def totals(grid: Grid, features: np.ndarray, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each class's score at each point, (N, C), and the doubt about their differences, (N,)."""
     scores, doubt = np.tile(grid.base, (len(points), 1)), np.full(len(points), grid.base_doubt)
