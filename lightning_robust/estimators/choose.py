@@ -14,11 +14,17 @@ from sklearn.svm import SVC, NuSVC
 from sklearn.tree import DecisionTreeClassifier
 
 from lightning_robust.core.errors import NoProofError
-from lightning_robust.estimators import from_lightgbm, from_sklearn, from_xgboost, linear, tree_search
+from lightning_robust.estimators import (
+    from_lightgbm,
+    from_sklearn,
+    from_xgboost,
+    linear,
+    tree_search,
+)
 from lightning_robust.estimators.fitted import Fitted, final_step, library_of
 from lightning_robust.estimators.job import Job
-from lightning_robust.estimators.knn import search_neighbors
 from lightning_robust.estimators.kept_rows import kept_rows
+from lightning_robust.estimators.knn import search_neighbors
 from lightning_robust.estimators.mlp import verify_perceptron
 from lightning_robust.estimators.model import NO_METHOD, EstimatorModel, Method
 from lightning_robust.results.radii import Radii

@@ -108,7 +108,7 @@ class Fitted:
         return self.model.predict(table)
 
     def _require_own_order(self, table: Any) -> None:
-        """LightGBM reads a frame by position, whatever its names, in which it writes _ for space."""
+        """LightGBM reads a frame by position, whatever its names. It stores a space as _."""
         if self.steps or not hasattr(table, "columns") or library_of(self.final) != "lightgbm":
             return
         own = {str(name).replace(" ", "_"): at for at, name in enumerate(self.names or ())}

@@ -54,7 +54,9 @@ def convert_lightgbm(model: Any) -> Conversion:
             f"we cannot yet read the objective {objective}, only {', '.join(_OBJECTIVES)}."
         )
     if booster.params.get("pred_early_stop"):
-        raise NoProofError("we add up all trees, and so cannot follow pred_early_stop. Turn it off.")
+        raise NoProofError(
+            "we add up all trees, and so cannot follow pred_early_stop. Turn it off."
+        )
     if not trees or any(tree.get("is_linear", "0") != "0" for tree in trees):
         raise NoProofError("we can only read trees with constant leaves, not those of linear_tree.")
 

@@ -46,7 +46,9 @@ def convert_xgboost(model: Any) -> Conversion:
     objective = learner["objective"]["name"]
     kind = learner["gradient_booster"]["name"]
     if objective not in _CONVERTED:
-        raise NoProofError(f"we cannot yet read the objective {objective}, only {', '.join(_CONVERTED)}.")
+        raise NoProofError(
+            f"we cannot yet read the objective {objective}, only {', '.join(_CONVERTED)}."
+        )
     forest = learner["gradient_booster"].get("model", {})
     if kind != "gbtree" or learner["gradient_booster"].get("weight_drop"):
         raise NoProofError(f"we cannot yet read booster={kind!r}, or trees with dropout.")

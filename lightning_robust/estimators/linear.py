@@ -228,6 +228,8 @@ class LinearCopy(EstimatorCopy):
         fitted = self.job.fitted
         row = self.job.real.given(np.zeros(1, np.int64))
         inputs = np.asarray(as_table(fitted.transform(row))).dtype
-        product = np.result_type(inputs if inputs.kind in "fiub" else bool, fitted.final.coef_.dtype)
+        product = np.result_type(
+            inputs if inputs.kind in "fiub" else bool, fitted.final.coef_.dtype
+        )
         scores = np.asarray(fitted.call("decision_function", row)).dtype
         return float(max(np.finfo(kind).eps for kind in (product, scores) if kind.kind == "f"))

@@ -37,7 +37,9 @@ class _TreeSearch:
         # An error stops this one, and leaves the job's own for the attack that may follow.
         self._deadline = copy.job.deadline.share()
         self._model_lock = threading.Lock()
-        self._batch_rows = int(np.clip(CHUNK_VALUES // self._job.region.columns.count, 1, BATCH_ROWS))
+        self._batch_rows = int(
+            np.clip(CHUNK_VALUES // self._job.region.columns.count, 1, BATCH_ROWS)
+        )
         self._thresholds_checked = False
 
     def run(self) -> None:

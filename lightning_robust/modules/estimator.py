@@ -8,28 +8,33 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_robust.core.content import content_fingerprint
+from lightning_robust.core.fingerprint import fingerprint
+from lightning_robust.data.seen import remember_fit, restore_history, stored_history
 from lightning_robust.modules.lazy_learner import LazyLearner
 from lightning_robust.neighbors import pruning as adversarial
 from lightning_robust.results.pruning import Pruning
 from lightning_robust.search.model import RobustModel
 from lightning_robust.threat import Threat, threat_to_dict
-from lightning_robust.threat.columns import is_frame
+from lightning_robust.threat.columns import as_table, row_count, take_rows
 from lightning_robust.tracking.artifacts import log_model, writes_to_mlflow
 from lightning_robust.tracking.context import log_context
+from lightning_robust.tracking.privacy import estimator_holds_rows
 from lightning_robust.tracking.status import best_effort
 
 
 class EstimatorModule(LazyLearner):
     """Brings pruning, the Trainer, `AttackCallback` and MLflow to an estimator or a pipeline.
 
-    Checkpoints hold the fitted estimator in the skops format, and no training data.
+    A checkpoint holds the fitted estimator in the skops format, with whatever rows that keeps, as
+    k-NN and SVC do. It also holds a hash of each training row, so that certificates refuse them.
 
     Args:
         estimator: It is copied. One that is already fitted can be used at once, and `fit` starts
             afresh from its settings. A checkpoint brings its own.
         prune: Fit on the largest subset of the rows that is separated under this threat.
         trusted: Your own classes and functions that a checkpoint may hold, by their full names.
-            Pass them to `load_from_checkpoint`.
+            Pass them to `load_from_checkpoint`: a file cannot name them itself.
 
     Attributes:
         estimator: The copy.
@@ -52,18 +57,25 @@ class EstimatorModule(LazyLearner):
                 "estimator must be a classifier, such as RandomForestClassifier(), "
                 f"not {estimator!r}."
             )
-        self.estimator, self._prune, self._trusted = copy.deepcopy(estimator), prune, tuple(trusted)
+        self.estimator = copy.deepcopy(estimator)
+        self._prune = prune
+        self._trusted = tuple(trusted)
         self.pruning: Pruning | None = None
         self._example: Any = None
         self._fingerprint: str | None = None
         self._log_hyperparams = False  # logged after the fit, with the estimator's own
         self.hparams["prune"] = None if prune is None else threat_to_dict(prune)
 
+    @property
+    def holds_rows(self) -> bool:  # type: ignore[override]
+        """Whether the estimator may keep training rows, so that its checkpoint is private."""
+        return estimator_holds_rows(self.estimator)
+
     def fit(self, x: Any, y: Any) -> Self:
         """Fit without a Trainer, replacing any earlier fit, and return the model.
 
         Args:
-            x: A DataFrame, or (n, ...) inputs, which are flattened.
+            x: A frame, a sparse matrix, or (n, ...) inputs, which are flattened.
             y: (n,) labels of any kind that the estimator takes.
         """
         from sklearn.base import clone
@@ -76,23 +88,29 @@ class EstimatorModule(LazyLearner):
                 "scikit-learn's interface, such as RandomForestClassifier()."
             )
         table = flattened(x)
-        labels = own_labels(y, len(table))
-        classes, pruning = np.unique(labels, return_inverse=True)[1], None
-        content = _fingerprint(table, labels)
+        labels = own_labels(y, row_count(table))
+        classes = np.unique(labels, return_inverse=True)[1]
+        pruning = None
+        kept = table
         if self._prune is not None:
-            pruning = adversarial.prune(table, classes, self._prune)
-            table, labels = table[pruning.keep.numpy()], labels[pruning.keep.numpy()]
+            pruning = adversarial.prune(as_table(table), classes, self._prune)
+            kept = take_rows(table, pruning.keep)
+            labels = take_rows(labels, pruning.keep)
         estimator = clone(self.estimator, safe=False)  # a failed fit leaves the last one whole
-        estimator.fit(table, labels)
-        self.estimator, self.pruning = estimator, pruning
-        self._example, self._fingerprint = table[:2].copy(), content
+        estimator.fit(kept, labels)
+        remember_fit(self, table)
+        self.estimator = estimator
+        self.pruning = pruning
+        self._example = copy.deepcopy(take_rows(kept, slice(2)))
+        self._fingerprint = _fingerprint(table, classes)
         return self
 
     def forward(self, x: Any) -> Tensor:
         """The estimator's class probabilities (N, C), in the order of its `classes_`."""
+        from lightning_robust.estimators.fitted import Fitted
         from lightning_robust.estimators.model import flattened
 
-        return _like(self._fitted().predict_proba(flattened(x)), x)
+        return _like(Fitted(self._fitted()).call("predict_proba", flattened(x)), x)
 
     def predict(self, x: Any) -> Any:
         """The estimator's own labels (N,): a tensor if they are numbers, and else an array."""
@@ -109,8 +127,9 @@ class EstimatorModule(LazyLearner):
 
         stored = np.frombuffer(dump_estimator(self.estimator), np.uint8)
         state: dict[str, Any] = {"estimator": torch.from_numpy(stored.copy())}
-        if (pruning := self.pruning) is not None:
-            state["pruning"] = vars(pruning) | {"threat": threat_to_dict(pruning.threat)}
+        state["seen"] = stored_history(self)
+        if self.pruning is not None:
+            state["pruning"] = vars(self.pruning) | {"threat": threat_to_dict(self.pruning.threat)}
         return state
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
@@ -118,7 +137,9 @@ class EstimatorModule(LazyLearner):
 
         self.estimator = load_estimator(state["estimator"].cpu().numpy().tobytes(), self._trusted)
         self.pruning = self._example = self._fingerprint = None
-        if saved := state.get("pruning"):
+        restore_history(self, state.get("seen"))
+        saved = state.get("pruning")
+        if saved:
             restored = {"threat": Threat(**saved["threat"]), "keep": saved["keep"].cpu()}
             self.pruning = Pruning(**saved | restored)
 
@@ -160,16 +181,11 @@ class EstimatorModule(LazyLearner):
         return self.estimator
 
 
-def _fingerprint(table: Any, labels: np.ndarray) -> str:
-    import pandas as pd
-
-    from lightning_robust.core.fingerprint import fingerprint
-
-    if is_frame(table) or table.dtype.kind == "O":
-        table = (
-            pd.util.hash_pandas_object(pd.DataFrame(table), index=False).to_numpy().view(np.int32)
-        )
-    return fingerprint(table, np.unique(labels, return_inverse=True)[1])
+def _fingerprint(table: Any, classes: np.ndarray) -> str:
+    """An array gets the name that it has in every other module's runs."""
+    if isinstance(table, np.ndarray) and table.dtype.kind != "O":
+        return fingerprint(table, classes)
+    return content_fingerprint((table, classes))
 
 
 def _like(result: np.ndarray, x: Any) -> Tensor:

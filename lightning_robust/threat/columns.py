@@ -13,7 +13,6 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from lightning_robust.core.fingerprint import fingerprint
 from lightning_robust.threat.budgets import locate
 from lightning_robust.threat.model import Threat
 
@@ -228,21 +227,6 @@ def join_rows(parts: Sequence[Any]) -> Any:
         casts = [nw.col(name).cast(kind) for name, kind in schema.items() if kind.is_float()]
         return nw.concat([frame.with_columns(casts) for frame in frames]).to_native()
     return torch.cat(list(parts)) if torch.is_tensor(first) else np.concatenate(parts)
-
-
-def rows_fingerprint(x: Any) -> str:
-    """A hash of the values, types and column names of any container of rows or labels."""
-    if sparse.issparse(x):
-        stored = x.tocsr().sorted_indices()
-        places = (part.astype(np.int64) for part in (stored.indices, stored.indptr))
-        return fingerprint(np.array(x.shape), stored.data, *places)
-    if is_frame(x) or is_other_frame(x):
-        import pandas as pd
-
-        table = as_table(x)
-        layout = np.array([f"{name}: {dtype}" for name, dtype in table.dtypes.items()])
-        return fingerprint(layout, pd.util.hash_pandas_object(table, index=False).to_numpy())
-    return fingerprint(x if torch.is_tensor(x) else np.asarray(x))
 
 
 def as_table(x: Any) -> Any:

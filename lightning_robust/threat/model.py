@@ -201,8 +201,14 @@ def require_network_norm(threat: Threat) -> None:
         )
 
 
-def check_inputs(x: Tensor, threat: Threat | None = None, slack: float | np.ndarray = 0.0) -> None:
-    """Refuse inputs that are not finite, or lie more than `slack` outside the threat's box."""
+def check_inputs(
+    x: Tensor, threat: Threat | None = None, rounding: np.ndarray | None = None
+) -> None:
+    """Refuse inputs that are not finite, or lie outside the threat's box.
+
+    Args:
+        rounding: For inputs whose normalisation was undone, how far that may have moved them.
+    """
     if x.numel() == 0:
         return
     low, high = torch.aminmax(x.detach())
@@ -215,15 +221,24 @@ def check_inputs(x: Tensor, threat: Threat | None = None, slack: float | np.ndar
     # Compared in the inputs' own precision: float32's 0.1 is above the float64 bound 0.1.
     precision = x.dtype if x.is_floating_point() else torch.float64
     lowest, highest = (end.cpu().to(precision) for end in (rows.amin(0), rows.amax(0)))
+    slack = 0.0 if rounding is None else rounding
     outside = lowest < torch.tensor(floor - slack).to(precision)
     outside |= highest > torch.tensor(ceiling + slack).to(precision)
     if not outside.any():
         return
-    at, which = int(outside.nonzero()[0]), "inputs"
+    at = int(outside.nonzero()[0])
+    which = "inputs"
     if np.ndim(threat.bounds[0]) or np.ndim(threat.bounds[1]):
-        which, low, high = f"the inputs' values of feature {at}", lowest[at], highest[at]
+        which = f"the inputs' values of feature {at}"
+        low = lowest[at]
+        high = highest[at]
+    advice = "Correct bounds=, or, if the inputs are normalised, pass normalized=(mean, std)."
+    if rounding is not None:
+        advice = (
+            "That is after undoing normalized=, so check its mean and std. If an augmentation, "
+            "such as random erasing, leaves the bounds, clamp its output or leave out bounds=."
+        )
     raise ValueError(
         f"{which} range from {low.item():.7g} to {high.item():.7g}, but the threat's bounds are "
-        f"({floor[at]:g}, {ceiling[at]:g}).\n"
-        "Correct bounds=, or, if the inputs are normalised, pass normalized=(mean, std)."
+        f"({floor[at]:g}, {ceiling[at]:g}).\n{advice}"
     )

@@ -6,7 +6,7 @@ from lightning_robust.threat.table import TableRegion
 
 
 def steepest(region: TableRegion, slopes: np.ndarray, radius: np.ndarray) -> np.ndarray:
-    """(..., N, d): the allowed change of the numeric columns with the greatest sum of slope × change.
+    """(..., N, d): the allowed change of the numbers with the greatest sum of slope × change.
 
     It is exact up to rounding, so `region.project` must make the changed rows valid.
     """

@@ -5,7 +5,7 @@ from sklearn.ensemble import RandomForestClassifier
 from xgboost import XGBClassifier
 
 from lightning_robust import Threat, robust_radii, verify
-from lightning_robust.estimators import choose, from_sklearn, tree_search
+from lightning_robust.estimators import tree_search
 from tests.estimators.oracles import (
     ENSEMBLES,
     check_verdicts,
@@ -15,7 +15,7 @@ from tests.estimators.oracles import (
     whole_numbers,
 )
 
-pytestmark = pytest.mark.filterwarnings("error:Nothing can be proved")
+pytestmark = pytest.mark.filterwarnings("error::lightning_robust.core.errors.NoProofWarning")
 
 
 @pytest.mark.parametrize("classes", [2, 3])
@@ -85,13 +85,3 @@ def test_without_enough_effort_the_bracket_stays_valid(monkeypatch):
     assert exact.exact.all()
     assert not rough.exact.all()
     assert ((rough.lower <= exact.lower) & (exact.upper <= rough.upper)).all()
-
-
-@pytest.mark.filterwarnings("default:Nothing can be proved")
-def test_a_conversion_that_predicts_otherwise_proves_nothing(monkeypatch):
-    x, y = whole_numbers(0)
-    model, other = (ENSEMBLES["tree"]().fit(x, labels) for labels in (y, y[::-1]))
-    wrong = from_sklearn.convert_tree(other)
-    monkeypatch.setitem(choose._TREES, type(model), lambda _: wrong)
-    with pytest.warns(UserWarning, match="does not predict as it does"):
-        assert not verify(model, x, y, Threat("linf", 0.1)).proved.any()

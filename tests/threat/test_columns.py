@@ -11,7 +11,6 @@ from lightning_robust.threat.columns import (
     as_table,
     join_rows,
     row_count,
-    rows_fingerprint,
     take_rows,
 )
 from lightning_robust.threat.table import TableRegion
@@ -36,8 +35,7 @@ def test_rows_are_taken_and_joined_in_their_own_container(kind):
         np.testing.assert_array_equal(np.asarray(as_table(part)), X[rows], strict=True)
     whole = join_rows([take_rows(x, slice(1)), take_rows(x, slice(1, None))])
     assert type(whole) is type(x)
-    assert rows_fingerprint(whole) == rows_fingerprint(x)
-    assert rows_fingerprint(take_rows(x, [1, 0, 2])) != rows_fingerprint(x)
+    np.testing.assert_array_equal(np.asarray(as_table(whole)), X, strict=True)
 
 
 def test_a_polars_frame_keeps_its_types_and_its_nulls():
