@@ -49,10 +49,6 @@ class Search:
     positions: Tensor | None = None
     progress: bool = False
 
-    @property
-    def time_budget(self) -> float | None:
-        return self.deadline.left if self.deadline.timed else None
-
 
 @dataclass(frozen=True)
 class TrainingRows:
