@@ -84,7 +84,8 @@ def check_risk(risk: str, form: str = "kl") -> None:
     """Refuse an unknown risk, and a form that the exact vote does not have for it."""
     if risk not in RISKS:
         raise ValueError(f"the risk must be one of {', '.join(RISKS)}, not {risk!r}.")
-    if form not in (forms := exact_forms(risk)):
+    forms = exact_forms(risk)
+    if form not in forms:
         raise ValueError(f"the {risk} risk has the forms {', '.join(forms)}, not {form!r}.")
 
 

@@ -3,6 +3,7 @@
 import math
 import zlib
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from numbers import Real
 from typing import Any
 
@@ -77,12 +78,16 @@ def as_numbers(x: Any) -> Tensor:
 
 def fold(rows: Any, width: int) -> np.ndarray:
     """(N, width), float64: each column, times a fixed random weight, added to one of `width`."""
-    count = rows.shape[1]
+    folded = rows @ _folding(rows.shape[1], width)
+    return folded.toarray() if sparse.issparse(folded) else np.ascontiguousarray(folded)
+
+
+@lru_cache(maxsize=4)
+def _folding(count: int, width: int) -> sparse.csr_array:
     random = np.random.RandomState(0)  # Its numbers are the same in every version of NumPy.
     weights = random.uniform(0.5, 1.5, count) * random.choice([-1, 1], count)
     targets = random.permutation(count) % width
-    folded = rows @ sparse.csr_array((weights, targets, np.arange(count + 1)), (count, width))
-    return folded.toarray() if sparse.issparse(folded) else np.ascontiguousarray(folded)
+    return sparse.csr_array((weights, targets, np.arange(count + 1)), (count, width))
 
 
 def layout(x: Any) -> str:

@@ -42,7 +42,8 @@ class BoundLogger(pl.Callback):
         kl = pl_module.gaussian.kl(pl_module.prior).item()
         m = len(trainer.datamodule.bound_set)  # type: ignore[attr-defined]
         counts = m, pl_module.hparams["delta"], pl_module.ledger.candidates
-        if (budget := pl_module.hparams["kl_budget"]) is None:
+        budget = pl_module.hparams["kl_budget"]
+        if budget is None:
             bound = vote_bound(seeger_bound(empirical, kl, *counts))
         else:
             bound = budget_bound(empirical, budget, *counts)

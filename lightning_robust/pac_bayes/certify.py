@@ -133,7 +133,7 @@ def certify(
     with tracked(logger), ieee():
         if request.vote == "drawn":
             declared = certifiable_vote(posterior)
-            model = (declared.fingerprint, declared.voters, posterior.prior)
+            model = (declared.fingerprint, declared.voters, posterior.prior.net, normalized)
             question = {"model": model, "data": claim.data, "threat": threat}
             with open_journal(resume, ranks, **question) as journal:
                 search = Search(

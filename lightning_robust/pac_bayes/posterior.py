@@ -194,7 +194,8 @@ class PosteriorModule(StageModule):
 
     def _default_learning_rate(self) -> float:
         step = min(0.05, self.gaussian.size**-0.5)
-        if (budget := self.hparams["kl_budget"]) is not None:
+        budget = self.hparams["kl_budget"]
+        if budget is not None:
             reach = math.sqrt(2 * budget / self.hparams["vote_size"] / self.gaussian.size)
             step = min(step, reach / _STEPS_ACROSS_THE_BUDGET)
         return math.sqrt(self.gaussian.variance) * step
@@ -208,7 +209,8 @@ class PosteriorModule(StageModule):
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         super().optimizer_step(*args, **kwargs)
-        if (budget := self.hparams["kl_budget"]) is not None:
+        budget = self.hparams["kl_budget"]
+        if budget is not None:
             self.gaussian.project(self.prior, budget / self.hparams["vote_size"])
 
     def setup(self, stage: str) -> None:

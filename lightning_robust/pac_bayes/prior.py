@@ -215,8 +215,9 @@ class PriorModule(StageModule):
         for buffer in candidate.buffers():  # Each rank keeps BatchNorm statistics of its own.
             buffer.copy_(share(buffer.cpu()))
         losses = {}
-        for candidate.variance in self.hparams["variance"]:
-            losses[candidate.variance] = share(self._loss_on_s(candidate))
+        for variance in self.hparams["variance"]:
+            candidate.variance = variance
+            losses[variance] = share(self._loss_on_s(candidate))
         candidate.variance = min(losses, key=losses.__getitem__)
         ledger = self.ledger
         loss = losses[candidate.variance]

@@ -44,15 +44,15 @@ class Split:
         total = tensors.length(dataset, "train_set")
         grouped = groups is not None
         # Without groups, each row is one.
-        delegates = one_row_each(groups, total, seed) if grouped else torch.arange(total)
-        m = _size_of_s(bound_size, len(delegates), "groups" if grouped else "examples")
+        representatives = one_row_each(groups, total, seed) if grouped else torch.arange(total)
+        m = _size_of_s(bound_size, len(representatives), "groups" if grouped else "examples")
         x, y = independence.read_fixed(dataset, "train_set")
         survey = independence.Survey("train_set").add(x)
-        order = torch.randperm(len(delegates), generator=stream("split", seed))
-        rows = {"bound": delegates[order[:m]], "prior": order[m:]}
+        order = torch.randperm(len(representatives), generator=stream("split", seed))
+        rows = {"bound": representatives[order[:m]], "prior": order[m:]}
         if grouped:
             rows["prior"] = torch.isin(group_codes(groups, total), order[m:]).nonzero()[:, 0]
-            across = independence.Survey("train_set, across groups,").add(x[delegates])
+            across = independence.Survey("train_set, across groups,").add(x[representatives])
             across.check(allow_duplicates=allow_duplicates)
         else:
             independence.check_no_repeats(dataset, "train_set")

@@ -57,7 +57,8 @@ def check_network(net: nn.Module, x: Tensor, y: Tensor) -> None:
                 "the network's output for one example depends on the rest of the batch. "
                 "Normalise by fixed statistics, not by the batch's."
             )
-        if (alone := probe(x[:1].clone())).shape != logits[:1].shape:
+        alone = probe(x[:1].clone())
+        if alone.shape != logits[:1].shape:
             raise ValueError(
                 f"for a batch of one, the network returns the shape {tuple(alone.shape)}. "
                 "Give squeeze() a dimension, or use flatten(1)."

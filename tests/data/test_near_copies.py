@@ -2,6 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy import sparse
 from sklearn import datasets
 
 from lightning_robust import load_mnist
@@ -104,3 +105,12 @@ def test_numbers_do_not_depend_on_the_container_or_on_other_rows():
     for x in (downcast, pl.DataFrame(cells), frame.to_numpy()):
         torch.testing.assert_close(as_numbers(x), numbers, equal_nan=True, rtol=0, atol=0)
     assert torch.equal(as_numbers(frame[2:]), numbers[2:])
+
+
+def test_very_wide_sparse_rows_keep_their_identity_in_a_few_numbers():
+    words = np.random.default_rng(0).choice(10**5, 600, replace=False)
+    x = sparse.csr_array((np.ones(600), (np.arange(600) // 3, words)), (200, 10**5))
+    numbers = as_numbers(x)
+    assert numbers.unique(dim=0).shape == (200, 1024)
+    assert torch.equal(as_numbers(x[150:]), numbers[150:])
+    check(x)
