@@ -1,116 +1,248 @@
-"""scikit-learn's nearest neighbours."""
+"""scikit-learn's nearest neighbours. Proofs hold however its search rounds and breaks ties."""
 
-import itertools
+import math
+import warnings
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
+from scipy.sparse import issparse
 
-from lightning_robust.core.errors import NoProofError
+from lightning_robust.core.errors import NoProofError, RoundingWarning
+from lightning_robust.core.jit import interruptible
 from lightning_robust.estimators import black_box
 from lightning_robust.estimators.affine import AffineFeatures
 from lightning_robust.estimators.bracketing import Methods, bracket
 from lightning_robust.estimators.copies import EstimatorCopy, Scores
 from lightning_robust.estimators.fitted import dense
 from lightning_robust.estimators.job import Job
-from lightning_robust.estimators.knn_boxes import Ballot
+from lightning_robust.estimators.knn_boxes import Box, Ellipsoid, NearestPoints
+from lightning_robust.estimators.knn_rounding import Rounding
+from lightning_robust.neighbors.arrays import MAX_VALUES
 from lightning_robust.neighbors.classifier import WeightedVote
-from lightning_robust.neighbors.model import NeighborsModel
+from lightning_robust.neighbors.index import chunks
+from lightning_robust.neighbors.model import Voter, pose
+from lightning_robust.neighbors.radii.dispatch import search_radii
+from lightning_robust.neighbors.radii.problem import Problem
 from lightning_robust.neighbors.weights import KNNWeights
 from lightning_robust.threat import NORM_ORDERS
+from lightning_robust.threat.balls import Balls, lengths
+from lightning_robust.threat.specification import KeepsLabel
 
+METHOD = "geometry"
+CHUNK_WORK = 2**27  # rows × training values, between two looks at the deadline
+COARSE = 1e-3  # Rounding by this share of a neighbour's squared distance costs many proofs.
+# scikit-learn rounds more than we do, and may need a longer step past a boundary.
+STRETCHES = (1, 1 + 1e-7, 1 + 1e-6, 1 + 1e-4)
 _METRICS = {"euclidean": "l2", "l2": "l2", "manhattan": "l1", "l1": "l1", "chebyshev": "linf"}
 
 
-class _FeaturesCopy(EstimatorCopy):
-    """Its scores are the features that the pipeline hands to the classifier."""
+class NeighborsCopy(EstimatorCopy):
+    """Its scores are the distances of the k nearest points, in rising order.
 
-    def __init__(self, job: Job, features: AffineFeatures) -> None:
+    Attributes:
+        uniform: Whether the neighbours weigh the same. If not, only a unanimous vote is known.
+    """
+
+    def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self._features = features
+        model = job.fitted.final
+        self.metric = _metric(model)
+        if math.prod(model._fit_X.shape) > MAX_VALUES:
+            raise NoProofError(
+                f"its training set has more than {MAX_VALUES:,} values, zeros included."
+            )
+        self.k = model.n_neighbors
+        self.uniform = model.weights != "distance" or self.k == 1
+        self.features = AffineFeatures(job)
+        self._weights = KNNWeights(self.k, self.metric)
+        points = np.ascontiguousarray(dense(model._fit_X))
+        self.vote = WeightedVote(
+            self._weights, points, model._y.astype(np.int64), len(model.classes_)
+        )
+        first = np.arange(1)
+        sparse = issparse(job.inputs(first, job.region.values[first]))
+        self.rounding = Rounding.of(model, points, NORM_ORDERS[self.metric], sparse)
 
     def real_scores(self, table: Any) -> np.ndarray:
-        return dense(self.job.fitted.transform(table))
+        fitted = self.job.fitted
+        distances, _ = fitted.through_steps(fitted.final.kneighbors, table)
+        return distances.astype(np.float64)
 
     def own_scores(self, rows: np.ndarray, points: np.ndarray) -> Scores:
-        return Scores(self._features.at(rows, points), self._features.error(rows, points))
+        k = self.k
+        features = self.features.at(rows, points)
+        distances, labels = self.nearest(features)
+        allowed = self.rounding.distance_error(lengths(features, self.metric)[:, None], distances)
+        allowed += lengths(self.features.error(rows, points), self.metric)[:, None]
+        winners = np.array([np.bincount(own).argmax() for own in labels[:, :k]])
+        known = (labels[:, :k] == winners[:, None]).all(axis=1) | self.uniform
+        if distances.shape[1] > k:
+            known &= distances[:, k] - distances[:, k - 1] > allowed[:, k] + allowed[:, k - 1]
+        return Scores(distances[:, :k], allowed[:, :k], np.where(known, winners, -1))
+
+    def nearest(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The rising distances and the labels of the k + 1 nearest points, if there are so many."""
+        points = self.vote.points
+        found = self._weights.index.search(features, min(self.k + 1, len(points)))
+        distances = np.empty(found.shape)
+        for part in chunks(len(found), found.shape[1] * points.shape[1]):
+            distances[part] = lengths(points[found[part]] - features[part, None], self.metric)
+        order = distances.argsort(axis=1)
+        labels = self.vote.labels[np.take_along_axis(found, order, axis=1)]
+        return np.take_along_axis(distances, order, axis=1), labels
 
 
 def search_neighbors(job: Job) -> None:
-    model, region = job.fitted.final, job.region
+    copy = NeighborsCopy(job)
+    coarse = _warn_of_coarse_rounding(job, copy)
+    region = job.region
+    plain = not job.fitted.steps and region.threat.is_ball and not region.columns.categories
+    # Elsewhere ties in distance fill whole regions, in which a search for cells finds no witness.
+    few_ties = copy.metric == "l2" and not coarse
+    if plain and copy.uniform and few_ties and not _has_clashing_copies(copy.vote):
+        with interruptible():
+            _search_cells(job, copy)
+    else:
+        _search_boxes(job, copy)
+
+
+def _metric(model: Any) -> str:
+    settings = model.metric_params or {}
     metric = _METRICS.get(model.effective_metric_) if isinstance(model.metric, str) else None
-    if metric is None or (model.metric_params or {}).get("w") is not None:
+    if metric is None or settings.get("w") is not None:
         raise NoProofError(f"we cannot yet bound the metric {model.effective_metric_}.")
+    if settings.get("p", model.p) != model.p:
+        raise NoProofError(
+            "its p and the p of its metric_params differ, and scikit-learn uses now one and now "
+            "the other. Set only p."
+        )
     if callable(model.weights):
         raise NoProofError("we cannot read weights that are a function.")
-    features, points, labels = AffineFeatures(job), dense(model._fit_X), model._y.astype(np.int64)
-    k, uniform = model.n_neighbors, model.weights != "distance" or model.n_neighbors == 1
-    ballot = Ballot(points, labels, k, k // 2 + 1 if uniform else k, NORM_ORDERS[metric])
-    some = job.open_rows()[:256]
-    _FeaturesCopy(job, features).check_regions(some)
-    drawn = job.random_points(some)
-    probes, predicted = features.at(some, drawn), job.fitted.predict(job.real.table(some, drawn))
-    for probe, label in zip(probes[:32], predicted[:32], strict=True):
-        rivals = np.flatnonzero(model.classes_ != label)
-        if any(ballot.is_safe(probe, probe, rival) for rival in rivals[:10]):
-            raise NoProofError("our copy of it does not predict as it does.")
+    return metric
 
-    # Our own k-NN breaks ties in distance differently. Euclidean ties have no volume, unless two
-    # training points coincide.
-    plain = not job.fitted.steps and region.threat.is_ball and not region.columns.categories
-    if plain and uniform and metric == "l2" and not _has_clashing_copies(points, labels):
-        vote = WeightedVote(KNNWeights(k, metric), points, labels, len(model.classes_))
-        _use_own_neighbors(job, NeighborsModel(lambda: vote, "k-NN"))
-        return
+
+def _warn_of_coarse_rounding(job: Job, copy: NeighborsCopy) -> bool:
+    if not copy.rounding.expansion:
+        return False
+    features = copy.features.own[job.open_rows()[:32]]
+    distances, _ = copy.nearest(features)
+    typical = float(np.median(distances[:, -1]))
+    slack = float(np.median(copy.rounding.slack(lengths(features, "l2"), typical)))
+    if typical == 0 or slack < COARSE * typical**2:
+        return False
+    warnings.warn(
+        f"The features reach {np.abs(features).max():.3g}, so scikit-learn's brute-force search "
+        f"may round a squared distance by {slack:.2g}, where a neighbour's is about "
+        f"{typical**2:.2g}. Rounding can then decide its answers, and little can be proved. Put a "
+        "StandardScaler before it, or fit it with algorithm='kd_tree'.",
+        RoundingWarning,
+        stacklevel=2,
+    )
+    return True
+
+
+def _has_clashing_copies(vote: WeightedVote) -> bool:
+    classes: dict[int, int] = {}
+    for point, label in zip(vote.points, vote.labels.tolist(), strict=True):
+        if classes.setdefault(hash((point + 0.0).tobytes()), label) != label:
+            return True
+    return False
+
+
+def _search_boxes(job: Job, copy: NeighborsCopy) -> None:
+    """For any metric, pipeline and threat."""
+    features = copy.features
+    nearest = NearestPoints(
+        points=copy.vote.points,
+        labels=copy.vote.labels,
+        k=copy.k,
+        needed=copy.k // 2 + 1 if copy.uniform else copy.k,
+        order=NORM_ORDERS[copy.metric],
+        rounding=copy.rounding,
+    )
 
     def proves(rows: np.ndarray, radius: np.ndarray) -> np.ndarray:
         owners, sets = features.enclosures(rows, radius)
-        safe, classes = np.ones(len(rows), bool), job.specification.classes[rows]
-        axes = itertools.repeat(None) if sets.axes is None else sets.axes.numpy()
-        for at, low, high, ball in zip(
-            owners, sets.low.numpy(), sets.high.numpy(), axes, strict=False
-        ):
-            around = None if ball is None else (features.own[rows[at]], ball)
-            safe[at] = (
-                safe[at]
-                and not job.deadline.expired
-                and ballot.is_safe(low, high, classes[at], around)
-            )
+        low = sets.low.numpy()
+        high = sets.high.numpy()
+        safe = np.ones(len(rows), bool)
+        for at, owner in enumerate(owners):
+            if job.deadline.expired:
+                safe[owner] = False
+            elif safe[owner]:
+                row = rows[owner]
+                ball = None
+                if sets.axes is not None:
+                    ball = Ellipsoid(features.own[row], sets.axes[at].numpy())
+                label = job.specification.classes[row]
+                safe[owner] = nearest.is_safe(Box(low[at], high[at]), label, ball)
         return safe
 
-    attack = partial(features.ascend, ballot.towards_rivals)
-    last_attack = partial(black_box.attack, job, rounds=4)
-    for rows in job.chunks("Nearest neighbours", points.shape[1], most=256):
-        bracket(
-            job,
-            Methods(name="geometry", attack=attack, proves=proves, last_attack=last_attack),
-            rows,
-        )
+    methods = Methods(
+        name=METHOD,
+        attack=partial(features.ascend, nearest.towards_rivals),
+        proves=proves,
+        last_attack=partial(black_box.attack, job, rounds=4),
+    )
+    most = int(np.clip(CHUNK_WORK // nearest.points.size, 4, 256))
+    for rows in job.chunks("Nearest neighbours", nearest.points.shape[1], most):
+        copy.check_regions(rows)
+        bracket(job, methods, rows)
 
 
-def _has_clashing_copies(points: np.ndarray, labels: np.ndarray) -> bool:
-    classes: dict[bytes, int] = {}
-    pairs = zip(points + 0.0, labels.tolist(), strict=True)
-    return any(classes.setdefault(point.tobytes(), label) != label for point, label in pairs)
+def _search_cells(job: Job, copy: NeighborsCopy) -> None:
+    """Our own k-NN's methods, for a Euclidean model of the raw columns under a ball.
+
+    They ask our quicker vote, and so gather evidence of their own, which is then handed over.
+    """
+    region = job.region
+    limits = (np.broadcast_to(end, region.values.shape) for end in (region.floor, region.ceiling))
+    balls = Balls(np.ascontiguousarray(region.values), region.threat.norm, *limits)
+    vote = copy.vote
+    voter = Voter("k-NN", vote.predict, balls, KeepsLabel(job.specification.classes))
+    search = replace(job.search, journal=None)
+    problem = pose(vote, voter, job.evidence.correct, region.threat, search, not job.measures)
+    problem.evidence.seconds[:] = job.evidence.seconds
+    covered = np.zeros(len(region))  # the radius up to which each row's slack holds
+    diameter = lengths(np.ptp(vote.points, axis=0), "l2")
+
+    def prepare(rows: np.ndarray) -> None:
+        copy.check_regions(rows)
+        x = balls.centers[rows]
+        distances, _ = copy.nearest(x)
+        kth = distances[:, copy.k - 1]
+        # The slack grows with the radius, which a ball around all training points need not pass.
+        covered[rows] = np.minimum(problem.cutoff, 2 * math.sqrt(x.shape[1]) * (kth + diameter))
+        reach = covered[rows] * balls.stretch("l2")
+        problem.slack[rows] = copy.rounding.slack(lengths(x, "l2") + reach, kth + reach)
+        if np.isinf(problem.slack[rows]).any():
+            raise NoProofError("its squared distances may overflow. Rescale the features.")
+
+    offered = np.full(len(region), math.inf)
+    for rows in search_radii(problem, job.open_rows(), prepare, search.progress):
+        found = problem.evidence
+        fresh = rows[found.distances[rows] < offered[rows]]
+        offered[fresh] = found.distances[fresh]
+        _confirm(job, problem, fresh)
+        job.evidence.seconds[rows] = found.seconds[rows]
+        rows = rows[found.lower[rows] > 0]
+        lower = np.minimum(found.lower[rows], covered[rows])
+        exact = found.solved[rows] & (lower == found.lower[rows])
+        job.evidence.raise_lower(rows, lower, METHOD, exact)
 
 
-def _use_own_neighbors(job: Job, neighbors: NeighborsModel) -> None:
-    evidence, rows = job.evidence, job.open_rows()
-    x, y, threat = job.region.values[rows], job.specification.classes[rows], job.region.threat
-    search = replace(job.search, method=None, journal=None, positions=None)
-    if job.measures:
-        radii = neighbors.radii(x, y, threat, search)
-        evidence.raise_lower(rows, radii.lower.numpy(), "geometry", radii.exact.numpy())
-        found, witness = radii.upper.isfinite().numpy(), radii.witness.numpy()
-    else:
-        verdicts = neighbors.verdicts(x, y, threat, search)
-        evidence.prove(rows[verdicts.proved.numpy()], threat.radius, "geometry")
-        found, witness = verdicts.refuted.numpy(), verdicts.witness
-    rows, x, witness = rows[found], x[found], witness[found]
-    # scikit-learn rounds distances more than we do, and may need a longer step past a boundary.
-    for stretch in (1, 1 + 1e-7, 1 + 1e-4):
-        points = x + (witness - x) * stretch if stretch > 1 else witness
-        part = job.region[rows]
-        missed = ~job.offer(rows, points.clip(part.floor, part.ceiling))
-        rows, x, witness = rows[missed], x[missed], witness[missed]
+def _confirm(job: Job, problem: Problem, rows: np.ndarray) -> None:
+    """Offer scikit-learn the witnesses against our vote, in the columns' own precision."""
+    for stretch in STRETCHES:
+        for outward in (False, True):
+            if not len(rows):
+                return
+            x = problem.x[rows]
+            points = problem.evidence.points[rows]
+            if stretch > 1:
+                points = x + (points - x) * stretch
+            if outward:
+                points = np.where(points > x, job.precision.up(points), job.precision.down(points))
+            rows = rows[~job.offer(rows, points.clip(*problem.balls.limits(rows)))]

@@ -1,21 +1,49 @@
-"""Proofs for k-NN on a box of any shape, whichever way ties in distance are broken."""
+"""Proofs for k-NN on a box of any shape, whichever way ties and close calls in distance go."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from lightning_robust.estimators.affine import EPS
+from lightning_robust.estimators.knn_rounding import EPS, Rounding
 
 MAX_BOXES = 48  # into which one box is split
 CHUNK_DISTANCES = 2**22
 
-Ellipsoid = tuple[np.ndarray, np.ndarray]
+
+class Ellipsoid(NamedTuple):
+    center: np.ndarray
+    axes: np.ndarray
 
 
-@dataclass(frozen=True)
-class Ballot:
+class Box(NamedTuple):
+    low: np.ndarray
+    high: np.ndarray
+
+    @property
+    def center(self) -> np.ndarray:
+        return (self.low + self.high) / 2
+
+    @property
+    def half(self) -> np.ndarray:
+        """How far it reaches from its rounded center, rounded up."""
+        center = self.center
+        return np.nextafter(np.maximum(self.high - center, center - self.low), np.inf)
+
+    def halves(self, axis: int) -> tuple["Box", "Box"]:
+        cut = np.arange(len(self.low)) == axis
+        below = Box(self.low, np.where(cut, self.center, self.high))
+        above = Box(np.where(cut, self.center, self.low), self.high)
+        return below, above
+
+    def meets(self, ball: Ellipsoid) -> bool:
+        gap = np.maximum(self.low - ball.center, ball.center - self.high).clip(0) * (1 - 4 * EPS)
+        return bool(np.linalg.norm(gap / ball.axes) <= 1 + 1e-9)
+
+
+@dataclass(frozen=True, kw_only=True)
+class NearestPoints:
     """A class wins wherever `needed` of the k nearest points are its own.
 
     So a rival point does no harm if `needed` own points are nearer all over a box: whenever it is
@@ -27,69 +55,71 @@ class Ballot:
     k: int
     needed: int
     order: float
+    rounding: Rounding
 
-    def is_safe(
-        self, low: np.ndarray, high: np.ndarray, label: int, ball: Ellipsoid | None = None
-    ) -> bool:
-        """Whether the label wins on the part of a box that lies in the (center, axes) ellipsoid."""
-        center, half = (low + high) / 2, np.nextafter((high - low) / 2, np.inf)
-        # Libraries expand the squares, which loses more the further the points are from 0.
-        size = max(self._size, float(np.linalg.norm(np.abs(center) + half, self.order)))
-        error = 8 * (len(center) + 4) * EPS * (size**2 if self.order == 2 else size)
-        distances, reach = self._distances(center[None])[0], np.linalg.norm(half, self.order)
+    def is_safe(self, box: Box, label: int, ball: Ellipsoid | None = None) -> bool:
+        """Whether the label wins on the part of a box that lies in the ellipsoid."""
+        harmless = self.k - self.needed
+        distances = self._distances(box.center[None])[0]
+        reach = np.linalg.norm(box.half, self.order)
+        size = np.linalg.norm(np.abs(box.center) + box.half, self.order)
+        # No point that is further from the center than this is a neighbour anywhere in the box.
         limit = np.partition(distances, self.k - 1)[self.k - 1] + 2 * reach
-        limit += 2 * (error**0.5 if self.order == 2 else error)
+        slack = float(self.rounding.slack(size, limit))
+        limit += 2 * slack ** (1 / self.rounding.power)
         own = np.flatnonzero((distances <= limit) & (self.labels == label))
-        rivals = self.points[(distances <= limit) & (self.labels != label)]
         own = self.points[own[np.argsort(distances[own])[: 2 * self.k + 14]]]
+        rivals = self.points[(distances <= limit) & (self.labels != label)]
         if len(own) < self.needed or rivals.size * len(own) > CHUNK_DISTANCES:
-            return len(rivals) <= self.k - self.needed
+            return len(rivals) <= harmless
 
         if ball is not None and self.order == 2:
-            gaps = np.linalg.norm((rivals[:, None] - own) * ball[1], axis=2)
-            excess = _square_excess(own, rivals, ball[0]) + 2 * gaps
-            rivals = rivals[self._harmful(excess, error)]
-        waiting = [(center, half, rivals)]
+            gains = 2 * np.linalg.norm((rivals[:, None] - own) * ball.axes, axis=2)
+            rivals = rivals[self._harmful(_square_excess(own, rivals, ball.center) + gains, slack)]
+        waiting = [(box, rivals)]
         for _ in range(MAX_BOXES):
-            center, half, rivals = waiting.pop()
-            if ball is None or _meets(center, half, ball):
-                at_center, excess = self._excess(own, rivals, center, half)
-                if self._harmful(at_center, error).sum() > self.k - self.needed and ball is None:
+            box, rivals = waiting.pop()
+            if ball is None or box.meets(ball):
+                at_center, at_worst = self._excess(own, rivals, box)
+                if ball is None and self._harmful(at_center, slack).sum() > harmless:
                     return False
-                rivals = rivals[self._harmful(excess, error)]
-                if len(rivals) > self.k - self.needed:
+                rivals = rivals[self._harmful(at_worst, slack)]
+                if len(rivals) > harmless:
                     spread = np.abs(rivals[:8, None] - own[: self.needed]).sum(axis=(0, 1))
-                    step = half / 2 * (np.arange(len(half)) == (half * spread).argmax())
-                    waiting += [(center + way * step, half - step, rivals) for way in (-1, 1)]
+                    axis = int((box.half * spread).argmax())
+                    waiting += [(half, rivals) for half in box.halves(axis)]
             if not waiting:
                 return True
         return False
 
     def towards_rivals(self, features: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """(N, F): from the nearest own points to the nearest rivals, as many as turn the vote."""
-        found, step = np.zeros_like(features), max(1, CHUNK_DISTANCES // len(self.points))
+        found = np.zeros_like(features)
+        step = max(1, CHUNK_DISTANCES // len(self.points))
         for start in range(0, len(features), step):
             rows = slice(start, start + step)
-            distances, own = self._distances(features[rows]), self.labels == labels[rows, None]
-            for sign, others, count in ((-1, ~own, self.k), (1, own, self.k // 2 + 1)):
-                nearest = np.argpartition(np.where(others, np.inf, distances), count - 1, axis=1)
-                found[rows] += sign * self.points[nearest[:, :count]].mean(axis=1)
+            distances = self._distances(features[rows])
+            own = self.labels == labels[rows, None]
+            found[rows] -= self._mean_of_nearest(np.where(own, distances, np.inf), self.k)
+            found[rows] += self._mean_of_nearest(np.where(own, np.inf, distances), self.k // 2 + 1)
         return found
 
-    @cached_property
-    def _size(self) -> float:
-        return float(np.linalg.norm(self.points, self.order, axis=1).max())
+    def _mean_of_nearest(self, distances: np.ndarray, count: int) -> np.ndarray:
+        return self.points[np.argpartition(distances, count - 1, axis=1)[:, :count]].mean(axis=1)
 
     def _distances(self, features: np.ndarray) -> np.ndarray:
         return cdist(features, self.points, "minkowski", p=self.order)
 
-    def _harmful(self, excess: np.ndarray, error: float) -> np.ndarray:
-        return (excess < -error).sum(axis=1) < self.needed
+    def _harmful(self, excess: np.ndarray, slack: float) -> np.ndarray:
+        """The rivals than which fewer than `needed` own points are clearly nearer."""
+        return (excess < -slack).sum(axis=1) < self.needed
 
     def _excess(
-        self, own: np.ndarray, rivals: np.ndarray, center: np.ndarray, half: np.ndarray
+        self, own: np.ndarray, rivals: np.ndarray, box: Box
     ) -> tuple[np.ndarray, np.ndarray]:
-        """(rivals, own): how much further the own point is at the center, and at most."""
+        """(rivals, own): how much greater the own point's key is at the center, and at most."""
+        center = box.center
+        half = box.half
         if self.order == 2:
             # The difference of the squares is linear, so this bound is reached.
             excess = _square_excess(own, rivals, center)
@@ -105,8 +135,3 @@ class Ballot:
 
 def _square_excess(own: np.ndarray, rivals: np.ndarray, at: np.ndarray) -> np.ndarray:
     return ((own - at) ** 2).sum(axis=1) - ((rivals - at) ** 2).sum(axis=1)[:, None]
-
-
-def _meets(center: np.ndarray, half: np.ndarray, ball: Ellipsoid) -> bool:
-    gap = (np.abs(center - ball[0]) - half - 4 * EPS * (np.abs(center) + half)).clip(0)
-    return bool(np.linalg.norm(gap / ball[1]) <= 1 + 1e-9)

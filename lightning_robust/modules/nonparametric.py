@@ -149,7 +149,8 @@ class NonParametricModule(LazyLearner):
         weighting = self._weight_function
         subject = weighting.title if isinstance(weighting, BuiltinWeights) else "weighted vote"
         replaced = getattr(self.predict, "__func__", None) is not NonParametricModule.predict
-        return NeighborsModel(self._fitted, subject, self.predict if replaced else None)
+        own_predict = self.predict if replaced else None
+        return NeighborsModel(self._fitted, subject, lambda: self._training_set[0], own_predict)
 
     def weight_condition(
         self, a: float, b: float, x: Any = None, *, norm: str | None = None, seed: int = 0
@@ -177,7 +178,8 @@ class NonParametricModule(LazyLearner):
             return {}
         x, y = self._training_set
         state: dict[str, Any] = {"x": torch.from_numpy(x), "y": torch.from_numpy(y)}
-        if (pruning := self.pruning) is not None:
+        pruning = self.pruning
+        if pruning is not None:
             state["pruning"] = vars(pruning) | {"threat": threat_to_dict(pruning.threat)}
         return state
 
@@ -186,7 +188,8 @@ class NonParametricModule(LazyLearner):
             self._vote = self.pruning = None
             return
         pruning = None
-        if saved := state.get("pruning"):
+        saved = state.get("pruning")
+        if saved:
             restored = {"threat": Threat(**saved["threat"]), "keep": saved["keep"].cpu()}
             pruning = Pruning(**saved | restored)
         points = as_points(state["x"])
@@ -203,7 +206,8 @@ class NonParametricModule(LazyLearner):
         """Log the settings, the pruning and the model, as a Trainer does after its fit."""
         x, y = self._training_set
         logger.log_hyperparams(dict(self.hparams))
-        if (pruning := self.pruning) is not None:
+        pruning = self.pruning
+        if pruning is not None:
             names = ("kept", "dropped", "exact", "ceiling")
             counts = {f"pruning/{name}": float(getattr(pruning, name)) for name in names}
             logger.log_metrics(counts, step=self.global_step)
@@ -216,8 +220,6 @@ class NonParametricModule(LazyLearner):
 
             keep = None if pruning is None else pruning.keep
             log_figure(logger, plot_regions(self, x, y, keep=keep), "decision_regions")
-
-    _log_fit = log_fit
 
     def _fitted(self) -> WeightedVote:
         if self._vote is None:

@@ -78,6 +78,7 @@ class NeighborsModel(RobustModel):
     Args:
         fitted: Returns the vote. A callback adapts a module before the Trainer has fitted it.
         subject: The kind of classifier.
+        training_set: Returns all the points that it was given, with those that pruning dropped.
         own_predict: A user's `predict`, if it replaces the vote's. Then nothing is proved.
     """
 
@@ -87,9 +88,11 @@ class NeighborsModel(RobustModel):
         self,
         fitted: Callable[[], WeightedVote],
         subject: str,
+        training_set: Callable[[], np.ndarray],
         own_predict: Callable[[Any], Any] | None = None,
     ) -> None:
         self._fitted = fitted
+        self._training_set = training_set
         self._own_predict = own_predict
         self.subject = subject
 
@@ -103,7 +106,7 @@ class NeighborsModel(RobustModel):
         return torch.from_numpy(self.vote.predict(self.vote.inputs(x)))
 
     def training_rows(self) -> list[TrainingRows]:
-        return [TrainingRows(torch.from_numpy(self.vote.points))]
+        return [TrainingRows(torch.from_numpy(self._training_set()))]
 
     def radii(self, x: Any, y: Any, threat: Threat, search: Search, decide: bool = False) -> Radii:
         """With `decide`, an inexact method stops at any witness inside the threat's ball."""

@@ -72,4 +72,4 @@ class Footprints(NamedTuple):
 
     def rows(self, chosen: np.ndarray) -> "Footprints":
         low = self.low[chosen]
-        return Footprints(low, low if self.are_points else self.high[chosen], *self[2:])
+        return self._replace(low=low, high=low if self.are_points else self.high[chosen])

@@ -15,6 +15,10 @@ from lightning_robust import (
     robust_radii,
     verify,
 )
+from lightning_robust.core.deadline import Deadline
+from lightning_robust.core.ranks import Ranks
+from lightning_robust.search.journal import Journal
+from lightning_robust.search.model import Search
 from tests.callbacks.users import loader, trainer
 from tests.smoothing.linear import at_distances, false_shares, plane
 
@@ -39,9 +43,9 @@ def test_false_answers_stay_within_alpha_just_inside_the_limit():
     assert shares["proofs"] > 0.05  # Or the simulation could not see a fault.
 
 
-def test_verdicts_match_the_closed_form_and_say_how_sure_they_are():
+def test_verdicts_match_the_closed_form_and_say_how_sure_they_are(device):
     x, y = at_distances(DISTANCES)
-    verdicts = verify(smoothed(), x, y, THREAT)
+    verdicts = verify(smoothed().to(device), x, y, THREAT)
     assert verdicts.proved.tolist() == (~verdicts.refuted).tolist() == ROBUST
     assert verdicts.correct.tolist() == [False, True, True, True, True]
     assert (verdicts.witness[verdicts.refuted, 0] < 0).all()
@@ -139,6 +143,54 @@ def test_without_time_nothing_is_proved():
     verdicts = verify(smoothed(), *at_distances([-3.0, 3.0]), THREAT, time_budget=0)
     assert not verdicts.proved.any()
     assert verdicts.correct.tolist() == [False, True]
+
+
+def test_without_time_the_network_sees_no_more_than_in_one_prediction():
+    net, sizes = counted(plane())
+    x, y = at_distances([-3.0, 3.0] * 150)
+    smoothed(net).predict(x)
+    one_pass = sum(sizes)
+    for measure in (verify, robust_radii):
+        sizes.clear()
+        measure(smoothed(net), x, y, THREAT, time_budget=0)
+        assert sum(sizes) <= one_pass
+
+
+@pytest.mark.parametrize("measure", ["verdicts", "radii"])
+def test_resuming_gives_no_example_a_second_chance(measure):
+    # With so large an alpha, fresh noise would change many of these answers.
+    x, y = at_distances([0.5, 0.55, 0.45, 0.0] * 10)
+    net = plane()
+    model = smoothed(net, alpha=0.3, samples=300).as_robust_model()
+    whole = getattr(model, measure)(x, y, THREAT, Search())
+    for calls in (3, 6, 12, 20, 30, 45, 70, math.inf, math.inf):
+        deadline = Deadline(steps=calls)
+
+        def count(*_, deadline=deadline):
+            deadline.spend()
+
+        hook = net.register_forward_hook(count)
+        journal = Journal("run.pt", {}, Ranks())
+        resumed = getattr(model, measure)(x, y, THREAT, Search(deadline=deadline, journal=journal))
+        journal.close()
+        hook.remove()
+    fields = ("proved", "refuted", "correct") if measure == "verdicts" else ("lower", "upper")
+    for field in fields:
+        assert len(getattr(whole, field).unique()) > 1
+        torch.testing.assert_close(getattr(resumed, field), getattr(whole, field))
+
+
+def test_a_saved_witness_is_tested_again():
+    x, y = at_distances([0.2])
+    for net, refuted in ((plane(), True), (plane(), True), (nn.Linear(2, 2), False)):
+        if not refuted:  # Class 1 wins everywhere.
+            net.weight.data.zero_()
+            net.bias.data = torch.tensor([0.0, 1.0])
+        journal = Journal("run.pt", {}, Ranks())
+        deadline = Deadline(0 if len(journal.lookup(y.numpy() * 0).witnesses) else None)
+        search = Search(deadline=deadline, journal=journal)
+        assert smoothed(net).as_robust_model().verdicts(x, y, THREAT, search).refuted == refuted
+        journal.close()
 
 
 @pytest.mark.parametrize("attack", [THREAT, {"pgd": PGD(THREAT, 5), "default": THREAT}])

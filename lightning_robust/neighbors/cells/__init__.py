@@ -1,5 +1,1 @@
-"""Compiled solvers for the distance to a Euclidean Voronoi cell.
-
-Numba's cache does not notice a change in a function of another file. After editing any file here,
-delete this folder's `__pycache__`.
-"""
+"""Compiled solvers for the distance to a Euclidean Voronoi cell."""

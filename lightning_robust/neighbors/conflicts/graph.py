@@ -65,7 +65,7 @@ def conflict_graph(footprints: Footprints, labels: np.ndarray, progress: bool) -
         raise _too_large(footprints.low, obstacle)
     order, tree = build_tree(footprints, labels)
     return Graph(
-        order, Footprints(tree.points, tree.tops, *footprints[2:]), tree.labels, tree, None
+        order, footprints._replace(low=tree.points, high=tree.tops), tree.labels, tree, None
     )
 
 

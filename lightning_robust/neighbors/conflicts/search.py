@@ -3,8 +3,6 @@
 All rest on one step, `_take`: find a neighbour whose key is high enough, and clear that key.
 A point is taken once per walk, so on a tree a walk costs a search per point, however many edges
 there are. Of the arguments `tree` and `edges` one is None, and Numba compiles its branch away.
-
-They share a file because Numba's cache does not notice a change in another one.
 """
 
 import math
@@ -14,7 +12,7 @@ import numpy as np
 from numba import njit
 
 from lightning_robust.core.jit import jit
-from lightning_robust.neighbors.conflicts.tree import Tree
+from lightning_robust.neighbors.conflicts.tree import BEST_KEY, BEST_LABEL, OTHER_KEY, Tree
 from lightning_robust.threat.footprints import Footprints
 
 NOBODY = -1
@@ -74,6 +72,12 @@ def _gaps(
     return gaps
 
 
+@inlined
+def _best_key_besides(summary: np.ndarray, node: int, label: int) -> int:
+    """The highest key below a node, among the points of other labels."""
+    return summary[node, OTHER_KEY if summary[node, BEST_LABEL] == label else BEST_KEY]
+
+
 @compiled
 def _summarise(
     summary: np.ndarray, starts: np.ndarray, labels: np.ndarray, keys: np.ndarray, node: int
@@ -90,15 +94,19 @@ def _summarise(
             elif labels[v] != label:
                 other = max(other, keys[v])
     else:
-        winner = 2 * node + (summary[2 * node + 1, 0] > summary[2 * node, 0])
+        winner = 2 * node + (summary[2 * node + 1, BEST_KEY] > summary[2 * node, BEST_KEY])
         loser = winner ^ 1
-        best = summary[winner, 0]
-        label = summary[winner, 1]
-        other = max(summary[winner, 2], summary[loser, 2 if summary[loser, 1] == label else 0])
-    changed = best != summary[node, 0] or label != summary[node, 1] or other != summary[node, 2]
-    summary[node, 0] = best
-    summary[node, 1] = label
-    summary[node, 2] = other
+        best = summary[winner, BEST_KEY]
+        label = summary[winner, BEST_LABEL]
+        other = max(summary[winner, OTHER_KEY], _best_key_besides(summary, loser, label))
+    changed = (
+        best != summary[node, BEST_KEY]
+        or label != summary[node, BEST_LABEL]
+        or other != summary[node, OTHER_KEY]
+    )
+    summary[node, BEST_KEY] = best
+    summary[node, BEST_LABEL] = label
+    summary[node, OTHER_KEY] = other
     return changed
 
 
@@ -132,7 +140,7 @@ def _take(
         leaves = len(starts) - 1
         node = cursors[u]
         while node:
-            best = summary[node, 2 if summary[node, 1] == labels[u] else 0]
+            best = _best_key_besides(summary, node, labels[u])
             if best >= need and _distance(points, tops, u, low, high, node, power) <= reach:
                 if node < leaves:
                     node *= 2

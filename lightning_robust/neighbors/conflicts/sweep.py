@@ -24,14 +24,17 @@ class Sweep:
         self._columns = np.argsort(overlaps, kind="stable")
         self.order = boxes.low[:, self._columns[0]].argsort(kind="stable")
         self.boxes = boxes.rows(self.order)
-        starts, finishes = (end[:, self._columns[0]] for end in self.boxes[:2])
+        starts, finishes = (end[:, self._columns[0]] for end in (self.boxes.low, self.boxes.high))
         self._stops = starts.searchsorted(finishes, "right")
         self._compared = (self._stops - np.arange(1, len(starts) + 1)).cumsum(dtype=np.int64)
         self.pairs = int(self._compared[-1])
 
     def conflicts(self, labels: np.ndarray, progress: bool) -> np.ndarray:
         """(2, E): the overlapping pairs with different labels, each once. All are in `order`."""
-        low, high = (np.ascontiguousarray(end[:, self._columns[1:]]) for end in self.boxes[:2])
+        low, high = (
+            np.ascontiguousarray(end[:, self._columns[1:]])
+            for end in (self.boxes.low, self.boxes.high)
+        )
         cuts = self._compared.searchsorted(np.arange(BLOCK_PAIRS, self.pairs, BLOCK_PAIRS))
         blocks = np.split(np.arange(len(low), dtype=np.int64), cuts)
 

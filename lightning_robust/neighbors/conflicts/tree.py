@@ -7,6 +7,7 @@ import numpy as np
 from lightning_robust.threat.footprints import Footprints
 
 LEAF_SIZE = 16
+BEST_KEY, BEST_LABEL, OTHER_KEY = range(3)  # the columns of `Tree.summary`
 
 
 class Tree(NamedTuple):
@@ -47,4 +48,14 @@ def build_tree(footprints: Footprints, labels: np.ndarray) -> tuple[np.ndarray, 
             widest = ((high[nodes] - low[nodes]) / widths.clip(min=1e-100)).argmax(axis=1)
             order = order[np.lexsort((ordered.low[np.arange(n), widest[owner]], owner))]
     summary = np.zeros((2 << depth, 3), np.int64)
-    return order, Tree(*ordered[:2], labels[order], starts, low, high, summary, *ordered[2:])
+    return order, Tree(
+        points=ordered.low,
+        tops=ordered.high,
+        labels=labels[order],
+        starts=starts,
+        low=low,
+        high=high,
+        summary=summary,
+        power=ordered.order,
+        reach=ordered.reach,
+    )

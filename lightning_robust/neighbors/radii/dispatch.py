@@ -24,7 +24,8 @@ SOME_DIMENSIONS = 10  # boxes narrow it, given time
 BOXES = {1: 20_000, 2: 50_000, 3: 600_000}  # the default effort per input, by dimension
 CELLS = 4_000
 ATTACK_ROUNDS = 24
-FIRST_BATCH = 16
+SMALL_BATCH = 16
+FIRST_BATCH_WORK = 2**22  # inputs × training values
 
 Stage = Callable[[np.ndarray], None]
 
@@ -93,8 +94,10 @@ def _stages(problem: Problem) -> dict[str, Stage]:
 def _batches(problem: Problem, rows: np.ndarray, task: str, progress: bool) -> Iterator[np.ndarray]:
     """Inputs are independent, so a batch may grow while it is quick beside the time left."""
     seconds = problem.evidence.seconds
-    largest = max(FIRST_BATCH, CHUNK_VALUES // (16 * problem.x.shape[1]))
-    size = FIRST_BATCH
+    largest = max(SMALL_BATCH, CHUNK_VALUES // (16 * problem.x.shape[1]))
+    size = SMALL_BATCH
+    if size * problem.vote.points.size < FIRST_BATCH_WORK and not problem.deadline.timed:
+        size *= 4
     with progress_bar(task, len(rows), progress and len(rows) > size) as advance:
         while len(rows) and not problem.deadline.expired:
             batch = rows[:size]

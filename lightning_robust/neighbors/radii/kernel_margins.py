@@ -4,8 +4,6 @@ Lengths are in bandwidths. With a_i the offset of point i from an origin, δ a s
 Gaussian log-weight is level_i + rate_i (δ·a_i − ρ/2), with rate 1. An exponential one lies between
 two functions of that form. So the own class's log-score is above a tangent, and each rival weight
 below a chord, both linear in (δ, ρ). docs/proofs.md has the derivation.
-
-They share a file because Numba's cache does not notice a change in another one.
 """
 
 import math
@@ -105,7 +103,7 @@ def margins(
                 blur = np.zeros(d)
                 bound = _against(kernel, patch, own, squares, rival, slope, blur)
                 if not bound >= bounds[b]:
-                    bounds[b] = bound if bound == bound else -math.inf
+                    bounds[b] = -math.inf if math.isnan(bound) else bound
                     sides[b] = _argmax(blur)
                     for j in range(d):
                         slopes[b, j] = slope[j]
@@ -203,7 +201,7 @@ def _against(
         for j in range(d):
             tilt[j] = rate * tilt[j] - own.slope[j]
         bend = (own.rate - rate) / 2
-        (down, up) = _range(patch, tilt)
+        down, up = _range(patch, tilt)
         down = down + min(bend * most, 0.0)
         up = up + max(bend * most, 0.0)
         highest = level - own.level + up
@@ -227,7 +225,9 @@ def _against(
         blur[j] *= patch.high[j] - patch.low[j]
     worst = total + _range(patch, slope)[1] + max(curve * most, 0.0)
     size = max(own.size, -_log_weight(kernel, math.sqrt(horizon) + patch.reach))
-    return -top - math.log(max(worst, 1.0)) - SLACK - ROUNDING * size if worst == worst else worst
+    if math.isnan(worst):
+        return -math.inf
+    return -top - math.log(max(worst, 1.0)) - SLACK - ROUNDING * size
 
 
 @compiled

@@ -13,7 +13,6 @@ from lightning_robust.neighbors.radii import attack
 from lightning_robust.neighbors.radii.kernel_margins import Kernel, Patches, leads, margins
 from lightning_robust.neighbors.radii.problem import Problem
 from lightning_robust.neighbors.weights import KernelWeights
-from lightning_robust.search.bisection import bisect
 
 METHOD = "chords"
 # Work is counted in training points × (features + POINT_COST), about a nanosecond each.
@@ -141,13 +140,12 @@ class KernelSearch:
 
     def _reaching(self, steps: np.ndarray, slopes: np.ndarray, need: np.ndarray) -> np.ndarray:
         """The steps, shortened for as long as they gain what is needed."""
-
-        def falls_short(at: np.ndarray, radii: np.ndarray) -> np.ndarray:
-            gains = (self.balls.shorten(steps[at], radii) * slopes[at]).sum(axis=1)
-            return ~(gains >= need[at])
-
-        lengths = self.balls.lengths(steps)
-        _, radii = bisect(falls_short, 0 * lengths, lengths, self.problem.deadline, steps=22)
+        radii = change = self.balls.lengths(steps)
+        # Not `bisect`, whose bookkeeping would cost several times as much as these trials.
+        for _ in range(22):
+            change = change / 2
+            enough = (self.balls.shorten(steps, radii - change) * slopes).sum(axis=1) >= need
+            radii = radii - change * enough
         return self.balls.shorten(steps, radii)
 
     def _widen(self, rows: np.ndarray) -> None:

@@ -79,7 +79,7 @@ def enter_cells(problem: Problem, cells: list[Cell], threaded: bool = False) -> 
     """Offer a point just inside each cell, solving again with a margin on every constraint."""
 
     def inside(depth: float, cell: Cell) -> np.ndarray:
-        q = cell.query._replace(slack=0.0)
+        q = cell.query._replace(slack=0.0) if cell.query.slack else cell.query
         normal = q.points[cell.targets[-1]] - q.points[q.pool[0]]
         steepness = problem.balls.gain(normal) or problem.extent
         margin = 2 * steepness * depth * max(cell.distance, min(1.0, problem.extent))
