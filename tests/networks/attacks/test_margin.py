@@ -7,9 +7,7 @@ from lightning_robust.core.errors import MaskedGradientWarning
 from lightning_robust.networks.attacks.margin import MarginAttack
 from tests.networks.attacks.linear import linear_case, survivors
 
-pytestmark = pytest.mark.filterwarnings(
-    "error::lightning_robust.networks.calling.target.MaskedGradientWarning"
-)
+pytestmark = pytest.mark.filterwarnings("error::lightning_robust.core.errors.MaskedGradientWarning")
 
 
 @pytest.mark.parametrize("norm", ["linf", "l2"])
@@ -23,7 +21,7 @@ def test_it_breaks_exactly_the_breakable_examples_of_a_linear_model(norm, classe
 
 
 @pytest.mark.parametrize("norm", ["linf", "l2"])
-def test_it_matches_a_grid_search_on_a_curved_boundary(norm):
+def test_it_matches_a_grid_search_on_a_curved_boundary(norm, device):
     torch.manual_seed(1)
     net = nn.Sequential(nn.Linear(2, 32), nn.Tanh(), nn.Linear(32, 4, bias=False))
     net[0].weight.data *= 8
@@ -32,7 +30,8 @@ def test_it_matches_a_grid_search_on_a_curved_boundary(norm):
     grid = torch.cartesian_prod(*[torch.linspace(-0.1, 0.1, 31)] * 2)
     grid = grid if norm == "linf" else grid[grid.norm(dim=1) <= 0.1]
     by_grid = (net((x[:, None] + grid).clamp(0, 1)).argmax(2) != y[:, None]).any(1)
-    broken = net(MarginAttack(Threat(norm, 0.1, (0, 1)))(net, x, y)).argmax(1) != y
+    net, x, y = net.to(device), x.to(device), y.to(device)
+    broken = (net(MarginAttack(Threat(norm, 0.1, (0, 1)))(net, x, y)).argmax(1) != y).cpu()
     assert 20 < by_grid.sum() < 180
     assert (broken >= by_grid).all()
 
@@ -62,15 +61,23 @@ def test_a_randomised_network_is_attacked_in_expectation():
 @pytest.mark.parametrize(
     ("mask", "sign"),
     [
-        (lambda net, x: net(x.round()), "every gradient is zero"),
+        (lambda net, x: net((x * 1e4).long() / 1e4 + 0 * x), "every gradient is zero"),
         (lambda net, x: net(x.detach()), "Masked gradients"),
         (lambda net, x: net(2 * x.detach() - x), "random noise does better"),
     ],
 )
-def test_masked_gradients_are_reported(mask, sign):
+def test_masked_gradients_are_reported_and_the_attack_goes_on_without_them(mask, sign):
     case = linear_case(classes=2)
     with pytest.warns(MaskedGradientWarning, match=sign):
-        MarginAttack(case.threat, restarts=0)(lambda x: mask(case.net, x), case.x, case.y)
+        left = survivors(case, MarginAttack(case.threat, restarts=0), lambda x: mask(case.net, x))
+    assert torch.equal(left, case.astute)
+
+
+@pytest.mark.parametrize("step", [torch.round, torch.floor, torch.Tensor.ceil_])
+def test_gradients_pass_straight_through_rounding(step):
+    case = linear_case(classes=2)
+    left = survivors(case, MarginAttack(case.threat), lambda x: case.net(step(x * 1e4) / 1e4))
+    assert torch.equal(left, case.astute)
 
 
 def test_a_network_that_squeezes_survives_being_left_with_one_example():

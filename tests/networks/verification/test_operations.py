@@ -23,8 +23,10 @@ def bounds(net, x, y, threat, normalized=None, method="intervals"):
     return Prover(net, method).margins(region, y, effort=0.01).to(x.dtype)
 
 
-def check_sound(net, threat, methods):
-    net, x, y = net.double(), torch.rand(6, 2, 4, 4, dtype=torch.float64), torch.arange(6) % 3
+def check_sound(net, threat, methods, device="cpu"):
+    net = net.to(device, torch.float64)
+    x = torch.rand(6, 2, 4, 4, dtype=torch.float64).to(device)
+    y = torch.arange(6, device=device) % 3
     proved = [bounds(net, x, y, threat, method=method) for method in methods]
     assert net.training
     assert all((looser <= tighter).all() for looser, tighter in itertools.pairwise(proved))
@@ -37,12 +39,12 @@ def check_sound(net, threat, methods):
 
 
 @pytest.mark.parametrize("name", LAYERS)
-def test_each_operation_is_bounded(name):
+def test_each_operation_is_bounded(name, device):
     torch.manual_seed(0)
     net = nn.Sequential(conv(), LAYERS[name](), conv(), nn.ReLU(), HEADS[0]())
     net[0].weight.data *= 4
     for threat in (Threat("linf", 0.01), Threat("l2", 0.5, (0, 1))):
-        check_sound(net.train(), threat, ["intervals", "linear"])
+        check_sound(net.train(), threat, ["intervals", "linear"], device)
 
 
 @settings(max_examples=30)
