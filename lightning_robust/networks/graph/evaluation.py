@@ -77,25 +77,30 @@ def _disturbed(graph: Graph, points: Tensor, generator: torch.Generator, alike: 
 
 def _rounding(node: Node, operands: list[Tensor], value: Tensor, dtype: torch.dtype) -> Tensor:
     """The size of the error of one operation, whose operands and result are held in `dtype`."""
-    held = torch.finfo(dtype)
-    summed = torch.finfo(torch.promote_types(dtype, torch.float32))  # Sums use float32 or better.
-    share = held.eps + summed.eps * _summing_units(node, operands[0], value)
-    moved = node.bound(*(Interval(x, share * x.abs()) for x in operands), unit=0.0).spread
-    error = moved + held.eps * (value.abs() + held.tiny)
+    held = torch.finfo(dtype).eps
+    summed = torch.finfo(torch.promote_types(dtype, torch.float32)).eps  # Sums use float32 or more.
+    x = operands[0]
+    error = held * (value.abs() + torch.finfo(dtype).tiny)
+    if isinstance(node, nodes.Weighted):
+        terms = node.weight.numel() / value.shape[-1 if node.kind == "dense" else 1]
+        # Each term is rounded on its own, and so is each partial sum. Equal terms round alike.
+        squares = node.function(x.square(), node.weight.square(), None).clamp(min=0)
+        sums = _moved(node, operands, math.sqrt(terms) / 4) + terms / 16 * value.abs()
+        return error + held * squares.sqrt() + summed * sums
+    error = error + _moved(node, operands, held)
+    if isinstance(node, nodes.Pool) and not node.maximum:
+        # A window is summed term by term, and a resize rounds positions along each side.
+        sides = tuple(range(-max(1, node.sides), 0))
+        terms = x.numel() / max(1, value.numel())
+        positions = max(x.shape[side] for side in sides) * x.abs().amax(sides, keepdim=True)
+        return error + summed / 2 * (_moved(node, operands, terms) + positions)
+    if isinstance(node, nodes.Normalize | nodes.LogSoftmax):
+        return error + summed * math.sqrt(x.shape[-1]) * (1 + value.abs())
     if isinstance(node, nodes.Activation) and not isinstance(node.curve, Hinged):
-        return error + summed.eps  # Forms such as exp(z) − 1 lose their relative precision.
+        return error + summed  # Forms such as exp(z) − 1 lose their relative precision.
     return error
 
 
-def _summing_units(node: Node, x: Tensor, value: Tensor) -> float:
-    """The error of a node's sums, in units of the last place of the terms' total size."""
-    if isinstance(node, nodes.Weighted):
-        outputs = value.shape[-1] if node.kind == "dense" else value.shape[1]
-        return math.sqrt(node.weight.numel() / outputs) / 4
-    if isinstance(node, nodes.Pool) and not node.maximum:
-        # Windows are summed term by term, and a resize rounds positions along a side.
-        longest_side = max(x.shape[-max(1, node.sides) :])
-        return max(x.numel() / max(1, value.numel()), longest_side) / 2
-    if isinstance(node, nodes.Normalize | nodes.LogSoftmax):
-        return math.sqrt(x.shape[-1])
-    return 0.0
+def _moved(node: Node, operands: list[Tensor], share: float) -> Tensor:
+    """How far the node's result can move, if each operand does by this share of itself."""
+    return node.bound(*(Interval(x, share * x.abs()) for x in operands), unit=0.0).spread

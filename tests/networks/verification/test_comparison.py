@@ -148,6 +148,21 @@ def test_a_deep_network_is_not_refused_for_its_rounding(dtype, device):
     assert graph.coarsest == dtype
 
 
+def test_errors_that_add_up_are_still_rounding():
+    torch.manual_seed(0)
+    equal_terms = nn.Conv2d(512, 2, 3)
+    nn.init.constant_(equal_terms.weight, 0.013)
+    cases = {
+        equal_terms: torch.rand(4, 1, 1, 1).expand(4, 512, 3, 3),
+        nn.AvgPool2d(64): torch.rand(4, 2, 1, 1).expand(4, 2, 64, 64),
+        nn.Upsample(size=1777, mode="linear"): torch.rand(4, 1, 1000),
+    }
+    for layer, x in cases.items():
+        net = nn.Sequential(layer, nn.Flatten())
+        graph, _ = checked_graph(net, Region(x, Threat("linf", 0)), torch.zeros(4).long())
+        assert graph.logits.shape == net(x).shape
+
+
 def test_a_small_fault_in_one_layer_of_a_deep_network_is_caught(monkeypatch):
     def wrong(site, x, approximate="none"):
         return site.scaled(nodes.Activation((x.node,), curves.SMOOTH["gelu"]), 1.002)
