@@ -90,6 +90,8 @@ class NetworkModel(RobustModel):
                 with inquiry.proving():
                     prove_radii(inquiry, inquiry.prover)
                     inquiry.reconcile()
+            else:  # A resumed run may hold proofs.
+                inquiry.reconcile()
             return inquiry.evidence.radii()
 
     def _inquiry(

@@ -48,8 +48,10 @@ class BallGeometry(Geometry):
     def ends(self, radius: float | Tensor) -> tuple[Tensor, Tensor]:
         """The least and greatest value of each feature, in the inputs' precision."""
         units = self.units
-        center, reach = units.exact(self.center), radius / units.std
-        down, up = -reach, reach
+        center = units.exact(self.center)
+        reach = radius / units.std
+        down = -reach
+        up = reach
         if self.box is not None:
             down = (self.box[0] - center).clamp_(min=-reach).clamp_(max=0)
             up = (self.box[1] - center).clamp_(max=reach).clamp_(min=0)
@@ -61,12 +63,16 @@ class BallGeometry(Geometry):
         return low, high
 
     def enclosure(self, precision: torch.dtype) -> Enclosure:
-        center, mean, std = self.units.exact(self.center), self.units.mean, self.units.std
+        center = self.units.exact(self.center)
+        mean = self.units.mean
+        std = self.units.std
         reach = self.radius / std
         error = 2 * EPS * (center.abs() + reach) * (reach > 0)
-        low, high = center - reach - error, center + reach + error
+        low = center - reach - error
+        high = center + reach + error
         if self.box is not None:
-            (floor, ceiling), error = self.box, 2 * EPS * ((mean != 0) | (std != 1)).double()
+            floor, ceiling = self.box
+            error = 2 * EPS * ((mean != 0) | (std != 1)).double()
             low = low.maximum(floor - (error * floor.abs()).nan_to_num(0)).minimum(center)
             high = high.minimum(ceiling + (error * ceiling.abs()).nan_to_num(0)).maximum(center)
         low, high = round_outward(low, high, precision)

@@ -25,7 +25,8 @@ class BudgetGeometry(Geometry):
     """
 
     def __init__(self, center: Tensor, threat: Threat, units: Units) -> None:
-        self.center, self.units = center, units
+        self.center = center
+        self.units = units
         self.budgets = locate(threat.budgets, None, center.shape[1])
         values, slack = self._raw(center)
         examples = values.reshape(len(values), *(units.shape or [1]))
@@ -44,8 +45,10 @@ class BudgetGeometry(Geometry):
         return self._ends
 
     def rows(self, rows: Tensor | slice) -> Self:
-        part, chosen = copy.copy(self), rows.cpu().numpy() if isinstance(rows, Tensor) else rows
-        part.table, part.radii = self.table[chosen], self.radii[chosen]
+        part = copy.copy(self)
+        chosen = rows.cpu().numpy() if isinstance(rows, Tensor) else rows
+        part.table = self.table[chosen]
+        part.radii = self.radii[chosen]
         part._ends = (self.low[rows], self.high[rows])
         for name in ("center", "down", "up"):
             setattr(part, name, getattr(self, name)[rows])
@@ -63,9 +66,11 @@ class BudgetGeometry(Geometry):
         return low.minimum(self.center), high.maximum(self.center)
 
     def enclosure(self, precision: torch.dtype) -> Enclosure:
-        units, center = self.units, self.units.exact(self.center)
+        units = self.units
+        center = units.exact(self.center)
         least, most = self.table.hull(self.radii)
-        low, high = units.from_raw(least), units.from_raw(most)
+        low = units.from_raw(least)
+        high = units.from_raw(most)
         sizes = low.abs() + high.abs() + (units.mean / units.std).abs()
         # A budget too small for float64 to hold still moves real points.
         steps = np.maximum(self.table.down, self.table.up) * self.radii[:, None]
@@ -115,7 +120,8 @@ class BudgetGeometry(Geometry):
 
     def _stored(self, raw: np.ndarray) -> Tensor:
         """Valid raw rows as the network gets them. A value that has not moved keeps its bits."""
-        units, center = self.units, self.units.exact(self.center)
+        units = self.units
+        center = units.exact(self.center)
         exact = units.from_raw(raw)
         stored = exact.to(units.dtype)
         beyond = torch.where(exact > center, stored > exact, stored < exact)

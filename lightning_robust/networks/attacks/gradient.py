@@ -58,8 +58,7 @@ class _GradientAttack(Attack):
 
         for step in range(self.steps):
             logits, gradient = target.gradient(points, log_odds if step else checked_log_odds)
-            if (failed := torch.isnan(logits)).any():
-                gradient[failed.any(1)] = 0
+            gradient.masked_fill_(logits.isnan().any(1, keepdim=True), 0)
             points = region.step(points, gradient, length)
             if target.deadline.expired:
                 break
@@ -85,7 +84,8 @@ class PGD(_GradientAttack):
     tensor([[0.7500]])
     """
 
-    _random_start, _path_in_radii = True, 2.5
+    _random_start = True
+    _path_in_radii = 2.5
 
 
 class IFGSM(_GradientAttack):
@@ -102,4 +102,5 @@ class IFGSM(_GradientAttack):
         normalized: (mean, std), if the inputs are normalised and the threat is in raw units.
     """
 
-    _random_start, _path_in_radii = False, 1.0
+    _random_start = False
+    _path_in_radii = 1.0

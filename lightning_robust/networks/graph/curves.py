@@ -22,10 +22,13 @@ class Curve:
     turn: float | None = None
 
     def range(self, low: Tensor, high: Tensor, unit: float) -> tuple[Tensor, Tensor]:
-        least, most = self.function(low), self.function(high)
+        least = self.function(low)
+        most = self.function(high)
         if self.turn is not None:
             inner = self.function(low.clamp(min=self.turn).minimum(high))
-            least, most = least.minimum(most).minimum(inner), least.maximum(most).maximum(inner)
+            ends = (least, most)
+            least = ends[0].minimum(ends[1]).minimum(inner)
+            most = ends[0].maximum(ends[1]).maximum(inner)
         if not unit:
             return least, most
         return least - self.error(low, least, unit), most + self.error(high, most, unit)
@@ -67,11 +70,13 @@ class Smooth(Curve):
         Between two knots h apart, a function strays from its chord by at most max |f''| h² / 8.
         """
         fixed = low.new_tensor(_POSITIVE_KNOTS)
-        low, high = low[..., None], high[..., None]
+        low = low[..., None]
+        high = high[..., None]
         even = torch.lerp(low, high, torch.linspace(0, 1, _EVEN_KNOTS).to(low))
         knots = torch.cat([-fixed, fixed.new_zeros(1), fixed]).clamp(low, high)
         z = torch.cat([even, knots], -1).sort(-1).values
-        values, nearest = self.function(z), z.abs()[..., 1:].minimum(z.abs()[..., :-1])
+        values = self.function(z)
+        nearest = z.abs()[..., 1:].minimum(z.abs()[..., :-1])
         bend = (2 * self.stretch * torch.exp(-nearest / 2)).clamp(max=self.curvature)
         sag = functional.pad(bend * z.diff().square() / 8, (1, 1))
         room = sag[..., 1:].maximum(sag[..., :-1]) + 2 * self.error(z, values, unit)
