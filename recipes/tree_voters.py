@@ -66,10 +66,8 @@ def perturbed_errors(
     """The perturbations come from attacking the prior's vote, never the posterior's."""
     parts = []
     for ids in torch.arange(len(y)).split(100):
-        found = attack._before_noise(forest, x[ids], y[ids], seed=seed, ids=ids)
-        parts.append(
-            forest.errors(attack._with_noise(x[ids], found, n, seed=seed, ids=ids), y[ids])
-        )
+        found = attack.before_noise(forest, x[ids], y[ids], seed=seed, ids=ids)
+        parts.append(forest.errors(attack.with_noise(x[ids], found, n, seed=seed, ids=ids), y[ids]))
     return torch.cat(parts)
 
 

@@ -62,10 +62,12 @@ def certify_exact_vote(
     blocks = plan_blocks(m, draws, _TV_PASSES if with_tv else 1)
     # The prior's network never learned from S, so a voter has only its weights from the posterior.
     margins = Margins(prior.logits, claim.threat if omega is None else None, claim.normalized)
-    with torch.no_grad():  # The first call looks at values, which vmap would bar.
+    # A voter's graph is compared with the voter here, and the mean's on every example below.
+    with torch.no_grad():  # The first call also looks at values, which vmap would bar.
         inputs = posterior.prepare(x[: chunk_size(x)])
+        prior.logits(inputs.clone())
         weights = within_logits(posterior.draw(stream("check")))
-        margins(weights, inputs, y[: len(inputs)].to(inputs.device))
+        margins.proved(weights, inputs, y[: len(inputs)].to(inputs.device))
     sample = BlockSampler(
         posterior, margins, estimation.voters, blocks, averaged, claim.seed, estimation.deadline
     )

@@ -11,7 +11,8 @@ from lightning_robust.networks.calling.modes import eval_mode
 from lightning_robust.networks.calling.references import Slots
 from lightning_robust.networks.graph.graph import trace, trace_for_proof
 from lightning_robust.networks.graph.precision import EPS, proof_like
-from lightning_robust.networks.verification.intervals import interval_bounds, interval_margins
+from lightning_robust.networks.verification.comparison import checked_graph
+from lightning_robust.networks.verification.intervals import interval_margins
 from lightning_robust.threat import Threat, require_network_norm
 from lightning_robust.threat.enclosure import Enclosure
 from lightning_robust.threat.region import Normalization, Region
@@ -32,32 +33,19 @@ class Margins:
         self._normalized = normalized
         self._vectorized = True
 
-    def __call__(
-        self, weights: Weights, x: Tensor, y: Tensor, threat: Threat | None = None
-    ) -> Tensor:
-        """(N, C), with `weights` in place of the network's own, and `threat` in place of ours.
+    def proved(self, weights: Weights, x: Tensor, y: Tensor) -> Tensor:
+        """(N, C), with `weights` in place of the network's own.
 
-        They are differentiable and in the network's precision, so they are no proof.
+        Over a region they hold in exact arithmetic, for a graph that is shown to be the network.
         """
         with self._slots.holding(weights):
             if self._threat is None:
                 # A copy, since a network may work on its input in place.
                 return margins_of(self._net(x.clone()), y)
-            with eval_mode(self._net):
-                return interval_bounds(
-                    self._net, Region(x, threat or self._threat, self._normalized), y
-                )[1]
-
-    def proved(self, weights: Weights, x: Tensor, y: Tensor) -> Tensor:
-        """The same for a certificate: over a region, they hold in exact arithmetic."""
-        if self._threat is None:
-            return self(weights, x, y)
-        like = proof_like(x)
-        with self._slots.holding(weights), eval_mode(self._net), torch.no_grad():
-            graph = trace_for_proof(self._net, x, like)
-            enclosure = Region(x, self._threat, self._normalized).enclosure(graph.precision)
-            enclosure = enclosure.map(lambda part: part.to(like))
-            return interval_margins(graph, enclosure, y.to(like.device), EPS)
+            with eval_mode(self._net), torch.no_grad():
+                region = Region(x, self._threat, self._normalized)
+                graph, enclosure = checked_graph(self._net, region, y)
+                return interval_margins(graph, enclosure, y.to(proof_like(x).device), EPS)
 
     def stacked(self, weights: Weights, x: Tensor, y: Tensor) -> Tensor:
         """(K, N, C): `proved`, for K networks that each have N examples of their own."""
@@ -67,7 +55,7 @@ class Margins:
                 with warnings.catch_warnings():
                     warnings.filterwarnings("ignore", "There is a performance drop")
                     if self._threat is None:
-                        return vmap(self)(weights, x, y)
+                        return vmap(self.proved)(weights, x, y)
                     return self._side_by_side(weights, x, y, self._threat)
             except RuntimeError:  # Recurrent layers and branches on values have no vmap rule.
                 self._vectorized = False

@@ -52,8 +52,8 @@ FAULTS = {
     ),
     "a prior trained on S": Fault(
         "pac_bayes/datamodule.py",
-        "split.y, split.rows[part]",
-        "split.y, split.rows['bound']",
+        "self.rows = split.rows[part]",
+        "self.rows = split.rows['bound']",
         simulation("a prior that memorises"),
     ),
     "no Monte Carlo term": Fault(
@@ -64,8 +64,8 @@ FAULTS = {
     ),
     "a flipped interval": Fault(
         "networks/verification/intervals.py",
-        "gaps(x.middle) - torch.cat(spreads)",
-        "gaps(x.middle) + torch.cat(spreads)",
+        "- torch.cat(in_box)",
+        "+ torch.cat(in_box)",
         simulation("a threshold's worst case"),
     ),
     "a tie counts as right": Fault(

@@ -25,9 +25,10 @@ from lightning_robust import (
     certify,
     certify_network,
 )
-from lightning_robust.core.errors import NoProofError
+from lightning_robust.core.errors import CopyMismatchError, NoProofError
 from lightning_robust.core.fingerprint import fingerprint
 from lightning_robust.data import rows as row_chunks
+from lightning_robust.networks.graph import curves
 from lightning_robust.workflows import proof_count
 from tests.grid import THREAT, Then, X, Y, threshold
 from tests.networks.attacks.linear import linear_case
@@ -357,6 +358,19 @@ def test_a_network_that_a_naive_copy_gets_wrong_has_risk_1_or_is_refused(kind, v
     refused = pytest.raises(NoProofError) if kind is Copied else nullcontext()
     with refused:
         assert certificate_of(net, x, y, vote).empirical == 1
+
+
+@pytest.mark.parametrize("vote", [None, "drawn", "exact"])
+def test_every_certificate_catches_a_wrong_rule_in_the_graph(vote, monkeypatch):
+    net = nn.Sequential(nn.Linear(1, 1), nn.LeakyReLU(0.5), threshold())
+    net[0].weight.data.fill_(1)
+    net[0].bias.data.fill_(-1)
+    honest = certificate_of(net, X[::2], Y[::2], vote)
+    assert honest.empirical == 0.5
+    leaky = curves.leaky
+    monkeypatch.setattr(curves, "leaky", lambda slope: leaky(slope / 2))
+    with pytest.raises(CopyMismatchError):
+        certificate_of(net, X[::2], Y[::2], vote)
 
 
 def certificate_of(net, x, y, vote):
