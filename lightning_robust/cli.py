@@ -6,42 +6,36 @@ It exits with 0, with 1 if an audit's gate fails, and with 2 on an error.
 import inspect
 import os
 import sys
-import tempfile
 import traceback
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, get_args
 
+import yaml
 from docstring_parser import parse
-from jsonargparse import ArgumentParser
+from jsonargparse import ArgumentParser, set_loader
 
 from lightning_robust import __version__
-from lightning_robust.auditing.job import Kind, audit
+from lightning_robust.auditing.folder import PAGE, check_folder
+from lightning_robust.auditing.job import audit
 from lightning_robust.core.printing import printable
 from lightning_robust.pac_bayes.demo import demo
 from lightning_robust.workflows.ui import ui
 
-# Where a flag takes less than its argument does, or starts from another default.
+# Where a flag takes other values than its argument does.
 _AUDIT_TYPES = {
-    "label": str | int | None,
+    "label": str | None,
     "model": str | None,
     "threat": str | None,
     "train": str | None,
     "norm": Literal["linf", "l2", "l1"],
     "scale": Literal["minmax", "standard", "none"],
     "models": str | list[str],
-    "classes": str | list[Any] | None,
-    "ignore": str | list[str | int],
-    "categories": bool,
-    "fill_missing": bool,
+    "classes": str | list[str] | None,
+    "ignore": str | list[str],
 }
-_AUDIT_DEFAULTS = {
-    "models": list(get_args(Kind)),
-    "ignore": [],
-    "categories": True,
-    "fill_missing": True,
-}
+_TEXT_YAML = "lightning_robust"
 
 
 def main(args: Sequence[str] | None = None) -> int:
@@ -50,6 +44,7 @@ def main(args: Sequence[str] | None = None) -> int:
     command = settings["command"]
     flags = {name: value for name, value in settings[command].items() if name != "config"}
     try:
+        _turn_off_telemetry()
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _complain(f"warning: {message}")
             jobs: dict[str, Callable[..., int]] = {"audit": _audit, "demo": _demo, "ui": ui}
@@ -63,29 +58,31 @@ def main(args: Sequence[str] | None = None) -> int:
     return 2
 
 
+def _turn_off_telemetry() -> None:
+    """Before anything imports MLflow, which the module of a user's model may do."""
+    from lightning_robust.tracking.store import NO_TELEMETRY
+
+    for name, value in NO_TELEMETRY.items():
+        os.environ.setdefault(name, value)
+
+
 def _complain(text: str) -> None:
     print(printable(text), file=sys.stderr)
 
 
 def _audit(out: str, track: bool, **flags: Any) -> int:
-    from lightning_robust.auditing.wording import brief
-
     for name in ("models", "classes", "ignore"):
         flags[name] = [flags[name]] if isinstance(flags[name], str) else flags[name]
-    _require_writable(folder := Path(out).expanduser())
+    folder = Path(out).expanduser()
+    inputs = [flags[name] for name in ("data", "train", "threat", "model") if flags[name]]
+    check_folder(folder, inputs)  # Now, and not once the work is done.
     report = audit(**flags, logger=track)
     report.save(folder)
-    print(printable(f"{brief(report.results)}\n\nOpen {folder / 'report.html'} for the report."))
+
+    from lightning_robust.auditing.wording import brief
+
+    print(printable(f"{brief(report.results)}\n\nOpen {folder / PAGE} for the report."))
     return 0 if report.passed else 1
-
-
-def _require_writable(folder: Path) -> None:
-    """Found now, and not once the work is done."""
-    existing = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
-    try:
-        tempfile.TemporaryFile(dir=existing).close()
-    except OSError as error:
-        raise OSError(f"cannot write the report into {folder}: {error.strerror}.") from error
 
 
 def _demo(**flags: Any) -> int:
@@ -94,12 +91,14 @@ def _demo(**flags: Any) -> int:
 
 
 def _parser() -> ArgumentParser:
+    set_loader(_TEXT_YAML, _load_as_text, (yaml.YAMLError,))
     parser = ArgumentParser(
         prog="lightning-robust",
         description="How robust a classifier is, and how sure that answer is.",
         version=__version__,
+        parser_mode=_TEXT_YAML,
     )
-    audits = _command(audit, _AUDIT_TYPES, _AUDIT_DEFAULTS, skip=("logger",))
+    audits = _command(audit, _AUDIT_TYPES, skip=("logger",))
     _add_flag(
         audits, "out", str, "outputs/audit", "The folder for report.html and the other files."
     )
@@ -111,22 +110,35 @@ def _parser() -> ArgumentParser:
     return parser
 
 
+def _load_as_text(source: str) -> Any:
+    """YAML with every value as text, since its own types turn `no` into False and 010 into 8.
+
+    Each flag's type then reads the numbers and the switches. A setting may still be null.
+    """
+    values = yaml.load(source, yaml.BaseLoader)
+    node = yaml.compose(source, yaml.SafeLoader)
+    if isinstance(node, yaml.MappingNode):
+        values |= {key.value: None for key, value in node.value if value.tag.endswith(":null")}
+    return values
+
+
 def _command(
-    job: Callable[..., Any], types: Any = None, defaults: Any = None, skip: Sequence[str] = ()
+    job: Callable[..., Any], types: Mapping[str, Any] | None = None, skip: Sequence[str] = ()
 ) -> ArgumentParser:
     """A flag for each argument. jsonargparse's own reader would import all that a type names."""
     doc = parse(inspect.getdoc(job) or "")
     helps = {param.arg_name: param.description or "" for param in doc.params}
-    parser = ArgumentParser(description=doc.short_description)
+    parser = ArgumentParser(description=doc.short_description, parser_mode=_TEXT_YAML)
     parser.add_argument("--config", action="config", help="A YAML file of these settings.")
     for name, parameter in inspect.signature(job).parameters.items():
-        if parameter.default is parameter.empty:
-            parser.add_argument(name, type=str, help=helps[name])
+        default = parameter.default
+        text = helps[name].replace("%", "%%")  # argparse formats it.
+        if default is parameter.empty:
+            parser.add_argument(name, type=str, help=text)
         elif name not in skip:
             kind = (types or {}).get(name, parameter.annotation)
-            _add_flag(
-                parser, name, kind, (defaults or {}).get(name, parameter.default), helps[name]
-            )
+            default = list(default) if isinstance(default, tuple) else default
+            _add_flag(parser, name, kind, default, text)
     return parser
 
 

@@ -1,10 +1,12 @@
 import html.parser
 import inspect
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import skops.io
 from sklearn.linear_model import LogisticRegression
@@ -54,7 +56,8 @@ def test_the_gate_passes_at_the_proved_share_and_fails_just_above_it(files, caps
     assert passed["models"]["model"]["astuteness_lower"] == share
     assert written() | {"gate": passed["gate"]} == passed
     assert shown.out.startswith("Your model is proved right on")
-    assert (len(shown.out.splitlines()) < 30, shown.err) == (True, "")
+    assert len(shown.out.splitlines()) < 30
+    assert all(line.startswith("Auditing, after") for line in shown.err.splitlines())
 
 
 def kinds(value):
@@ -68,28 +71,85 @@ def test_the_json_keeps_every_field_of_its_format(files):
     run(f"{OWN} --min-astuteness 0.5")
     now, stored = written(), json.loads(FIXTURE.read_text())
     assert now["format"] == stored["format"] == 1
+    assert [model.pop("obstacle") for model in now["models"].values()] == [None, None]
     assert {key: kinds(now[key]) for key in stored} == kinds(stored)
     assert (now["rows"], now["features"]) == (60, list(FRAME)[:-1])
 
 
-def test_the_command_has_the_better_defaults(monkeypatch):
+@pytest.fixture
+def seen(monkeypatch):
+    """The arguments that the command last gave to `audit`, which does not run."""
+
     def record(**given):
-        seen.update(given)
+        arguments.update(given)
         raise KeyboardInterrupt
 
-    seen = {}
+    arguments = {}
     record.__signature__, record.__doc__ = inspect.signature(audit), audit.__doc__
     monkeypatch.setattr(cli, "audit", record)
-    Path("settings.yaml").write_text("min_astuteness: 0.5\nk: 9\n")
-    line = "audit t.csv --config settings.yaml --k 3 --label -1 --header false --ignore zip"
-    assert run(f"{line} --allow-code-execution") == 130
+    return arguments
+
+
+def test_the_command_and_the_function_have_one_set_of_defaults(seen):
+    assert cli.main(["audit", "t.csv"]) == 130
+    for name, parameter in inspect.signature(audit).parameters.items():
+        if name not in ("data", "logger"):
+            default = parameter.default
+            assert seen[name] == (list(default) if isinstance(default, tuple) else default)
     assert {"forest", "boosted", "linear", "constant", "knn", "network"} <= set(seen["models"])
-    assert seen["categories"] is seen["fill_missing"] is seen["allow_code_execution"] is True
-    assert (str(seen["label"]), seen["header"], seen["ignore"]) == ("-1", False, ["zip"])
-    assert (seen["k"], seen["min_astuteness"]) == (3, 0.5)
-    for label in ("no", "010", "1e3", "a:b"):
-        run(f"audit t.csv --label {label} --ignore {label}")
-        assert (seen["label"], seen["ignore"]) == (label, [label])
+    assert seen["categories"] is seen["fill_missing"] is True
+
+
+def test_a_flag_overrides_the_config(seen):
+    Path("settings.yaml").write_text(
+        "min_astuteness: 0.5\nk: 9\ndrop_missing: yes\nradius: 1e-3\nsheet: null\nfirst_index: 0\n"
+    )
+    line = "audit t.csv --config settings.yaml --k 3 --label -1 --header false --ignore zip"
+    assert run(f"{line} --allow-code-execution --decimal ,") == 130
+    assert seen["drop_missing"] is seen["allow_code_execution"] is True
+    assert (seen["label"], seen["header"], seen["ignore"]) == ("-1", False, ["zip"])
+    assert (seen["k"], seen["min_astuteness"], seen["radius"]) == (3, 0.5, 0.001)
+    assert (seen["sheet"], seen["first_index"], seen["decimal"]) == (None, 0, ",")
+
+
+@pytest.mark.parametrize("word", ["no", "true", "010", "1e3", "1.50", "1_000", "12:30", "a:b"])
+def test_yaml_turns_no_name_into_a_boolean_or_a_number(seen, word):
+    flags = {"label": word, "sheet": word, "experiment": word, "ignore": word}
+    flags["classes"] = f"[{word}, '{word}', null]"
+    Path("c.yaml").write_text("".join(f"{name}: {value}\n" for name, value in flags.items()))
+    for words in ([f"--{name}={value}" for name, value in flags.items()], ["--config", "c.yaml"]):
+        seen.clear()
+        cli.main(["audit", "t.csv", *words])
+        assert seen["label"] == seen["sheet"] == seen["experiment"] == word
+        assert (seen["ignore"], seen["classes"]) == ([word], [word, word, "null"])
+
+
+def test_the_advice_on_classes_works_as_it_is_printed(capsys):
+    frame = pd.DataFrame({"a": range(10), "y": ["no"] * 5 + ["yes"] * 5})
+    frame.to_csv("t.csv", index=False)
+    skops.io.dump(DecisionTreeClassifier().fit(frame[["a"]], [0] * 5 + [1] * 5), "m.skops")
+    line = "audit t.csv --label y --model m.skops --radius 0.01 --track false"
+    assert run(line) == 2
+    assert "--classes '[no, yes]' (classes=['no', 'yes'])" in capsys.readouterr().err
+    assert cli.main([*line.split(), "--classes", "[no, yes]"]) == 0
+    assert written("outputs/audit")["models"]["model"]["accuracy"] == 1
+
+
+def test_the_input_is_not_replaced_and_no_work_begins(seen, capsys):
+    FRAME.to_csv("rows.csv")
+    before = Path("rows.csv").read_bytes()
+    assert run("audit rows.csv --label outcome --out .") == 2
+    assert "would replace rows.csv" in capsys.readouterr().err
+    assert (seen, Path("rows.csv").read_bytes(), os.listdir()) == ({}, before, ["rows.csv"])
+
+
+@pytest.mark.parametrize(("given", "expected"), [(None, "true"), ("false", "false")])
+def test_telemetry_is_off_before_a_users_module_is_imported(seen, monkeypatch, given, expected):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", given or "")
+    if given is None:
+        monkeypatch.delenv("MLFLOW_DISABLE_TELEMETRY")
+    run("audit t.csv --track false")
+    assert os.environ["MLFLOW_DISABLE_TELEMETRY"] == expected
 
 
 def test_a_file_without_a_header_takes_its_threat_by_position():

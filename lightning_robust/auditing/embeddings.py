@@ -44,7 +44,15 @@ def audit_embeddings(
         **options: Further arguments of `audit`, such as `k`, `seed`, `experiment` or `logger`.
     """
     frame = frame_of_arrays(*_encode(encoder, dataset, batch_size)).reset_index(drop=True)
-    table = read_table(frame, "label", drop_missing=options.pop("drop_missing", False))
+    table = read_table(
+        frame,
+        "label",
+        ignore=options.pop("ignore", ()),
+        fill_missing=options.pop(
+            "fill_missing", False
+        ),  # A NaN is most likely the encoder's fault.
+        drop_missing=options.pop("drop_missing", False),
+    )
     notes = (_CAVEAT, *table.notes)
     table = dataclasses.replace(table, notes=notes, units="the encoder's feature space")
     defaults: dict[str, Any] = {"scale": "none", "models": ("knn",), "experiment": "embeddings"}
@@ -59,7 +67,8 @@ def _encode(encoder: Any, dataset: Any, batch_size: int) -> tuple[np.ndarray, np
     device = next(module.parameters(), torch.empty(0)).device
     # With a generator of its own, a loader leaves the global random state alone.
     loader = DataLoader(dataset, batch_size, generator=torch.Generator())
-    features, labels = [], []
+    features = []
+    labels = []
     with eval_mode(module):
         for x, y in tqdm(loader, desc="Encoding", unit="batch", delay=2, leave=False):
             found = encoder(x.to(device))

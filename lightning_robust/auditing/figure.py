@@ -4,20 +4,26 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from lightning_robust.auditing.wording import CONSTANT
 from lightning_robust.plots.text import literal
+from lightning_robust.results.radii import Radii
 
-_PROVED, _ATTACKED, _GREY = "#0b62a4", "#c2571a", "#6b7280"
+_PROVED = "#0b62a4"
+_UNBROKEN = "#c2571a"
+_GREY = "#6b7280"
+_STEPS = 1024  # About one for each pixel, and the threat's own radius is among them.
 _PANELS_IN_A_ROW = 5
 
 
-def draw_brackets(results: Mapping[str, Any]) -> Figure:
+def draw_brackets(results: Mapping[str, Any], radii: Mapping[str, Radii]) -> Figure:
     """The subject's bracket against the radius, above smaller panels for the other models."""
-    subject, threat = results["subject"], results["threat"]
+    subject = results["subject"]
+    threat = results["threat"]
     others = [name for name in results["models"] if name not in (subject, CONSTANT)]
     lines = math.ceil(len(others) / _PANELS_IN_A_ROW)
     columns = max(3, math.ceil(len(others) / lines)) if others else 1
@@ -27,11 +33,11 @@ def draw_brackets(results: Mapping[str, Any]) -> Figure:
     units = "" if "budgets" in threat else f", in {threat['units']}"
     main = figure.add_subplot(grid[0, :], title=subject + units, ylabel="Astuteness")
     main.set_xlabel(threat["axis"][0].upper() + threat["axis"][1:])
-    _draw(main, subject, results)
+    _draw(main, radii[subject], results)
     for at, name in enumerate(others):
         axes = figure.add_subplot(grid[1 + at // columns, at % columns])
         axes.set_title(name, fontsize=10)
-        _draw(axes, name, results)
+        _draw(axes, radii[name], results)
         axes.xaxis.set_major_locator(MaxNLocator(3))
         axes.tick_params(labelsize=8, labelleft=at % columns == 0)
     handles, labels = main.get_legend_handles_labels()
@@ -39,37 +45,26 @@ def draw_brackets(results: Mapping[str, Any]) -> Figure:
     return literal(figure)
 
 
-def _draw(axes: Axes, name: str, results: Mapping[str, Any]) -> None:
+def _draw(axes: Axes, radii: Radii, results: Mapping[str, Any]) -> None:
+    """In steps, since a row is lost at one radius: all that a category breaks go at once."""
     curves = results["curves"]
-    radii, bracket = curves["radii"], curves["models"][name]
-    marker = "o" if len(radii) == 1 else ""
-    axes.plot(
-        radii,
-        bracket["lower"],
-        color=_PROVED,
-        marker=marker,
-        zorder=4,
-        label="proved (lower bound)",
-    )
-    axes.plot(
-        radii,
-        bracket["upper"],
-        "--",
-        color=_ATTACKED,
-        marker=marker,
-        zorder=3,
-        label="attacked (upper bound)",
-    )
+    at = np.unique(curves["radii"][-1] * np.linspace(0, 1, _STEPS + 1))
+    lower = [radii.proved(radius).double().mean().item() for radius in at]
+    upper = [(~radii.refuted(radius)).double().mean().item() for radius in at]
+    style: dict[str, Any] = {"where": "post", "marker": "o" if len(at) == 1 else ""}
+    axes.step(at, lower, color=_PROVED, zorder=4, label="proved (lower bound)", **style)
+    axes.step(at, upper, "--", color=_UNBROKEN, zorder=3, label="not broken (upper bound)", **style)
     axes.fill_between(
-        radii, bracket["lower"], bracket["upper"], color=_GREY, alpha=0.18, lw=0, label="undecided"
+        at, lower, upper, step="post", color=_GREY, alpha=0.18, lw=0, label="undecided"
     )
-    axes.plot(
-        radii,
+    # A ceiling holds at every larger radius.
+    axes.step(
+        curves["radii"],
         curves["ceiling"],
         ":",
         color="black",
-        marker=marker,
         label="ceiling for any classifier",
+        **style,
     )
     constant = results["models"][CONSTANT]["accuracy"]
     axes.axhline(constant, color=_GREY, ls="-.", lw=1, label="constant classifier")

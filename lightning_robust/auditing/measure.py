@@ -1,23 +1,29 @@
 """A model's bracket on the test rows, and the ceiling above every model's."""
 
 import math
-import sys
+import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
+from torch import nn
 
 from lightning_robust.adapt import adapt
 from lightning_robust.auditing.study import Study
 from lightning_robust.auditing.views import View
+from lightning_robust.core.deadline import Deadline
+from lightning_robust.core.errors import NoProofWarning
+from lightning_robust.estimators.choose import as_fitted
+from lightning_robust.estimators.precision import choose_fallbacks
 from lightning_robust.neighbors.pruning import prune
 from lightning_robust.results.certificate import Certificate
+from lightning_robust.results.joining import in_words
 from lightning_robust.results.radii import Radii
 from lightning_robust.results.verdicts import Verdicts
 from lightning_robust.threat import Threat
-from lightning_robust.threat.columns import is_frame
+from lightning_robust.threat.columns import is_frame, take_rows
 from lightning_robust.threat.table import TableRegion
 from lightning_robust.workflows.verify import robust_radii, verify
 
@@ -51,71 +57,140 @@ class Audited:
         return np.asarray(adapt(self.trained.model).predict(inputs))
 
 
-def measure(trained: Trained, study: Study, time_budget: float | None) -> Audited:
+def measure(trained: Trained, study: Study, deadline: Deadline, progress: bool) -> Audited:
     """Bracket each row's radius, and then spend more on the rows still open at the threat's."""
-    view, rows = trained.view, study.split.test
-    threat, x, y = view.threat, view.take(rows), view.labels[study.table.y[rows]]
-    options: dict[str, Any] = {"method": trained.method, "across_ranks": False}
-    options["progress"] = sys.stderr.isatty()
-    options["time_budget"] = None if time_budget is None else time_budget / 2
-    widest = threat.with_radius(max(study.grid[-1], trained.reach))
-    tolerance = threat.radius * _TOLERANCE or None
-    radii = robust_radii(trained.model, x, y, widest, tolerance=tolerance, **options)
+    view = trained.view
+    rows = study.split.test
+    threat = view.threat
+    x = view.take(rows)
+    y = view.labels[study.table.y[rows]]
+    options: dict[str, Any] = {
+        "method": trained.method,
+        "across_ranks": False,
+        "progress": progress,
+    }
+    radii = robust_radii(
+        trained.model,
+        x,
+        y,
+        threat.with_radius(max(study.grid[-1], trained.reach)),
+        tolerance=threat.radius * _TOLERANCE or None,
+        time_budget=_seconds(deadline.share(0.5)),
+        **options,
+    )
 
-    region = TableRegion(x, threat)
+    region = _region(trained, x, is_proved=radii.obstacle is None)
     found = radii.upper.isfinite().numpy()
     points = np.where(found[:, None], region.columns.encode(radii.witness), region.values)
     undecided = ~(radii.proved(threat.radius) | radii.refuted(threat.radius))
-    # One row at least, since the verdicts also name the model and its method.
-    again = np.union1d(undecided.nonzero()[:, 0].numpy(), [0])
-    verdicts = verify(trained.model, view.take(rows[again]), y[again], threat, **options)
+    correct = np.asarray(adapt(trained.model).predict(x)) == y
+    # One right row at least, since the verdicts also name the model and its method.
+    again = np.union1d(np.flatnonzero(undecided.numpy()), [correct.argmax()])
+    with warnings.catch_warnings():
+        if radii.obstacle is not None:
+            warnings.simplefilter("ignore", NoProofWarning)  # The user has just been told.
+        verdicts = verify(
+            trained.model,
+            view.take(rows[again]),
+            y[again],
+            threat,
+            time_budget=_seconds(deadline),
+            **options,
+        )
     radii, points = _narrowed(radii, points, region, again, verdicts)
 
     refuted = radii.refuted(threat.radius)
-    verdicts = replace(
-        verdicts,
+    verdicts = Verdicts(
         proved=radii.proved(threat.radius),
         refuted=refuted,
         witness=region.rows(np.where(refuted.numpy()[:, None], points, region.values)),
-        correct=torch.from_numpy(np.asarray(adapt(trained.model).predict(x)) == y),
+        correct=torch.from_numpy(correct),
         labels=study.table.y[rows],
+        threat=threat,
+        subject=verdicts.subject,
+        method=_method(radii, verdicts),
         alpha=verdicts.alpha + radii.alpha,
-        refuted_by={},
+        obstacle=radii.obstacle,
     )
     return Audited(trained, radii, verdicts, region, points)
+
+
+def _region(trained: Trained, x: Any, is_proved: bool) -> TableRegion:
+    """It rebuilds a witness in the types in which the search confirmed it."""
+    region = TableRegion(x, trained.view.threat)
+    if not isinstance(trained.model, nn.Module):
+        fitted = as_fitted(trained.model)
+        moving = region.down.any(axis=0) | region.up.any(axis=0)
+        choose_fallbacks(region, moving, fitted.transform if fitted.steps and is_proved else None)
+    return region
+
+
+def _seconds(deadline: Deadline) -> float | None:
+    return deadline.left if deadline.timed else None
+
+
+def _method(radii: Radii, verdicts: Verdicts) -> str:
+    if radii.obstacle is not None:
+        return "none"
+    if verdicts.method == "none" and radii.methods is not None:
+        return in_words(radii.methods)
+    return verdicts.method
 
 
 def _narrowed(
     radii: Radii, points: np.ndarray, region: TableRegion, rows: np.ndarray, verdicts: Verdicts
 ) -> tuple[Radii, np.ndarray]:
     """The brackets and witnesses, with what the verdicts on some rows add to them."""
-    radius, points = region.threat.radius, points.copy()
-    lower, upper = radii.lower.clone(), radii.upper.clone()
+    radius = region.threat.radius
+    points = points.copy()
+    lower = radii.lower.clone()
+    upper = radii.upper.clone()
     distances = upper.clone() if radii.witness_distance is None else radii.witness_distance.clone()
+
     proved = rows[verdicts.proved.numpy()]
     lower[proved] = lower[proved].clamp(min=math.nextafter(radius, math.inf))
-    new = (verdicts.refuted & ~radii.refuted(radius)[rows]).numpy()
-    broken = rows[new]
-    points[broken] = region.columns.encode(verdicts.witness)[new]
+    is_new = (verdicts.refuted & ~radii.refuted(radius)[rows]).numpy()
+    broken = rows[is_new]
+    points[broken] = region.columns.encode(verdicts.witness)[is_new]
     distances[broken] = torch.from_numpy(region[broken].distances(points[broken]).clip(max=radius))
     upper[broken] = upper[broken].minimum(distances[broken])
 
-    found, witness = upper.isfinite().numpy()[:, None], region.rows(points)
+    obstacle = radii.obstacle or verdicts.obstacle
+    if obstacle is not None:
+        # If one search found that our copy is not the model, the other's proofs are void too.
+        lower = torch.zeros_like(lower)
+        upper = distances.clone()
+    narrowed = replace(
+        radii,
+        lower=lower,
+        upper=upper,
+        witness=_blanked(region.rows(points), upper.isfinite().numpy()),
+        witness_distance=distances,
+        obstacle=obstacle,
+    )
+    return narrowed, points
+
+
+def _blanked(witness: Any, found: np.ndarray) -> Any:
+    """NaN in the rows without a witness, unless the container is sparse or another library's."""
     if is_frame(witness):
-        witness = witness.where(np.broadcast_to(found, witness.shape))
-    else:
-        witness = np.where(found, witness, np.nan)
-        witness = witness if witness.dtype == object else torch.from_numpy(witness)
-    ends: dict[str, Any] = {"lower": lower, "upper": upper, "witness_distance": distances}
-    return replace(radii, **ends, witness=witness), points
+        return witness.where(np.broadcast_to(found[:, None], witness.shape))
+    if not isinstance(witness, np.ndarray):
+        return witness
+    witness = np.where(found[:, None], witness, np.nan)
+    return witness if witness.dtype == object else torch.from_numpy(witness)
 
 
 def ceiling(study: Study, own_units: bool) -> pd.Series:
     """By radius, an upper bound on any classifier's astuteness on the test rows."""
-    table, rows = study.table, study.split.test
-    x, threat = study.view.take(rows), study.threat
+    table = study.table
+    rows = study.split.test
+    x = study.view.take(rows)
+    y = table.y[rows]
+    threat = study.threat
     if own_units:  # Scaling rounds, and may decide a pair of rows at the very limit otherwise.
-        x, threat = table.frame(table.x[rows]), study.own_threat
+        x = table.frame(table.x[rows])
+        threat = study.own_threat
     if len(rows) > CEILING_ROWS:
         study.notes.append(
             f"The ceiling compares rows within random blocks of at most {CEILING_ROWS:,}. It is "
@@ -123,10 +198,10 @@ def ceiling(study: Study, own_units: bool) -> pd.Series:
         )
     order = np.random.default_rng(study.seed).permutation(len(rows))
     blocks = np.array_split(order, math.ceil(len(rows) / CEILING_ROWS))
-    x, y = getattr(x, "iloc", x), table.y[rows]
 
     def most(block: np.ndarray, threat: Threat) -> int:
-        return round(prune(x[block], y[block], threat, progress=False).ceiling * len(block))
+        pruning = prune(take_rows(x, block), y[block], threat, progress=False)
+        return round(pruning.ceiling * len(block))
 
     shares = [sum(most(b, threat.with_radius(r)) for b in blocks) / len(rows) for r in study.grid]
     # A bound at one radius holds at every larger one, where an inexact search may do worse.

@@ -39,7 +39,8 @@ def comparison(study: Study, kinds: Collection[str], k: int, kept: int) -> dict[
     for name, estimator in _estimators(study, kinds).items():
         trainings[name] = partial(_train, EstimatorModule(estimator), study, 0.0)
     if "network" in kinds:
-        if obstacle := network_obstacle(study):
+        obstacle = network_obstacle(study)
+        if obstacle is not None:
             study.notes.append(f"There is no certified network, since {obstacle}.")
         else:
             trainings["network"] = partial(train_network, study)
@@ -79,7 +80,8 @@ def _neighbors(
     models: dict[str, tuple[Callable[[Threat | None], Any], float]] = {}
     if "knn" in kinds:
         diameter = float(np.ptp(study.split.x, axis=0).sum()) if study.is_plain else 0.0
-        models = {f"{n}-NN": (partial(knn, n), 2 * diameter * (n == 1)) for n in (1, k)}
+        for count in (1, k):
+            models[f"{count}-NN"] = partial(knn, count), 2 * diameter if count == 1 else 0.0
     if "kernel" in kinds and study.is_plain:
         bandwidth = _bandwidth(study.split)
         models["kernel"] = lambda prune: KernelModule(bandwidth, prune=prune), 0.0
@@ -94,7 +96,8 @@ def _bandwidth(split: Split) -> float:
     """The most accurate multiple of the training rows' typical spacing, on some held back."""
     order = np.random.default_rng(0).permutation(split.train)
     held, rest = np.split(order, [min(len(order) // 4, _TUNING_ROWS)])
-    x, y = split.x[rest], split.y[rest]
+    x = split.x[rest]
+    y = split.y[rest]
     nearest = NeighborIndex(x, "l2").search(split.x[held], 1)[:, 0]
     distances = np.linalg.norm(split.x[held] - x[nearest], axis=1)
     spacing = float(np.median(distances[distances > 0])) if distances.any() else 0.1
@@ -127,7 +130,8 @@ def _estimators(study: Study, kinds: Collection[str]) -> dict[str, Pipeline]:
 
 def _pipeline(study: Study, classifier: Any, scaler: Any) -> Pipeline:
     """Medians for missing numbers, and a column for each category that trains or is freed."""
-    table, freed = study.table, {b.column: b.one_of for b in study.threat.budgets or ()}
+    table = study.table
+    freed = {budget.column: budget.one_of for budget in study.threat.budgets or ()}
     seen = table.frame(table.x[study.split.train])
     categories = [sorted({*seen[name], *freed.get(name, ())}) for name in table.categories]
     numbers = make_pipeline(SimpleImputer(strategy="median", keep_empty_features=True), scaler)

@@ -26,7 +26,8 @@ _TRAINER = {"accelerator": "cpu", "devices": 1, "enable_progress_bar": False}
 
 def network_obstacle(study: Study) -> str | None:
     """Why no network can be certified, if that is so."""
-    table, threat = study.table, study.threat
+    table = study.table
+    threat = study.threat
     if threat.norm == "l1":
         return "networks are not certified under L1"
     if study.split.bound_size == 0:
@@ -41,21 +42,21 @@ def network_obstacle(study: Study) -> str | None:
     try:
         read_sample(study.split.train_set(_view(study).x), "the table", allow_duplicates=False)
     except ValueError:
-        return "rows of continuous data repeat, so they are not independent. Remove the copies"
+        return "rows repeat, or nearly so, and are not independent. Remove the copies"
     return None
 
 
 def train_network(study: Study, logger: Any) -> Trained:
-    split, view = study.split, _view(study)
+    split = study.split
+    view = _view(study)
     run = fit_and_certify(
         _fresh_network(view.x[split.prior], study),
         split.train_set(view.x),
         None,  # The run's test figures are the network's bracket, not the vote's.
         view.threat,
-        risk="worst_case",
+        method="intervals",
         bound_size=split.bound_size,
         prior_epochs=math.ceil(_PRIOR_STEPS / math.ceil(len(split.prior) / _BATCH_SIZE)),
-        vote="drawn",
         seed=study.seed,
         logger=logger or False,
         data_kwargs={"allow_duplicates": True},  # `network_obstacle` has looked.
@@ -72,7 +73,9 @@ def _view(study: Study) -> View:
     """The numbers, and then a column for each category. Both learn from the prior's rows alone."""
     if study.is_plain:
         return study.view
-    table, split, threat = study.table, study.split, study.threat
+    table = study.table
+    split = study.split
+    threat = study.threat
     numbers = pd.DataFrame(split.x[:, table.numeric])
     parts = [numbers.fillna(numbers.iloc[split.prior].median()).fillna(0).to_numpy()]
     parts += [
@@ -88,7 +91,8 @@ def _view(study: Study) -> View:
 
 def _fresh_network(x: np.ndarray, study: Study) -> nn.Module:
     """One hidden layer behind a fixed centring, without which it trains badly on small ranges."""
-    features, variance = x.shape[1], x.var(axis=0)
+    features = x.shape[1]
+    variance = x.var(axis=0)
     # One ball treats all features alike, and budgets come in any units.
     variance = np.full(features, variance.mean()) if study.is_plain else variance
     centring = nn.BatchNorm1d(features, affine=False).eval()

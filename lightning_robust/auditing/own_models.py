@@ -7,18 +7,24 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from pandas.api.types import is_bool_dtype, is_numeric_dtype
 
 from lightning_robust.adapt import adapt
+from lightning_robust.auditing.categories import CategoryColumn, UnseenPolicy, read_categories
 from lightning_robust.auditing.study import Study
-from lightning_robust.auditing.tables.columns import MISSING
-from lightning_robust.auditing.tables.labels import as_number, find_value, value_text
-from lightning_robust.auditing.tables.reading import find_column, listed
-from lightning_robust.auditing.tables.table import Table
+from lightning_robust.auditing.tables.labels import as_number, find_value
+from lightning_robust.auditing.tables.reading import Findings, find_column, listed, option, quoted
+from lightning_robust.auditing.tables.table import Table, take_columns
 from lightning_robust.auditing.views import View
 from lightning_robust.estimators.files import load_model
 from lightning_robust.estimators.inputs import ModelInputs, model_inputs
 from lightning_robust.modules.estimator import EstimatorModule
 from lightning_robust.threat import Threat
+
+_NAME_CLASSES = (
+    "List the table's name for each of the model's classes, in the model's order, as in "
+    "--classes '[no, yes]' (classes=['no', 'yes'])."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,58 +37,165 @@ class OwnModel:
 
     def read_options(self) -> dict[str, Any]:
         """How to read a table that tests this model."""
-        inputs = self.inputs
-        options = {"needed": inputs.names or inputs.count, "text": list(inputs.categories)}
-        return options | {"learned": False} | ({"categories": False} if inputs.is_module else {})
+        options = {
+            "own_model": True,
+            "needed": self.inputs.names or self.inputs.count,
+            "text": list(self.inputs.categories),
+        }
+        return options | {"categories": False} if self.inputs.is_module else options
 
     def known_categories(self, table: Table) -> dict[str, list[Any]]:
         features = self._features(table)
         return {features[at]: values for at, values in self.inputs.categories.items()}
 
-    def view(self, study: Study, classes: Sequence[Any] | None) -> View:
-        table, known = study.table, self.known_categories(study.table)
-        features, threat = self._features(table), study.own_threat
-        frame = table.frame(table.x)[features].set_axis(table.rows)
-        for name in [name for name in features if name in table.categories]:
-            values = _model_values(name, table.categories[name], known.get(name), study.notes)
-            cells = frame[name].map(values).astype(object).infer_objects()
-            if self.inputs.wants_categorical and (name in known or cells.dtype != bool):
-                cells = _categorical(cells, known.get(name))
-            frame[name] = cells
-            threat = _with_values(threat, name, values)
-        # Without names, a DataFrame is only wanted where an array would lose the columns' types.
-        typed = self.inputs.wants_categorical and bool(known)
-        plain = self.inputs.is_module or (self.inputs.count and not self.inputs.names and not typed)
-        x = frame.to_numpy() if plain else frame.set_axis(self.inputs.names or features, axis=1)
+    def view(self, study: Study, classes: Sequence[Any] | None, policy: UnseenPolicy) -> View:
+        """The test rows, in the container and the types in which the user would pass them."""
+        table = study.table
+        features = self._features(table)
+        read = table.frame(table.x[study.split.test]).set_axis(table.rows[study.split.test])
+        categories = self._categories(read[features], study, policy)
+        threat = study.own_threat
+        columns = {}
+        for name in features:
+            given = table.given.get(name)
+            if name in categories:
+                threat = _with_values(threat, name, categories[name])
+                columns[name] = self._category_cells(name, categories[name], threat, table)
+            elif given is not None and is_numeric_dtype(given) and not self.inputs.is_module:
+                columns[name] = given
+            else:
+                columns[name] = read[name]
+        frame = pd.DataFrame(
+            {name: cells.reset_index(drop=True) for name, cells in columns.items()}
+        )
+        frame = frame.set_axis(read.index)
         labels = _labels(table, self.inputs, classes, study.notes)
-        view = View(x=x, labels=labels, threat=threat.for_columns(features), features=features)
-        self._require_predictions(view, study)
-        return view
+
+        parsed = [name for name in features if name not in categories and _is_text(table, name)]
+        is_unchanged = not parsed and not any(each.respelled for each in categories.values())
+        x = self._native(frame, study) if is_unchanged else None
+        if x is None:
+            x = self._container(frame, table)
+            self._require_predictions(x, frame, parsed)
+            self._require_same_answers(x, frame, parsed, table)
+        return View(x=x, labels=labels, threat=threat.for_columns(features), features=features)
 
     def _features(self, table: Table) -> list[str]:
         names = self.inputs.names or table.features
-        return [find_column(table.features, name, "features") for name in names]
+        available = dict.fromkeys(table.features)
+        return [find_column(available, name, "features") for name in names]
 
-    def _require_predictions(self, view: View, study: Study) -> None:
-        table, rows = study.table, study.split.test
+    def _categories(
+        self, read: pd.DataFrame, study: Study, policy: UnseenPolicy
+    ) -> dict[str, CategoryColumn]:
+        table = study.table
+        known = self.known_categories(table)
+        findings = Findings(notes=study.notes)
+        categories = {
+            name: read_categories(
+                read[name], table.given.get(name), known.get(name), policy, findings
+            )
+            for name in read
+            if name in table.categories
+        }
         try:
-            adapt(self.model).predict(view.take(rows))
-        except Exception as error:  # It is the user's code, whatever it raises.
+            findings.raise_problems()
+        except ValueError as error:
+            raise ValueError(f"the table does not fit the model: {error}") from None
+        return categories
+
+    def _category_cells(
+        self, name: str, column: CategoryColumn, threat: Threat, table: Table
+    ) -> pd.Series:
+        cells = column.cells
+        known = self.known_categories(table).get(name)
+        if self.inputs.wants_categorical and known is not None:
+            # Boosted trees take a category that they never saw as a missing value.
+            return cells.astype(object).where(cells.isin(known)).astype(pd.CategoricalDtype(known))
+        if self.inputs.wants_categorical and not is_bool_dtype(cells):
+            cells = cells.astype("category")
+        if cells.dtype == "category":
+            freed = [v for b in threat.budgets or () if b.column == name for v in b.one_of]
+            cells = cells.cat.add_categories([v for v in freed if v not in cells.cat.categories])
+        return cells
+
+    def _takes_array(self, table: Table) -> bool:
+        """Without names, a DataFrame is only wanted where an array would lose a column's type."""
+        inputs = self.inputs
+        if inputs.is_module:
+            return True
+        if inputs.names or (inputs.wants_categorical and inputs.categories):
+            return False
+        return bool(inputs.count) or table.container in ("array", "sparse")
+
+    def _container(self, frame: pd.DataFrame, table: Table) -> Any:
+        if not self._takes_array(table):
+            return frame.set_axis(self.inputs.names or frame.columns, axis=1)
+        if not all(is_numeric_dtype(dtype) for dtype in frame.dtypes):
+            return frame.to_numpy()
+        common = np.result_type(*{getattr(dtype, "numpy_dtype", dtype) for dtype in frame.dtypes})
+        if common.kind == "f":
+            return frame.to_numpy(common, na_value=np.nan)
+        if common.kind == "b" or frame.isna().any(axis=None):
+            return frame.to_numpy(np.float64, na_value=np.nan)
+        return frame.to_numpy(common)
+
+    def _native(self, frame: pd.DataFrame, study: Study) -> Any:
+        """The rows as a sparse matrix or a frame such as polars', if the model takes that."""
+        table = study.table
+        is_sparse = table.container == "sparse"
+        if table.native is None or self.inputs.is_module or is_sparse != self._takes_array(table):
+            return None
+        places = {name: at for at, name in enumerate(table.features)}
+        names = self.inputs.names or list(frame)
+        native = take_columns(table.native, [places[name] for name in frame], names)
+        answers = self._answers(native)
+        if answers is None:
+            return None
+        dense_answers = self._answers(native.toarray()) if is_sparse else None
+        changed = 0 if dense_answers is None else int((dense_answers != answers).sum())
+        if changed:
+            study.notes.append(
+                "The model receives sparse rows, and does not read an absent entry as 0. That "
+                f"changes {changed:,} of its answers. If you pass it dense rows, audit those, as "
+                "an NPZ or CSV file."
+            )
+        return native
+
+    def _answers(self, x: Any) -> np.ndarray | None:
+        """The model's labels, or None if it refuses these rows."""
+        try:
+            return np.asarray(adapt(self.model).predict(x))
+        except Exception:  # It is the user's code, whatever it raises.
+            return None
+
+    def _require_predictions(self, x: Any, frame: pd.DataFrame, parsed: list[str]) -> None:
+        try:
+            adapt(self.model).predict(x)
+        except Exception as error:
             cause = str(error).strip().partition("\n")[0]
-            gaps = np.isnan(table.x[rows]).any(axis=0)
-            lacking = [repr(name) for name, gap in zip(table.features, gaps, strict=True) if gap]
-            advice = f"It was given the columns {listed(list(map(repr, view.features)), 30)}."
-            if lacking:
-                advice = f"Values are missing in {listed(lacking)}. If the model cannot take "
-                advice += "that, give it an imputer, or pass --drop-missing true."
-            raise ValueError(f"the model cannot predict these rows ({cause}). {advice}") from error
+            raise ValueError(
+                f"the model cannot predict these rows ({cause}). {_likely_cause(frame, parsed)}"
+            ) from error
+
+    def _require_same_answers(
+        self, x: Any, frame: pd.DataFrame, parsed: list[str], table: Table
+    ) -> None:
+        """Text in a frame may stand in for numbers only if the model reads it as we do."""
+        if not parsed:
+            return
+        as_given = frame.assign(**{name: table.given[name].array for name in parsed})
+        answers = self._answers(self._container(as_given, table))
+        if answers is not None and (answers != self._answers(x)).any():
+            raise ValueError(f"the model answers your frame otherwise. {_as_text(parsed)}")
 
 
 def own_models(given: Any, allow_code_execution: bool) -> dict[str, OwnModel]:
     """By name. A single model is called "model"."""
+    if given is None:
+        return {}
     models = {}
-    named = given if isinstance(given, Mapping) else {} if given is None else {"model": given}
-    for name, model in named.items():
+    for name, model in (given if isinstance(given, Mapping) else {"model": given}).items():
         source = str(model) if isinstance(model, str | Path) else None
         if source is not None:
             model = load_model(source, allow_code_execution)
@@ -92,50 +205,47 @@ def own_models(given: Any, allow_code_execution: bool) -> dict[str, OwnModel]:
     return models
 
 
-def _model_values(
-    name: str, texts: Sequence[str], known: list[Any] | None, notes: list[str]
-) -> dict[str, Any]:
-    """Each category as the model knows it, which may be a number, a boolean or padded text."""
-    if known is None:
-        switches = {"true": True, "false": False, "": np.nan}
-        is_switch = all(text.lower() in switches for text in texts)
-        return {text: switches[text.lower()] if is_switch or not text else text for text in texts}
-    present = [value for value in known if not pd.isna(value)]
-    missing = next((value for value in known if pd.isna(value)), np.nan)
-    numeric = not any(isinstance(value, str) for value in present)
-    values, unseen = {value_text(value): value for value in present}, []
-    for text in texts:
-        if (at := find_value(text, present)) is not None:
-            values[text] = present[at]
-        elif text.lower() in MISSING:
-            values[text] = missing
-        else:
-            number = as_number(text) if numeric else None
-            values[text] = text if number is None else number
-            unseen.append(repr(text[:40]))
-    if unseen:
-        notes.append(
-            f"Column {name!r} holds categories that the model never saw: {listed(unseen)}."
+def _is_text(table: Table, name: str) -> bool:
+    """Whether the user's frame holds this feature as anything but numbers."""
+    return name in table.given and not is_numeric_dtype(table.given[name])
+
+
+def _as_text(parsed: list[str]) -> str:
+    return (
+        f"The text in {quoted(parsed)} was read as numbers. Convert it as the model does, or give "
+        "it the dtype 'category' to have it passed as text."
+    )
+
+
+def _likely_cause(frame: pd.DataFrame, parsed: list[str]) -> str:
+    gaps = frame.isna()
+    empty = frame.columns[gaps.all()]
+    if len(empty):
+        return f"No row has a value in {quoted(empty)}. Fill that in."
+    if parsed:
+        return _as_text(parsed)
+    if gaps.any(axis=None):
+        return (
+            f"Values are missing in {quoted(frame.columns[gaps.any()])}. If the model cannot take "
+            f"that, give it an imputer, or pass {option('drop_missing', True)}."
         )
-    return values
+    return f"It was given the columns {quoted(frame.columns, 30)}."
 
 
-def _categorical(cells: pd.Series, known: list[Any] | None) -> pd.Series:
-    """Boosted trees take a category that they never saw as a missing value."""
-    if known is None:
-        return cells.astype("category")
-    return cells.astype(object).where(cells.isin(known)).astype(pd.CategoricalDtype(known))
-
-
-def _with_values(threat: Threat, name: str, values: dict[str, Any]) -> Threat:
+def _with_values(threat: Threat, name: str, column: CategoryColumn) -> Threat:
+    """The threat, with this column's `one_of` in the model's own values."""
     if threat.is_ball:
         return threat
     budgets = []
     for budget in threat.budgets:
         if budget.column == name:
-            if any(pd.isna(values[text]) for text in budget.one_of):
-                raise ValueError(f"the one_of of {name!r} names what the model reads as missing.")
-            budget = replace(budget, one_of=tuple(values[text] for text in budget.one_of))
+            values = [column.values.get(text, text) for text in budget.one_of]
+            if any(pd.isna(value) for value in values):
+                raise ValueError(
+                    f"the one_of of {name!r} names what the model reads as missing, and a missing "
+                    "value cannot change. Remove it from the list."
+                )
+            budget = replace(budget, one_of=tuple(dict.fromkeys(values)))
         budgets.append(budget)
     return replace(threat, budgets=budgets)
 
@@ -148,7 +258,10 @@ def _labels(
     if given is not None:
         own = list(range(len(given))) if own is None else own
         if len(given) != len(own):
-            raise ValueError(f"--classes names {len(given)} classes, but the model has {len(own)}.")
+            raise ValueError(
+                f"{option('classes')} names {len(given)} classes, but the model has {len(own)}. "
+                f"{_NAME_CLASSES}"
+            )
     if own is None:
         numbers = [as_number(name) for name in table.classes]
         if all(number is not None and number.is_integer() for number in numbers):
@@ -161,15 +274,16 @@ def _labels(
     unknown = [name for name, at in zip(table.classes, found, strict=True) if at is None]
     if unknown and len(table.classes) - len(unknown) < len(own):
         raise ValueError(
-            f"column {table.label!r} holds {listed(list(map(repr, table.classes)))}, but the "
-            f"model's classes are {listed(list(map(repr, names)))}. If those stand for these, "
-            "name them in the model's order, as in --classes '[no, yes]'."
+            f"column {table.label!r} holds {quoted(table.classes)}, but the model's classes are "
+            f"{quoted(names)}. {_NAME_CLASSES}"
         )
     if unknown:
         notes.append(f"The model has no class {listed(unknown)}, so those rows count as errors.")
     is_text = isinstance(own[0], str)
-    labels = [
-        own[at] if at is not None else name if is_text else max(own) + 1 + turn
-        for turn, (name, at) in enumerate(zip(table.classes, found, strict=True))
-    ]
+    labels = []
+    for turn, (name, at) in enumerate(zip(table.classes, found, strict=True)):
+        if at is not None:
+            labels.append(own[at])
+        else:  # A label that the model never answers.
+            labels.append(name if is_text else max(own) + 1 + turn)
     return np.array(labels, dtype=object if is_text else None)

@@ -20,7 +20,7 @@ def render_page(results: Mapping[str, Any], picture: bytes, findings: Sequence[s
     )
     environment.filters |= {
         "about": wording.about,
-        "at_least": wording.at_least,
+        "astuteness": wording.astuteness,
         "at_most": wording.at_most,
         "interval": wording.interval,
         "count": "{:,}".format,

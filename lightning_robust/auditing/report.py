@@ -5,14 +5,14 @@ import json
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
 
-from lightning_robust.auditing import wording
+from lightning_robust.auditing import folder, wording
 from lightning_robust.auditing.page import render_page
 from lightning_robust.core.files import replacing
 from lightning_robust.core.printing import printable
@@ -37,7 +37,8 @@ class AuditReport:
             unless neighbours or a network were trained on numbers alone, under a ball.
         rows: A row for each of the table's, weakest first: its split, whether pruning dropped
             it, its radii, and a witness in the table's own units.
-        radii: By model, the bracket of each test row, in the table's order.
+        radii: By model, the bracket of each test row, in the table's order. Among sparse or
+            polars rows, one without a witness stands as it was.
         models: By name, the fitted models. Those that the audit trained take `(x - offset) / unit`.
         scaling: By feature, that `offset` and `unit`.
         certificate: The worst-case certificate of the network's drawn vote, or None without one.
@@ -60,46 +61,47 @@ class AuditReport:
     figure: Figure
     notes: tuple[str, ...]
     run_id: str | None
-    results: Mapping[str, Any] = field(default_factory=dict)
+    results: Mapping[str, Any]
 
     @property
     def passed(self) -> bool:
         """False if the proved astuteness is below `min_astuteness`."""
-        gate = self.results.get("gate")
+        gate = self.results["gate"]
         return gate is None or gate["passed"]
 
     def save(self, directory: str | Path) -> list[Path]:
-        """Write report.txt, astuteness.png, rows.csv and scaling.csv, and return their paths.
+        """Write the report's files, and return their paths.
 
-        The page report.html and its figures, report.json, are written beside them.
+        They are report.txt, astuteness.png, rows.csv, scaling.csv, report.html and report.json.
 
         Args:
-            directory: The folder. It is created, and files of these names in it are replaced.
+            directory: The folder, which is created. An earlier report in it is replaced. If any
+                other file has one of these names, nothing is written and FileExistsError is raised.
         """
-        self.figure.savefig(picture := io.BytesIO(), format="png", dpi=150)
+        directory = Path(directory).expanduser()
+        folder.check_folder(directory, self.results["files"].values())
+        buffer = io.BytesIO()
+        maker = {"Software": folder.PICTURE_MAKER}
+        self.figure.savefig(buffer, format="png", dpi=150, metadata=maker)
+        picture = buffer.getvalue()
         files = {
-            "report.txt": f"{self._text()}\n".encode(),
-            "astuteness.png": picture.getvalue(),
-            "rows.csv": safe_csv(self.rows).encode(),
-            "scaling.csv": safe_csv(self.scaling.reset_index()).encode(),
+            folder.TEXT: f"{self._text()}\n".encode(),
+            folder.PICTURE: picture,
+            folder.ROWS: safe_csv(self.rows).encode(),
+            folder.SCALING: safe_csv(self.scaling.reset_index()).encode(),
+            folder.PAGE: render_page(self.results, picture, self._findings()).encode(),
+            folder.VALUES: f"{json.dumps(self.results, indent=2, allow_nan=False)}\n".encode(),
         }
-        paths = [Path(directory, name) for name in files]
-        if self.results:
-            page = render_page(self.results, picture.getvalue(), self._findings())
-            values = json.dumps(self.results, indent=2, allow_nan=False)
-            files |= {"report.html": page.encode(), "report.json": f"{values}\n".encode()}
         for name, content in files.items():
-            with replacing(Path(directory, name)) as path:
+            with replacing(directory / name) as path:
                 path.write_bytes(content)
-        return paths
+        return [directory / name for name in files]
 
     def __repr__(self) -> str:
         return printable(self._text())
 
     def _text(self) -> str:
-        parts = [self.summary.to_string()]
-        if self.results:
-            parts = [*wording.opening(self.results), wording.brackets_table(self.results)]
+        parts = [*wording.opening(self.results), wording.brackets_table(self.results)]
         return "\n\n".join([*parts, wording.items(self._findings()), wording.items(self.notes)])
 
     def _findings(self) -> list[str]:
@@ -112,12 +114,13 @@ class AuditReport:
                 f"Separation (exact): the closest rows of different classes are "
                 f"{self.separation:.4g} apart."
             )
-        if len(pruned := self.rows.dropped_by_pruning.dropna()):
+        pruned = self.rows.dropped_by_pruning.dropna()
+        if len(pruned):
+            advice = " Check their labels: rows.csv marks them." if pruned.any() else ""
             findings.append(
-                f"Pruning dropped {pruned.sum():,} of {len(pruned):,} training rows."
-                + " Check their labels: rows.csv marks them." * bool(pruned.any())
+                f"Pruning dropped {pruned.sum():,} of {len(pruned):,} training rows.{advice}"
             )
-        return findings + (wording.certificates(self.results) if self.results else [])
+        return findings + wording.certificates(self.results)
 
 
 def safe_csv(frame: pd.DataFrame) -> str:

@@ -43,9 +43,11 @@ def results_of(
     witnesses: Witnesses,
 ) -> dict[str, Any]:
     """Nothing here depends on the clock or on a run's id, so equal inputs give equal files."""
-    table, split = study.table, study.split
+    table = study.table
+    split = study.split
     models = {name: _model(each, study) for name, each in audited.items()}
-    proved, minimum = models[question.subject]["astuteness_lower"], question.minimum
+    proved = models[question.subject]["astuteness_lower"]
+    minimum = question.minimum
     constant = audited[CONSTANT]
     results = {
         "format": FORMAT,
@@ -81,9 +83,11 @@ def results_of(
 
 def figures_of(verdicts: Verdicts, rows: Any = slice(None)) -> dict[str, float]:
     """The shares of some rows that are right, proved, and not refuted."""
-    masks = verdicts.correct[rows], verdicts.proved[rows], ~verdicts.refuted[rows]
-    names = "accuracy", "astuteness_lower", "astuteness_upper"
-    return {name: _share(mask) for name, mask in zip(names, masks, strict=True)}
+    return {
+        "accuracy": _share(verdicts.correct[rows]),
+        "astuteness_lower": _share(verdicts.proved[rows]),
+        "astuteness_upper": _share(~verdicts.refuted[rows]),
+    }
 
 
 def _share(mask: Any) -> float:
@@ -91,12 +95,18 @@ def _share(mask: Any) -> float:
 
 
 def _model(audited: Audited, study: Study) -> dict[str, Any]:
-    verdicts, certificate = audited.verdicts, audited.trained.certificate
+    verdicts = audited.verdicts
+    certificate = audited.trained.certificate
     classes = {
         study.table.classes[label]: _bracket(verdicts, label)
         for label in np.unique(verdicts.labels).tolist()
     }
-    about = {"kind": verdicts.subject, "method": verdicts.method, "alpha": verdicts.alpha}
+    about = {
+        "kind": verdicts.subject,
+        "method": verdicts.method,
+        "obstacle": verdicts.obstacle,
+        "alpha": verdicts.alpha,
+    }
     bounds = {"certificates": _certificates(certificate)} if certificate else {}
     return _bracket(verdicts, None) | about | {"classes": classes} | bounds
 
@@ -124,7 +134,8 @@ def _curves(audited: Audited, grid: np.ndarray) -> dict[str, list[float]]:
 
 def _threat(study: Study) -> dict[str, Any]:
     """The threat as it was given, and what it lets each column do in the column's own units."""
-    table, threat = study.table, study.threat
+    table = study.table
+    threat = study.threat
     budgets = threat.budgets or [
         Budget(name, Amount(unit), Amount(unit))
         for name, unit, moves in zip(table.features, study.split.unit, table.numeric, strict=True)
@@ -143,7 +154,8 @@ def _threat(study: Study) -> dict[str, Any]:
 
 def _allowance(budget: Budget, radius: float) -> str | None:
     def times(amount: Amount) -> str:
-        return f"{amount.size * radius:,.6g}" + "% of its value" * amount.percent
+        size = f"{amount.size * radius:,.6g}"
+        return f"{size}% of its value" if amount.percent else size
 
     if budget.one_of:
         choices = ", ".join(map(repr, budget.one_of))
@@ -155,7 +167,8 @@ def _allowance(budget: Budget, radius: float) -> str | None:
         return None
     ways = [("move either way", budget.up)] if budget.down == budget.up else ways
     parts = ["may " + " or ".join(f"{way} by up to {times(by)}" for way, by in ways)]
-    parts += ["in whole numbers"] * budget.integer
+    if budget.integer:
+        parts.append("in whole numbers")
     ends = ("not below", budget.min), ("not above", budget.max)
     return ", ".join(parts + [f"{word} {end:,.10g}" for word, end in ends if math.isfinite(end)])
 

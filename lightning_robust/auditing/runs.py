@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from lightning_robust.auditing.folder import PICTURE
 from lightning_robust.auditing.measure import Trained
 from lightning_robust.auditing.report import AuditReport, safe_csv
 from lightning_robust.auditing.study import Study
@@ -18,21 +19,29 @@ from lightning_robust.tracking.logger import child_logger, mlflow_logger, tracke
 from lightning_robust.tracking.status import best_effort
 from lightning_robust.tracking.threats import log_under
 
+# Every other file of a report shows cells, in its rows, its witnesses, its scaling or its notes.
+_WITHOUT_ROWS = (PICTURE,)
+
+
+def parent_logger(logger: Any, experiment: str, files: Mapping[str, str], share_rows: bool) -> Any:
+    """The MLflow logger of the audit's run. None for False, and for any other kind of logger."""
+    if logger is None or logger is True:
+        name = Path(files.get("data", "table")).name
+        logger = mlflow_logger(experiment, run_name=name, share_rows=share_rows)
+    return logger if writes_to_mlflow(logger) else None
+
 
 class AuditRuns:
-    """With `logger=False`, or a logger that is not MLflow's, it records nothing.
+    """Without a logger it records nothing.
 
     Attributes:
         ids: By model, its run's id, or None.
     """
 
-    def __init__(
-        self, study: Study, logger: Any, experiment: str, files: Mapping[str, str], ceiling: float
-    ) -> None:
-        if logger is None or logger is True:
-            logger = mlflow_logger(experiment, run_name=Path(files.get("data", "table")).name)
-        self._logger = logger if writes_to_mlflow(logger) else None
-        self._study, self._ceiling = study, {"test/ceiling": ceiling}
+    def __init__(self, study: Study, logger: Any, ceiling: float) -> None:
+        self._logger = logger
+        self._study = study
+        self._ceiling = {"test/ceiling": ceiling}
         self._tag = partial(
             log_context,
             threat=study.threat,
@@ -71,6 +80,5 @@ class AuditRuns:
         apart = {} if math.isnan(report.separation) else {"data/separation": report.separation}
         with best_effort("the audit"), tempfile.TemporaryDirectory() as scratch:
             log_under(self._logger, report.threat, self._ceiling | apart)
-            report.save(scratch)
-            for path in sorted(Path(scratch).iterdir()):
-                log_file(self._logger, path)
+            for path in report.save(scratch):
+                log_file(self._logger, path, holds_rows=path.name not in _WITHOUT_ROWS)

@@ -7,6 +7,7 @@ import pandas as pd
 import torch
 from torch.utils.data import TensorDataset
 
+from lightning_robust.auditing.tables.reading import option
 from lightning_robust.auditing.tables.table import Table
 from lightning_robust.modules.nonparametric import KNNModule
 from lightning_robust.pac_bayes.datamodule import PacBayesDataModule
@@ -62,7 +63,8 @@ def split_table(
         test, train = _random_parts(len(table.y), test_size, seed)
     elif test_size is not None:
         raise ValueError(
-            "with your own model or a training table, every row is a test row. Leave out test_size."
+            "with your own model or a training table, every row is a test row. Leave out "
+            f"{option('test_size')}."
         )
     else:
         test, train = np.split(np.arange(len(table.y)), [len(table.y) - table.train_rows])
@@ -71,14 +73,18 @@ def split_table(
     prior = _prior_rows(train, seed) if len(train) >= MIN_CERTIFIED_ROWS else train
     prior = prior if len(train) else test
 
-    offset, unit, units = np.zeros(table.x.shape[1]), np.ones(table.x.shape[1]), table.units
+    offset = np.zeros(table.x.shape[1])
+    unit = np.ones(table.x.shape[1])
+    units = table.units
     if scale != "none":
         seen = pd.DataFrame(table.x[prior])  # Its statistics skip missing values.
         spread = _range(table.x[prior])
         varies = (spread > 0) & table.numeric
-        start, units = seen.min(), "units of each feature's range"
+        start = seen.min()
+        units = "units of each feature's range"
         if scale == "standard":
-            start, spread = seen.mean(), seen.std(ddof=0).to_numpy()
+            start = seen.mean()
+            spread = seen.std(ddof=0).to_numpy()
             units = "units of each feature's standard deviation"
         offset[table.numeric] = start.fillna(0)[table.numeric]
         unit[varies] = spread[varies]
@@ -112,7 +118,8 @@ def typical_margin(split: Split, columns: np.ndarray, norm: str) -> float:
     """The median distance from a row to the boundary of 1-NN on other rows; NaN without one."""
     rows = np.random.default_rng(0).permutation(split.prior)
     frame = pd.DataFrame(split.x[rows][:, columns])
-    x, y = frame.fillna(frame.median()).fillna(0).to_numpy(), split.y[rows]
+    x = frame.fillna(frame.median()).fillna(0).to_numpy()
+    y = split.y[rows]
     held = min(len(rows) // 4, _MARGIN_ROWS)
     if held == 0:
         return np.nan

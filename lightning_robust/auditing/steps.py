@@ -8,24 +8,28 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from tqdm.auto import tqdm
 
+from lightning_robust.auditing.categories import UnseenPolicy
 from lightning_robust.auditing.figure import draw_brackets
 from lightning_robust.auditing.measure import Audited, Trained, ceiling, measure
 from lightning_robust.auditing.models import Training, comparison, constant_model
 from lightning_robust.auditing.own_models import OwnModel
+from lightning_robust.auditing.progress import Progress
 from lightning_robust.auditing.report import AuditReport
 from lightning_robust.auditing.results import Question, figures_of, results_of
-from lightning_robust.auditing.runs import AuditRuns
+from lightning_robust.auditing.runs import AuditRuns, parent_logger
 from lightning_robust.auditing.study import Study
+from lightning_robust.auditing.tables.reading import option
 from lightning_robust.auditing.witnesses import rows_table, witnesses_of
 from lightning_robust.auditing.wording import CONSTANT
+from lightning_robust.core.deadline import Deadline
 from lightning_robust.core.errors import MaskedGradientWarning
 from lightning_robust.neighbors.pruning import prune
 from lightning_robust.neighbors.separation import separation
 from lightning_robust.trainer.quiet import quiet_lightning
 
 _GEOMETRIC = {"knn", "kernel", "network"}  # These come with the pruning and the separation.
+_SEARCH_SHARE = 0.9  # Of a model's time. The rest takes needless changes out of its witnesses.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,30 +38,41 @@ class Request:
 
     own: Mapping[str, OwnModel]
     classes: Sequence[Any] | None
+    unseen: UnseenPolicy
     kinds: Sequence[str]
     k: int
     time_budget: float | None
     minimum: float | None
     files: Mapping[str, str]
+    progress: Progress
 
 
-def run_audit(study: Study, request: Request, logger: Any, experiment: str) -> AuditReport:
+def run_audit(
+    study: Study, request: Request, logger: Any, experiment: str, share_rows: bool
+) -> AuditReport:
+    progress = request.progress
+    progress.step = "preparing the models"
     kept = _kept_by_pruning(study, request)
     trainings = _trainings(study, request, kept)
+    progress.step = "the ceiling"
     ceilings = ceiling(study, own_units=bool(request.own))
-    runs = AuditRuns(study, logger, experiment, request.files, ceilings[study.threat.radius])
-    listed = [*trainings] + [CONSTANT] * (CONSTANT in request.kinds or bool(request.own))
+    logger = parent_logger(logger, experiment, request.files, share_rows)
+    runs = AuditRuns(study, logger, ceilings[study.threat.radius])
+    # The constant classifier is always measured, but has a row and a run only if it is wanted.
+    listed = list(trainings)
+    if request.own or CONSTANT in request.kinds:
+        listed.append(CONSTANT)
     trainings[CONSTANT] = lambda _: constant_model(study)
 
     audited: dict[str, Audited] = {}
     with runs.parent(), quiet_lightning():
-        for name in tqdm(
-            trainings, desc="Auditing", unit="model", delay=2, leave=False, disable=None
-        ):
+        for turn, (name, train) in enumerate(trainings.items(), start=1):
+            progress.step = f"{name} ({turn} of {len(trainings)})"
             with runs.child(name if name in listed else None) as child:
-                trained = trainings[name](child)
+                trained = train(child)
                 audited[name] = _measure(name, trained, study, request, audited)
                 runs.log_model(child, trained, figures_of(audited[name].verdicts))
+        progress.step = "the report"
         summary = pd.DataFrame(
             [figures_of(audited[name].verdicts) | {"run_id": runs.ids[name]} for name in listed],
             pd.Index(listed, name="model"),
@@ -71,23 +86,28 @@ def _kept_by_pruning(study: Study, request: Request) -> np.ndarray | None:
     rows = study.split.train
     if not len(rows) or not _GEOMETRIC.intersection(request.kinds):
         return None
-    return prune(study.view.take(rows), study.table.y[rows], study.threat).keep.numpy()
+    x = study.view.take(rows)
+    return prune(x, study.table.y[rows], study.threat, progress=request.progress.bars).keep.numpy()
 
 
 def _trainings(study: Study, request: Request, kept: np.ndarray | None) -> dict[str, Training]:
     def fitted(own: OwnModel) -> Training:
-        trained = Trained(own.model, own.view(study, request.classes))
+        trained = Trained(own.model, own.view(study, request.classes, request.unseen))
         return lambda _: trained
 
     own = {name: fitted(model) for name, model in request.own.items()}
     compared = {}
     if len(study.split.train):
         compared = comparison(study, request.kinds, request.k, 0 if kept is None else kept.sum())
-    if taken := sorted(own.keys() & {*compared, CONSTANT}):
+    taken = sorted(own.keys() & {*compared, CONSTANT})
+    if taken:
         raise ValueError(f"the audit has a model {taken[0]!r} of its own. Give yours another name.")
     if not own and not compared:
         cause = study.notes[-1] if set(request.kinds) != {CONSTANT} else "It is always shown."
-        raise ValueError(f"only the constant classifier is left. {cause} Ask for another model.")
+        raise ValueError(
+            f"only the constant classifier is left. {cause} Ask for another kind, such as forest, "
+            f"with {option('models')}."
+        )
     return own | compared
 
 
@@ -100,7 +120,8 @@ def _measure(
     with warnings.catch_warnings():
         if trained.certificate:  # Its training leaves flat regions, where the proofs do the work.
             warnings.simplefilter("ignore", MaskedGradientWarning)
-        return measure(trained, study, request.time_budget)
+        deadline = Deadline(request.time_budget).share(_SEARCH_SHARE)
+        return measure(trained, study, deadline, request.progress.bars)
 
 
 def _report(
@@ -115,7 +136,8 @@ def _report(
     best = summary.astuteness_lower.drop(CONSTANT, errors="ignore").idxmax()
     subject = next(iter(request.own), best)
     question = Question(subject, bool(request.own), request.minimum, request.files)
-    witnesses = witnesses_of(audited[subject], study)
+    trimming = Deadline(request.time_budget).share(1 - _SEARCH_SHARE)
+    witnesses = witnesses_of(audited[subject], study, trimming)
     results = results_of(study, question, audited, ceilings, witnesses)
     separable = kept is not None and study.is_plain
     split = study.split
@@ -133,7 +155,7 @@ def _report(
         certificate=next(
             (a.trained.certificate for a in audited.values() if a.trained.certificate), None
         ),
-        figure=draw_brackets(results),
+        figure=draw_brackets(results, {name: each.radii for name, each in audited.items()}),
         notes=tuple(study.notes),
         run_id=run_id,
         results=results,

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from lightning_robust.auditing.split import Split, typical_margin
+from lightning_robust.auditing.tables.reading import listed, option
 from lightning_robust.auditing.tables.table import Table
 from lightning_robust.auditing.threat_file import match_table
 from lightning_robust.auditing.views import View, as_budgets
@@ -47,7 +48,8 @@ class Study:
     @cached_property
     def view(self) -> View:
         """The scaled rows: an array if they are plain, and else a DataFrame."""
-        table, split = self.table, self.split
+        table = self.table
+        split = self.split
         return View(
             x=split.x if self.is_plain else table.frame(split.x).set_axis(table.rows),
             labels=np.arange(len(table.classes)),
@@ -64,7 +66,8 @@ class Study:
         if self.threat.norm != "linf":
             raise ValueError(
                 f"your own model is measured in its columns' own units, where an "
-                f"{NORM_NAMES[self.threat.norm]} ball cannot be scaled. Pass --scale none."
+                f"{NORM_NAMES[self.threat.norm]} ball cannot be scaled. Pass "
+                f"{option('scale', 'none')}."
             )
         units = zip(self.table.features, self.split.unit, self.table.numeric, strict=True)
         return as_budgets(self.threat, {name: unit for name, unit, moves in units if moves})
@@ -99,13 +102,13 @@ def _describe(table: Table, split: Split) -> list[str]:
     sizes = f"{len(split.train):,} rows train and {len(split.test):,} test."
     notes = [
         f"{len(table.y):,} rows, {len(table.features):,} features and {len(classes)} classes: "
-        f"{', '.join(classes[:10])}{', ...' * (len(classes) > 10)}. "
-        + (sizes if len(split.train) else "Every row is a test row.")
+        f"{listed(classes)}. " + (sizes if len(split.train) else "Every row is a test row.")
     ]
     part = "training" if len(split.train) else "test"
-    measured = f", measured on {len(split.prior):,} {part} rows" * split.is_scaled
+    measured = f", measured on {len(split.prior):,} {part} rows" if split.is_scaled else ""
     notes.append(f"Distances are in {split.units}{measured}.")
-    if split.is_scaled and len(flat := np.flatnonzero(split.constant & table.numeric)):
+    flat = np.flatnonzero(split.constant & table.numeric)
+    if split.is_scaled and len(flat):
         notes.append(
             f"{len(flat)} feature(s), such as {table.features[flat[0]]!r}, are constant on those "
             "rows, and keep their own units."
@@ -123,10 +126,9 @@ def _gaps(table: Table, split: Split) -> list[str]:
     treatment = (
         "The models that the audit trains take the median of the training rows in their place."
         if len(split.train)
-        else "The model receives them as NaN."
+        else "The model receives them as missing."
     )
-    shown = ", ".join(gaps[:10]) + ", ..." * (len(gaps) > 10)
-    return [f"Numbers are missing in {shown}. {treatment} A missing value cannot change."]
+    return [f"Numbers are missing in {listed(gaps)}. {treatment} A missing value cannot change."]
 
 
 def _choose_radius(table: Table, split: Split, norm: str, notes: list[str]) -> float:
@@ -135,7 +137,10 @@ def _choose_radius(table: Table, split: Split, norm: str, notes: list[str]) -> f
         return 0.0
     margin = typical_margin(split, table.numeric, norm)
     if math.isnan(margin):
-        raise ValueError("too few distinct rows of different classes to choose a radius. Give one.")
+        raise ValueError(
+            "too few distinct rows of different classes to choose a radius. Give one with "
+            f"{option('radius')}."
+        )
     radius = float(f"{margin / 2:.2g}")
     notes.append(
         f"No radius was given. A typical row is {margin:.3g} from the boundary of 1-NN, so the "
@@ -146,6 +151,7 @@ def _choose_radius(table: Table, split: Split, norm: str, notes: list[str]) -> f
 
 def _require_valid_rows(study: Study) -> None:
     """Refuse a row that breaks its own budget now, and not after the first model's training."""
-    threat, table = study.threat, study.table
+    threat = study.threat
+    table = study.table
     if threat.bounds is not None or not threat.is_ball:
         TableRegion(table.frame(table.x).set_axis(table.rows), threat)

@@ -72,7 +72,8 @@ def _words(given: Any) -> Any:
     words = {word.lower().replace(" ", "_").replace("-", "_"): given[word] for word in given}
     if len(words) < len(given):
         raise ValueError(f"a word is given twice among {', '.join(given)}.")
-    if isinstance(integer := words.get("integer"), str):
+    integer = words.get("integer")
+    if isinstance(integer, str):
         words["integer"] = _SWITCHES.get(integer.lower(), integer)
     return {word: _flat(value) for word, value in words.items()}
 
@@ -94,14 +95,16 @@ def match_table(threat: Threat, table: Table, known: Mapping[str, Sequence[Any]]
     except ValueError as error:
         raise ValueError(f"the threat does not fit the table: {error}") from None
     columns = [budget.column for budget in budgets]
-    if twice := [name for name in columns if columns.count(name) > 1]:
+    twice = [name for name in columns if columns.count(name) > 1]
+    if twice:
         raise ValueError(f"the threat has two budgets for column {twice[0]!r}.")
     return replace(threat, budgets=budgets)
 
 
 def _each(read: Callable[[Any], Budget], items: Sequence[Any]) -> list[Budget]:
     """Read them all, so that one error lists every problem."""
-    findings, budgets = Findings(), []
+    findings = Findings()
+    budgets = []
     for item in items:
         try:
             budgets.append(read(item))
@@ -123,10 +126,12 @@ def _matched(budget: Budget, table: Table, known: Mapping[str, Sequence[Any]]) -
     shown = listed([repr(text) for text in texts], 30)
     if not budget.one_of:
         raise ValueError(f"column {name!r} holds categories, so its budget is a one_of of {shown}.")
+    chosen = []
     for value in budget.one_of:
-        if find_value(value, texts, any_spelling=True) is None:
+        at = find_value(value, texts, any_spelling=True)
+        if at is None:
             raise ValueError(f"column {name!r} has no category {value!r}. It has {shown}.")
-    chosen = [texts[find_value(value, texts, any_spelling=True) or 0] for value in budget.one_of]
+        chosen.append(texts[at])
     return read_budgets({name: {"one_of": chosen}})[0]
 
 

@@ -10,6 +10,7 @@ import pandas as pd
 from lightning_robust.auditing.tables.labels import value_text
 from lightning_robust.auditing.tables.table import Table
 from lightning_robust.threat import Threat
+from lightning_robust.threat.columns import take_rows
 from lightning_robust.threat.table import TableRegion
 
 
@@ -18,7 +19,8 @@ class View:
     """A model's inputs, labels and threat, and the way back to the table's units.
 
     Attributes:
-        x: An array or a DataFrame, with a row for each of the table's.
+        x: Any container, with a row for each of the table's, or at least for its first rows up to
+            the last test row.
         labels: The model's own label for each of the table's classes.
         threat: The audit's threat in the units of `x`. Its radius is the same.
         features: The table's column behind each of the first columns of `x`. Others cannot move.
@@ -32,7 +34,7 @@ class View:
     unit: np.ndarray | None = None
 
     def take(self, rows: np.ndarray) -> Any:
-        return getattr(self.x, "iloc", self.x)[rows]
+        return take_rows(self.x, rows)
 
     def class_names(self, predicted: np.ndarray, table: Table) -> np.ndarray:
         names = dict(zip(self.labels.tolist(), table.classes, strict=True))
@@ -43,7 +45,8 @@ class View:
         rows = rows.copy()
         moved = (points != region.values) & ~np.isnan(points)
         for at in np.flatnonzero(moved.any(axis=0)).tolist():
-            cells, where = rows[self.features[at]].to_numpy(copy=True), moved[:, at]
+            cells = rows[self.features[at]].to_numpy(copy=True)
+            where = moved[:, at]
             if at in region.columns.categories or cells.dtype == object:
                 values = region.columns.categories.get(at)
                 found = points[where, at].tolist()

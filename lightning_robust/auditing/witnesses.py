@@ -9,6 +9,7 @@ import pandas as pd
 
 from lightning_robust.auditing.measure import Audited
 from lightning_robust.auditing.study import Study
+from lightning_robust.core.deadline import Deadline
 from lightning_robust.results.radii import Radii
 
 WEAKEST_ROWS = 10
@@ -38,25 +39,31 @@ class Witnesses:
         return (self.before != self.after) & self.before.notna()
 
 
-def witnesses_of(audited: Audited, study: Study) -> Witnesses:
-    table, rows, view = study.table, study.split.test, audited.trained.view
-    points = _trimmed(audited, view.labels[table.y[rows]])
+def witnesses_of(audited: Audited, study: Study, deadline: Deadline) -> Witnesses:
+    table = study.table
+    rows = study.split.test
+    view = audited.trained.view
+    points = _trimmed(audited, view.labels[table.y[rows]], deadline)
     before = table.frame(table.x[rows])
-    predicted, fooled = (
-        view.class_names(audited.predict(p), table) for p in (audited.region.values, points)
-    )
-    order = np.lexsort((audited.radii.lower.numpy(), audited.radii.upper.numpy()))
     return Witnesses(
-        audited, before, view.changed(before, audited.region, points), predicted, fooled, order
+        audited=audited,
+        before=before,
+        after=view.changed(before, audited.region, points),
+        predicted=view.class_names(audited.predict(audited.region.values), table),
+        fooled=view.class_names(audited.predict(points), table),
+        order=np.lexsort((audited.radii.lower.numpy(), audited.radii.upper.numpy())),
     )
 
 
-def _trimmed(audited: Audited, y: np.ndarray) -> np.ndarray:
+def _trimmed(audited: Audited, y: np.ndarray, deadline: Deadline) -> np.ndarray:
     """The witnesses, with each change taken back that the model errs without."""
-    points, values = audited.points.copy(), audited.region.values
+    points = audited.points.copy()
+    values = audited.region.values
     moved = (points != values) & ~np.isnan(values)
     columns = np.flatnonzero(moved.any(axis=0))
     for at in columns if len(columns) <= _MAX_TRIMMED_COLUMNS else ():
+        if deadline.expired:
+            break
         rows = np.flatnonzero(moved[:, at])
         trial = points[rows]
         trial[:, at] = values[rows, at]
@@ -67,12 +74,15 @@ def _trimmed(audited: Audited, y: np.ndarray) -> np.ndarray:
 
 def moved_columns(witnesses: Witnesses) -> list[dict[str, Any]]:
     """How often each column moves in the witnesses that overturn a right answer."""
-    verdicts, moves = witnesses.audited.verdicts, []
+    verdicts = witnesses.audited.verdicts
+    moves = []
     overturned = (verdicts.refuted & verdicts.correct).numpy()
     for name, moved in witnesses.moved.items():
-        if not (rows := moved.to_numpy() & overturned).any():
+        rows = moved.to_numpy() & overturned
+        if not rows.any():
             continue
-        before, after = witnesses.before[name][rows], witnesses.after[name][rows]
+        before = witnesses.before[name][rows]
+        after = witnesses.after[name][rows]
         move = {"column": name, "witnesses": int(rows.sum())}
         if before.dtype != object:
             change = after - before
@@ -84,7 +94,8 @@ def moved_columns(witnesses: Witnesses) -> list[dict[str, Any]]:
 
 def weakest_rows(witnesses: Witnesses, study: Study) -> list[dict[str, Any]]:
     """The correctly classified rows with the nearest witnesses."""
-    audited, moved = witnesses.audited, witnesses.moved
+    audited = witnesses.audited
+    moved = witnesses.moved
     shown = audited.verdicts.correct.numpy() & witnesses.found
     return [
         {
@@ -114,7 +125,8 @@ def rows_table(
     kept: np.ndarray | None,
 ) -> pd.DataFrame:
     """Test rows by rising radius under the subject, then dropped rows, then the others."""
-    table, split = study.table, study.split
+    table = study.table
+    split = study.split
     tested: dict[str, object] = {}
     for name, bracket in radii.items():
         tested[f"lower: {name}"] = bracket.lower.numpy()

@@ -1,7 +1,7 @@
 """An audit's results in sentences and in a table, for the terminal and the page alike."""
 
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from decimal import ROUND_CEILING, ROUND_FLOOR, ROUND_HALF_EVEN, Decimal
 from functools import partial
 from typing import Any
@@ -22,7 +22,24 @@ def _percent(share: float, rounding: str) -> str:
 # A bound is rounded outward, so that it stays one.
 at_least = partial(_percent, rounding=ROUND_FLOOR)
 at_most = partial(_percent, rounding=ROUND_CEILING)
-about = partial(_percent, rounding=ROUND_HALF_EVEN)
+
+
+def about(share: float) -> str:
+    """An exact share, to the nearest digit. Only all rows are 100%, and only none 0%."""
+    if share < 0.001:
+        return at_most(share)
+    return at_least(share) if share > 0.999 else _percent(share, ROUND_HALF_EVEN)
+
+
+def is_exact(bracket: Results) -> bool:
+    return bool(bracket["proved"] + bracket["refuted"] == bracket["rows"])
+
+
+def astuteness(bracket: Results) -> str:
+    """One figure where every row is decided, and else the two ends."""
+    if is_exact(bracket):
+        return f"{about(bracket['astuteness_lower'])} (exact)"
+    return f"{at_least(bracket['astuteness_lower'])} to {at_most(bracket['astuteness_upper'])}"
 
 
 def interval(bracket: Results) -> str:
@@ -41,22 +58,30 @@ def answer(results: Results) -> list[str]:
     """The answer in one sentence, and then what a reader must know beside it."""
     model = results["models"][results["subject"]]
     sentences = [_headline(results, model), _threat(results), _attacks(model)]
+    if model["obstacle"] is not None:
+        cause = model["obstacle"].rstrip(".")
+        return [*sentences, f"What stops our proof: {cause}.", _against_constant(results, model)]
     return [*sentences, _against_constant(results, model), *_weakest_class(model)]
 
 
 def _headline(results: Results, model: Results) -> str:
-    title, rows = subject_title(results), f"the {model['rows']:,} test rows"
-    if model["method"] == "none":
+    title = subject_title(results)
+    rows = f"the {model['rows']:,} test rows"
+    if model["obstacle"] is not None:
         upper = at_most(model["astuteness_upper"])
-        return f"{title} admits no proof, and withstands attacks on at most {upper} of {rows}."
-    lower = at_least(model["astuteness_lower"])
+        return (
+            f"{title} is beyond what lightning-robust can prove. Attacks show that it is robust "
+            f"on at most {upper} of {rows}."
+        )
+    lower = (about if is_exact(model) else at_least)(model["astuteness_lower"])
     return (
         f"{title} is proved right on {lower} of {rows} under every change that the threat allows."
     )
 
 
 def _threat(results: Results) -> str:
-    threat, count = results["threat"], len(results["features"])
+    threat = results["threat"]
+    count = len(results["features"])
     if not threat["columns"]:
         return "The threat changes nothing, so this is only its accuracy."
     limit = "their budgets" if "budgets" in threat else f"{threat['title']}, in {threat['units']}"
@@ -95,7 +120,8 @@ def _weakest_class(model: Results) -> list[str]:
 
 
 def gate(results: Results) -> str | None:
-    if (settings := results["gate"]) is None:
+    settings = results["gate"]
+    if settings is None:
         return None
     model = results["models"][results["subject"]]
     outcome = "passes" if settings["passed"] else "fails"
@@ -106,33 +132,32 @@ def gate(results: Results) -> str | None:
 
 
 def certificates(results: Results) -> list[str]:
-    return [
-        "Certificates, for new rows and any attack: the drawn vote's worst-case risk is at most "
-        f"{at_most(bounds['vote_risk'])}{' (vacuous)' * (bounds['vote_risk'] >= 1)} (PAC-Bayes), "
-        f"and the network's at most {at_most(bounds['network_risk'])} (Clopper-Pearson). Each "
-        f"holds with probability {1 - bounds['delta']:g}, if the rows are independent draws and "
-        "these settings were not chosen by comparing audits."
-        for model in results["models"].values()
-        if (bounds := model.get("certificates")) and bounds["network_risk"] is not None
-    ]
+    sentences = []
+    for model in results["models"].values():
+        bounds = model.get("certificates")
+        if bounds is None or bounds["network_risk"] is None:
+            continue
+        vote = at_most(bounds["vote_risk"]) + (" (vacuous)" if bounds["vote_risk"] >= 1 else "")
+        sentences.append(
+            "Certificates, for new rows and any attack: the drawn vote's worst-case risk is at "
+            f"most {vote} (PAC-Bayes), and the network's at most {at_most(bounds['network_risk'])} "
+            f"(Clopper-Pearson). Each holds with probability {1 - bounds['delta']:g}, if the rows "
+            "are independent draws and these settings were not chosen by comparing audits."
+        )
+    return sentences
 
 
 def brackets_table(results: Results) -> str:
     lines = {
-        name: [
-            about(model["accuracy"]),
-            at_least(model["astuteness_lower"]),
-            at_most(model["astuteness_upper"]),
-            interval(model),
-        ]
+        name: [about(model["accuracy"]), astuteness(model), interval(model)]
         for name, model in results["models"].items()
     }
-    lines["ceiling"] = ["", "", at_most(results["ceiling"]), ""]
-    columns = ["accuracy", "proved ≥", "attacked ≤", f"new rows ({results['confidence']:.0%})"]
+    lines["ceiling"] = ["", f"at most {at_most(results['ceiling'])}", ""]
+    columns = ["accuracy", "astuteness", f"new rows ({results['confidence']:.0%})"]
     table = pd.DataFrame.from_dict(lines, orient="index", columns=columns)
     title = f"Astuteness on the {results['test_rows']:,} test rows, under "
     title += textwrap.shorten(results["threat"]["title"], 400, placeholder=" ...")
-    return f"{paragraph(title)}:\n\n{table.to_string(col_space=[10, 10, 12, 17])}"
+    return f"{paragraph(title)}:\n\n{table.to_string(col_space=[10, 18, 18])}"
 
 
 def opening(results: Results) -> list[str]:
@@ -151,7 +176,7 @@ def paragraph(text: str) -> str:
     return textwrap.fill(text, 100)
 
 
-def items(texts: Any) -> str:
+def items(texts: Iterable[str]) -> str:
     return "\n".join(
         textwrap.fill(text, 100, initial_indent="- ", subsequent_indent="  ") for text in texts
     )

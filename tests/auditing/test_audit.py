@@ -49,7 +49,8 @@ def full(tmp_path_factory):
     frame.loc[frame.index[central], "kind"] = "yes"
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(audit_network, "_PRIOR_STEPS", 60)
-        report = audit(frame, label="kind", radius=0.05, logger=mlflow_logger("e", store))
+        kinds = ["knn", "kernel", "network"]
+        report = audit(frame, "kind", 0.05, models=kinds, logger=mlflow_logger("e", store))
     return report, frame, store, frame.index[central]
 
 
@@ -178,7 +179,8 @@ def test_users_text_stays_text_in_the_files():
     paths = audit(frame, "kind", **QUICK).save("out")
     cells = {
         cell
-        for path in paths[2:]
+        for path in paths
+        if path.suffix == ".csv"
         for row in csv.reader(io.StringIO(path.read_text("utf-8")))
         for cell in row
     }

@@ -1,6 +1,8 @@
 import pickle
 import sys
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -16,6 +18,7 @@ from torch import nn
 
 from lightning_robust import Threat, audit
 from lightning_robust.auditing import measure
+from lightning_robust.core import deadline
 from tests.auditing.loans import THREAT, astute, fitted, loans
 
 FRAME = loans()
@@ -173,7 +176,38 @@ def test_a_model_without_proofs_fails_the_gate_and_says_why():
     report = audit(frame, "outcome", model=model, threat={0: 1}, min_astuteness=0.1, logger=False)
     assert bracket(report)[0] == 0
     assert not report.passed
-    assert "admits no proof" in report.results["answer"][0]
+    headline, *rest = report.results["answer"]
+    assert "beyond what lightning-robust can prove" in headline
+    assert "GaussianNB" in report.results["models"]["model"]["obstacle"]
+    assert report.results["models"]["model"]["obstacle"].rstrip(".") in " ".join(rest)
+
+
+def test_an_obstacle_that_one_search_finds_voids_the_proofs_of_the_other(monkeypatch):
+    whole = measure.verify
+    monkeypatch.setattr(
+        measure, "verify", lambda *args, **kw: replace(whole(*args, **kw), obstacle="a mismatch")
+    )
+    report = under_threat(FOREST)
+    assert bracket(report) == [0, astute(FOREST.predict, X, Y).mean()]
+    assert not report.rows["lower: model"].any()
+
+
+def test_both_searches_share_one_time_budget(monkeypatch):
+    def timed(search):
+        def run(*args, time_budget, **options):
+            budgets.append(time_budget)
+            found = search(*args, **options)
+            clock[0] += 30
+            return found
+
+        return run
+
+    budgets, clock = [], [0.0]
+    monkeypatch.setattr(deadline, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    for name in ("robust_radii", "verify"):
+        monkeypatch.setattr(measure, name, timed(getattr(measure, name)))
+    under_threat(FOREST, time_budget=100)
+    assert budgets[:2] == [45, 60]
 
 
 def test_a_training_table_adds_the_comparison_and_the_report_stays_about_your_model():
@@ -191,7 +225,10 @@ def test_a_training_table_adds_the_comparison_and_the_report_stays_about_your_mo
     ("options", "cause"),
     [
         ({"data": FRAME.drop(columns=["debts", "branch"])}, "columns 'debts', 'branch'"),
-        ({"data": FRAME.assign(insured="maybe")}, "cannot predict.*unknown categories"),
+        (
+            {"data": FRAME.assign(insured="maybe")},
+            "'insured' holds categories that the model never saw",
+        ),
         ({"model": LogisticRegression().fit(X.fillna(0).iloc[:, :3], Y)}, "'income'.*imputer"),
         ({"model": LogisticRegression()}, "not fitted"),
         ({"model": "nothing.skops"}, "no model file"),

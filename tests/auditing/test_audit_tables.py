@@ -16,7 +16,7 @@ from lightning_robust.auditing.threat_file import match_table, read_threat
 from tests.auditing.loans import THREAT, astute, fitted, loans
 
 FRAME = loans(80)
-TABLE = read_table(FRAME, "outcome", categories=True, fill_missing=True)
+TABLE = read_table(FRAME, "outcome")
 BUDGETS = {
     "months": {"change": 2, "integer": True, "min": 1},
     "debts": {"up": 1, "integer": True},
@@ -34,8 +34,8 @@ def rows_of(report, split):
 
 
 def test_every_compared_model_brackets_its_brute_force_astuteness():
-    kinds = ["knn", "kernel", "network", "forest", "boosted", "linear", "constant"]
-    report = audit(FRAME, "outcome", threat=BUDGETS, models=kinds, k=1, logger=False)
+    report = audit(FRAME, "outcome", threat=BUDGETS, k=1, logger=False)
+    assert {"1-NN", "forest", "boosted trees", "linear", "constant"} < set(report.summary.index)
     test, train = rows_of(report, "test"), rows_of(report, "train")
     x, y = test.drop(columns="outcome"), test.outcome == "good"
     for name, figures in report.summary.iterrows():
@@ -54,7 +54,7 @@ def test_every_compared_model_brackets_its_brute_force_astuteness():
 def test_the_networks_witnesses_leave_the_categories_alone(monkeypatch):
     monkeypatch.setattr(network, "_PRIOR_STEPS", 10)
     frame = FRAME.drop(columns="income")
-    report = audit(frame, "outcome", 0.2, categories=True, models=["network"], logger=False)
+    report = audit(frame, "outcome", 0.2, models=["network"], logger=False)
     rows = report.rows[report.rows["upper: network"].between(1e-9, 0.2)]
     assert len(rows) > 0
     assert rows["witness: insured"].tolist() == frame.insured[rows.row].tolist()
@@ -64,7 +64,7 @@ def test_the_networks_witnesses_leave_the_categories_alone(monkeypatch):
     assert torch.isin(witness[~witness.isnan().any(1), -2:], torch.tensor([0, 1])).all()
 
 
-def test_the_constant_is_shown_even_where_the_summary_keeps_its_released_rows():
+def test_the_constant_is_shown_even_where_it_was_not_asked_for():
     report = audit(FRAME, "outcome", 0.1, drop_missing=True, models=["linear"], logger=False)
     commonest = rows_of(report, "train").outcome.mode().item()
     share = (rows_of(report, "test").outcome == commonest).mean()
@@ -89,7 +89,7 @@ def test_the_ceiling_under_budgets_is_the_brute_force_one_and_blocks_only_raise_
 
 def test_a_table_of_categories_alone_says_that_nothing_moves():
     frame = FRAME[["insured", "outcome"]]
-    report = audit(frame, "outcome", categories=True, models=["linear"], logger=False)
+    report = audit(frame, "outcome", models=["linear"], logger=False)
     assert report.summary.astuteness_lower.item() == report.summary.accuracy.item()
     assert "changes nothing" in report.results["answer"][1]
 

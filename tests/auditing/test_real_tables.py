@@ -9,7 +9,6 @@ import pytest
 
 from lightning_robust.auditing.tables.table import read_table
 
-LENIENT = {"categories": True, "fill_missing": True}
 LOANS = pd.DataFrame(
     {
         "amount": [1169.5, 5951, np.nan, 7882, 4870, 905],
@@ -28,7 +27,7 @@ def read(content, label="kind", name="t.csv", **options):
 def column(values, **options):
     """The table of one column beside a label, with a separator that no cell holds."""
     rows = "".join(f"{value}|1|{at % 2}\n" for at, value in enumerate(values))
-    return read("a|b|kind\n" + rows, **LENIENT | options)
+    return read("a|b|kind\n" + rows, **options)
 
 
 def test_every_format_gives_the_same_categories_and_gaps():
@@ -42,20 +41,20 @@ def test_every_format_gives_the_same_categories_and_gaps():
     head += "@attribute housing {own,rent,none}\n@attribute default {no,yes}\n@data\n"
     Path("t.arff").write_text(head + LOANS.to_csv(index=False, header=False, na_rep="?"))
     for source in (LOANS, "t.csv.gz", "t.tsv.bz2", "t.parquet", "t.xlsx", "t.arff"):
-        table = read_table(source, "default", **LENIENT)
+        table = read_table(source, "default")
         pd.testing.assert_frame_equal(table.frame(table.x), LOANS.iloc[:, :2], check_dtype=False)
         assert [table.classes[at] for at in table.y] == LOANS.default.tolist()
-    assert read_table("t.xlsx", "default", **LENIENT).rows[0] == 4
-    assert read_table("t.arff", **LENIENT).label == "default"
+    assert read_table("t.xlsx", "default").rows[0] == 4
+    assert read_table("t.arff").label == "default"
 
 
 def test_a_workbook_with_two_tables_needs_the_sheet():
     with pd.ExcelWriter("t.xlsx") as book:
         LOANS.to_excel(book, sheet_name="May", index=False)
         LOANS.tail(4).to_excel(book, sheet_name="June", index=False)
-    with pytest.raises(ValueError, match="--sheet: 'May', 'June'"):
-        read_table("t.xlsx", "default", **LENIENT)
-    assert len(read_table("t.xlsx", "default", sheet="June", **LENIENT).y) == 4
+    with pytest.raises(ValueError, match=r"--sheet.*: 'May', 'June'"):
+        read_table("t.xlsx", "default")
+    assert len(read_table("t.xlsx", "default", sheet="June").y) == 4
 
 
 @pytest.mark.parametrize(
@@ -99,7 +98,7 @@ def test_without_a_header_the_label_is_a_position(text, label):
 )
 def test_a_row_of_data_is_never_taken_for_the_header(text, label):
     with pytest.raises(ValueError, match="--header false"):
-        read(text, label, **LENIENT)
+        read(text, label)
 
 
 def test_a_header_may_hold_numbers():
@@ -124,6 +123,8 @@ def test_labels_that_differ_by_a_sign_are_classes():
         (["10.5%", "7 %", "-2%", ""], [10.5, 7, -2, np.nan]),
         (["$1,200.50", "-$3", "$14", "n/a"], [1200.5, -3, 14, np.nan]),
         (["1.200,5 €", "3 €", "2.000 €", "0,5 €"], [1200.5, 3, 2000, 0.5]),
+        (["($1,200.50)", "$3", "$14.25-", "n/a"], [-1200.5, 3, -14.25, np.nan]),
+        (["(7,5)", "１２，５", "3", "4-"], [-7.5, 12.5, 3, -4]),
         (["36 months", "60 months", "36 months", "?"], [36, 60, 36, np.nan]),
         (["1 234,5", "12 000", "7", "#DIV/0!"], [1234.5, 12000, 7, np.nan]),
     ],
@@ -138,6 +139,7 @@ def test_numbers_keep_their_value_under_a_unit_or_separators(cells, numbers):
         ["18-25", "26-35", "36-50"],
         ["0", "1", "2", "3+"],
         ["A11", "A12"],
+        ["1", "2+", "2-", "3"],
         ["6 months", "1 year"],
         ["9th", "10th", "HS-grad"],
         ["< 0 DM", "1 - 200 DM", "unknown"],
@@ -162,23 +164,27 @@ def test_codes_and_dates_are_left_out_with_a_note(cells, reason):
     assert reason in table.notes[0]
 
 
+def test_true_and_false_are_two_categories_in_any_letter_case():
+    assert column(["TRUE", "true", "False", "FALSE"]).x[:, 0].tolist() == [1, 1, 0, 0]
+
+
 def test_all_problems_are_reported_at_once():
     text = "a,b,c,kind\n1,2,3,x\nfour,2,3,x\n1,2 kg,3,y\n1,2,,y\n1,2,3,Y.\n1,2,3,x,9\n1,2,,z\n"
     with pytest.raises(ValueError, match="7 problems") as raised:
-        read(text, ignore=["d"])
+        read(text, ignore=["d"], fill_missing=False)
     for cause in ("'four'", "'2 kg'", "row 5, column 'c' has no value (also row 8)", "row 7 has"):
         assert cause in str(raised.value)
 
 
 def test_a_total_without_a_label_is_left_out_before_it_spoils_a_column():
-    table = read("a,kind\n1,x\n2,x\n3,y\n4,y\nTotal 10,\n", **LENIENT)
+    table = read("a,kind\n1,x\n2,x\n3,y\n4,y\nTotal 10,\n")
     assert (table.x[:, 0].tolist(), table.rows_read) == ([1, 2, 3, 4], 5)
     assert table.notes == ("Left out rows with missing values: 6.",)
 
 
 def test_a_models_columns_are_kept_in_its_order_and_under_its_names():
     text = "ID,zip code,spare,kind\n1,0420,5,x\n2,8001,6,x\n"
-    table = read(text, needed=["Zip_Code", "ID"], text=[0], learned=False)
+    table = read(text, needed=["Zip_Code", "ID"], text=[0], own_model=True)
     assert table.frame(table.x).to_dict("list") == {"Zip_Code": ["0420", "8001"], "ID": [1, 2]}
     with pytest.raises(ValueError, match="takes the columns 'age', which it lacks"):
         read(text, needed=["age", "ID"])
@@ -188,16 +194,16 @@ def test_a_models_columns_are_kept_in_its_order_and_under_its_names():
 
 def test_a_training_table_shares_the_categories_and_classes():
     LOANS.tail(4).iloc[:, ::-1].to_csv("train.csv", index=False)
-    table = read_table(LOANS.head(2), "default", train="train.csv", **LENIENT)
-    whole = read_table(LOANS, "default", **LENIENT)
+    table = read_table(LOANS.head(2), "default", train="train.csv")
+    whole = read_table(LOANS, "default")
     np.testing.assert_array_equal(table.x, whole.x)
     assert (table.rows_read, table.train_rows, table.rows[2]) == (2, 4, "train 2")
 
 
 def test_published_tables_keep_every_row_and_column(real_data):
     tables = real_data / "tables"
-    german = read_table(tables / "german-credit.csv", "default", **LENIENT)
+    german = read_table(tables / "german-credit.csv", "default")
     assert (german.x.shape, len(german.categories)) == ((1000, 20), 13)
-    adult = read_table(tables / "adult.csv", -1, header=False, **LENIENT)
+    adult = read_table(tables / "adult.csv", -1, header=False)
     assert (adult.x.shape, len(adult.categories)) == ((2001, 14), 8)
     assert read_table(tables / "diabetes.arff", "class").x.shape == (768, 8)

@@ -12,11 +12,12 @@ from lightning_robust.auditing.tables.table import read_table
 CLEAN = "width,height,kind\n1.5,20,cat\n2.25,0,dog\n-3,40,cat\n4,50,dog\n"
 X = [[1.5, 20], [2.25, 0], [-3, 40], [4, 50]]
 Y = [0, 1, 0, 1]
+STRICT = {"categories": False, "fill_missing": False}
 
 
 def read(text, name="t.csv", label="kind", **options):
     Path(name).write_bytes(text.encode() if isinstance(text, str) else text)
-    return read_table(name, label, **options)
+    return read_table(name, label, **STRICT | options)
 
 
 @pytest.mark.parametrize(
@@ -91,7 +92,7 @@ def test_whatever_is_left_out_is_stated():
     )
     frame.to_csv("t.csv", index=False)
     for source in (frame, "t.csv"):
-        table = read_table(source, "kind", ignore=["Secret"])
+        table = read_table(source, "kind", ignore=["Secret"], **STRICT)
         assert table.features == ("code", "valid")
         assert table.x[:2].tolist() == [[1000, 1], [1002, 0]]
         for name in ("PassengerId", "n", "city", "blank", "code", "NA"):

@@ -9,8 +9,16 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from scipy.sparse import csr_matrix
 
-from lightning_robust.auditing.tables.reading import check_bytes, check_size, plain_name
+from lightning_robust.auditing.tables.reading import (
+    Cells,
+    ReadOptions,
+    check_bytes,
+    check_size,
+    option,
+    plain_name,
+)
 
 _NPZ_FEATURES = ("x", "data", "features", "embeddings", "arr_0")
 _NPZ_LABELS = ("y", "label", "labels", "target", "arr_1")
@@ -50,7 +58,7 @@ def read_parquet(path: Path) -> pd.DataFrame:
     return frame.set_axis(range(1, len(frame) + 1))
 
 
-def read_libsvm(text: str) -> pd.DataFrame:
+def read_libsvm(text: str, options: ReadOptions) -> Cells:
     from sklearn.datasets import load_svmlight_file
 
     content = text.encode()
@@ -61,19 +69,41 @@ def read_libsvm(text: str) -> pd.DataFrame:
         raise ValueError(
             f"it is not in LIBSVM format, which is plain text like '+1 1:0.5 2:3' ({error})."
         ) from error
-    first = 0 if (x.indices == 0).any() else 1
-    check_size(x.shape[0], x.shape[1] - first)
-    return frame_of_arrays(x[:, first:].toarray(), y, first)
+    first = _first_index(bool((x.indices == 0).any()), x.shape[1] - 1, options)
+    width = x.shape[1] - first
+    if isinstance(options.needed, int):
+        width = max(width, options.needed)  # No row of this file need hold the last features.
+    check_size(x.shape[0], width)
+    entries = x.tocoo()
+    # Stored zeros stay stored: to XGBoost they are values, and absent entries are missing.
+    places = entries.row.astype(np.int32), (entries.col - first).astype(np.int32)
+    rows = csr_matrix((entries.data, places), shape=(x.shape[0], width))
+    return Cells(frame_of_arrays(rows.toarray(), y, first), "label", "sparse", native=rows)
+
+
+def _first_index(has_zero: bool, highest: int, options: ReadOptions) -> int:
+    """LIBSVM counts features from 1, and scikit-learn and XGBoost write them from 0."""
+    if has_zero and options.first_index == 1:
+        raise ValueError(f"it holds the index 0, so leave out {option('first_index')}.")
+    if options.first_index is not None:
+        return options.first_index
+    if has_zero:
+        return 0
+    if isinstance(options.needed, int) and highest < options.needed:
+        raise ValueError(
+            f"the model takes {options.needed} features, and no row holds the index 0 or one "
+            f"above {highest}. Pass {option('first_index', 0)} or {option('first_index', 1)} to "
+            "say which index is the model's first feature."
+        )
+    return 1
 
 
 def read_npz(path: Path, label: str | None) -> pd.DataFrame:
     try:
         with zipfile.ZipFile(path) as archive:
             members = {plain_name(name.removesuffix(".npy")): name for name in archive.namelist()}
-            x, y = (
-                _read_array(archive, _member(members, names))
-                for names in (_NPZ_FEATURES, _NPZ_LABELS if label is None else (label,))
-            )
+            x = _read_array(archive, _member(members, _NPZ_FEATURES))
+            y = _read_array(archive, _member(members, _NPZ_LABELS if label is None else (label,)))
     except (zipfile.BadZipFile, zlib.error, EOFError) as error:
         raise ValueError(f"it is truncated or not an NPZ file ({error}).") from error
     return frame_of_arrays(x, y)

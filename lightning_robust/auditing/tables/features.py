@@ -1,14 +1,18 @@
 """Which of a table's columns are features, and why the others are not."""
 
 import re
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass
 
 import pandas as pd
 from pandas.api.types import is_any_real_numeric_dtype
 
 from lightning_robust.auditing.tables.columns import (
+    as_text,
     decimal_mark,
+    doubtful_point,
     holds_dates,
-    may_be_thousands,
     read_numbers,
 )
 from lightning_robust.auditing.tables.labels import spelling_key
@@ -17,7 +21,9 @@ from lightning_robust.auditing.tables.reading import (
     ReadOptions,
     find_column,
     listed,
+    option,
     plain_name,
+    quoted,
 )
 
 MAX_CATEGORIES = 100
@@ -27,32 +33,63 @@ _ID_NAME = re.compile(r"(.* )?(id|uuid)|index|idx|row|row ?(id|no\.?|number)|unn
 Columns = dict[str, pd.Series]
 
 
-def read_features(columns: Columns, options: ReadOptions, findings: Findings) -> Columns:
-    """Each feature as float64, with NaN where a value is missing, or as text."""
-    needed = _needed(columns, options, findings)
-    columns = columns if needed is None else needed
-    marks = _decimal_marks(columns, options, findings)
-    features: Columns = {}
-    for name, cells in columns.items():
+@dataclass(frozen=True, eq=False)
+class Feature:
+    """`values` are float64, with NaN where one is missing, or text. `column` is their source."""
+
+    column: str
+    values: pd.Series
+
+    @property
+    def is_numeric(self) -> bool:
+        return is_any_real_numeric_dtype(self.values)
+
+
+def read_features(
+    columns: Columns,
+    declared: Collection[str],
+    separator: str | None,
+    options: ReadOptions,
+    findings: Findings,
+) -> dict[str, Feature]:
+    """The features by name. `declared` are the columns that the source marks as categories."""
+    needed = _needed(list(columns), options, findings)
+    sources = {name: name for name in columns} if needed is None else needed
+    marks = {name: options.decimal or decimal_mark(columns[name]) for name in sources.values()}
+    shared = _shared_mark(set(marks.values()), options, findings)
+    features: dict[str, Feature] = {}
+    for name, column in sources.items():
         if needed is None and _named_as_id(name):
             findings.notes.append(f"Left out column {name!r}: its name marks an ID.")
             continue
-        is_text = len(features) in options.text or _is_switch(cells, options)
-        numbers = None if is_text else read_numbers(cells, name, marks[name], findings)
-        values = _as_text(cells) if numbers is None else numbers
-        if needed is None and (reason := _no_feature(values, options)):
+        cells = columns[column]
+        is_text = len(features) in options.text or column in declared
+        if _is_switch(cells, options):
+            is_text = True
+            if not options.own_model:  # A fitted model may have learned both TRUE and true.
+                cells = cells.groupby(cells.str.lower().to_numpy()).transform("first")
+        mark = marks[column] or shared
+        numbers = None if is_text else read_numbers(cells, name, mark, options, findings)
+        if numbers is not None and marks[column] is None:
+            _require_clear_points(doubtful_point(cells, shared, separator), name, findings)
+        values = as_text(cells) if numbers is None else numbers
+        reason = _no_feature(values, options) if needed is None else None
+        if reason:
             findings.notes.append(f"Left out column {name!r}: {reason}.")
             continue
-        features[name] = values
+        features[name] = Feature(column, values)
         if numbers is None:
             _note_spellings(values, name, findings)
         elif needed is None and len(values) >= 50 and _are_distinct_integers(values):
-            findings.notes.append(f"Column {name!r} never repeats. If it is an ID, --ignore it.")
+            findings.notes.append(
+                f"Column {name!r} never repeats. If it is an ID, leave it out with "
+                f"{option('ignore')}."
+            )
     if isinstance(options.needed, int) and len(features) != options.needed:
         findings.problems.append(
             f"the model takes {options.needed} columns and does not name them, and the table has "
             f"{len(features)}: {listed(list(features), 30)}. Give it the model's columns in their "
-            "order, and leave out others with --ignore."
+            f"order, and leave out others with {option('ignore')}."
         )
     elif not features and not findings.problems:
         kind = "column of numbers or categories" if options.categories else "numeric column"
@@ -60,58 +97,55 @@ def read_features(columns: Columns, options: ReadOptions, findings: Findings) ->
     return features
 
 
-def _needed(columns: Columns, options: ReadOptions, findings: Findings) -> Columns | None:
-    """A model's columns, in its order and under its names, if they can be told."""
+def _needed(columns: list[str], options: ReadOptions, findings: Findings) -> dict[str, str] | None:
+    """Under a model's names and in its order, the columns that it takes, if they can be told."""
     names = options.needed
     if names is None or isinstance(names, int):
-        return columns if names == len(columns) else None
+        return {name: name for name in columns} if names == len(columns) else None
     if options.header is False and len(names) == len(columns) and set(names) != set(columns):
         findings.notes.append("The columns were given the model's names, in their order.")
-        return dict(zip(names, columns.values(), strict=True))
-    found, lacking = {}, []
+        return dict(zip(names, columns, strict=True))
+    found = {}
+    available = dict.fromkeys(columns)
     for name in names:
-        try:
-            found[name] = find_column(columns, name)
-        except ValueError:
-            lacking.append(repr(name))
+        with suppress(ValueError):
+            found[name] = find_column(available, name)
+    lacking = [name for name in names if name not in found]
     if lacking:
         findings.problems.append(
-            f"the model takes the columns {listed(lacking, 30)}, which it lacks. Beside the label "
-            f"it has {listed([repr(name) for name in columns], 30)}."
+            f"the model takes the columns {quoted(lacking, 30)}, which it lacks. Beside the label "
+            f"it has {quoted(columns, 30)}."
         )
-    if unused := [repr(name) for name in columns if name not in found.values()]:
-        findings.notes.append(f"Left out columns that the model does not take: {listed(unused)}.")
-    return {name: columns[own] for name, own in found.items()}
+    used = set(found.values())
+    unused = [name for name in columns if name not in used]
+    if unused:
+        findings.notes.append(f"Left out columns that the model does not take: {quoted(unused)}.")
+    return found
 
 
-def _decimal_marks(
-    columns: Columns, options: ReadOptions, findings: Findings
-) -> dict[str, str | None]:
-    """Each column's own mark, or else the one that the other columns agree on."""
-    marks = {name: options.decimal or decimal_mark(cells) for name, cells in columns.items()}
-    found = set(marks.values()) - {None}
-    if "," in found and options.decimal is None:
+def _shared_mark(marks: set[str | None], options: ReadOptions, findings: Findings) -> str | None:
+    """The decimal mark that all columns with a sure one agree on."""
+    sure = marks - {None}
+    if "," in sure and options.decimal is None:
         findings.notes.append("Commas in numbers were read as decimal marks.")
-    shared = found.pop() if len(found) == 1 else None
-    findings.problems += [
-        f"column {name!r} has points that may separate thousands. Pass --decimal ',' if they do, "
-        "or --decimal '.' if they are decimal marks."
-        for name, mark in marks.items()
-        if not (mark or shared) and may_be_thousands(columns[name])
-    ]
-    return {name: mark or shared for name, mark in marks.items()}
+    return sure.pop() if len(sure) == 1 else None
+
+
+def _require_clear_points(doubtful: str | None, name: str, findings: Findings) -> None:
+    if doubtful is not None:
+        findings.problems.append(
+            f"column {name!r} has points that may separate thousands, as in {doubtful!r}. Pass "
+            f"{option('decimal', ',')} if they do, or {option('decimal', '.')} if they are "
+            "decimal marks."
+        )
 
 
 def _is_switch(cells: pd.Series, options: ReadOptions) -> bool:
     """True and false are categories where there are any, and else 1 and 0."""
     if not options.categories or is_any_real_numeric_dtype(cells):
         return False
-    return bool(cells.str.lower().isin(("true", "false", "")).all())
-
-
-def _as_text(cells: pd.Series) -> pd.Series:
-    text = cells.astype("string").fillna("")
-    return text.str.removesuffix(".0") if is_any_real_numeric_dtype(cells) else text
+    words = as_text(cells).str.lower()
+    return bool(words.isin(("true", "false", "")).all() and (words != "").any())
 
 
 def _named_as_id(name: str) -> bool:
@@ -124,7 +158,8 @@ def _no_feature(values: pd.Series, options: ReadOptions) -> str | None:
         if len(values) >= 20 and counts_rows and _are_distinct_integers(values):
             return "it numbers the rows, as an ID does"
         return None
-    example, distinct = f"such as {values.max()[:40]!r}", values.nunique()
+    example = f"such as {values.max()[:40]!r}"
+    distinct = values.nunique()
     if holds_dates(values):
         return f"it holds dates, {example}. To use them, turn them into numbers"
     if not options.categories:
@@ -141,7 +176,8 @@ def _are_distinct_integers(numbers: pd.Series) -> bool:
 def _note_spellings(text: pd.Series, name: str, findings: Findings) -> None:
     spellings: dict[str, str] = {}
     for value in text.unique():
-        if (first := spellings.setdefault(spelling_key(value), value)) != value:
+        first = spellings.setdefault(spelling_key(value), value)
+        if first != value:
             findings.notes.append(
                 f"Column {name!r} holds both {first[:40]!r} and {value[:40]!r}, which count as two "
                 "categories. If they are one, spell it in one way."

@@ -13,7 +13,14 @@ import pandas as pd
 
 from lightning_robust.auditing.tables.arrays import read_libsvm, read_npz, read_parquet
 from lightning_robust.auditing.tables.grids import LONGEST_LINE, read_delimited, read_excel
-from lightning_robust.auditing.tables.reading import Findings, ReadOptions, check_bytes, check_size
+from lightning_robust.auditing.tables.reading import (
+    Cells,
+    Findings,
+    ReadOptions,
+    check_bytes,
+    check_size,
+    option,
+)
 
 _UNPACKERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _BINARY = (".npz", ".parquet", ".pq", ".xlsx", ".xlsm")
@@ -21,10 +28,7 @@ _UNREAD = (".xls", ".ods", ".json", ".npy", ".pkl", ".pt", ".zip", ".tar", ".tgz
 _LIBSVM_LINE = re.compile(r"[-+.\deE]+(\s+\d+:\S+)+\s*(#.*)?\s*")
 
 
-def read_cells(
-    path: Path, label: str | None, options: ReadOptions, findings: Findings
-) -> tuple[pd.DataFrame, str]:
-    """The cells, indexed by row number, and the name of the label's column."""
+def read_cells(path: Path, label: str | None, options: ReadOptions, findings: Findings) -> Cells:
     check_bytes(path.stat().st_size)
     unpack = _UNPACKERS.get(path.suffix.lower())
     suffix = (Path(path.stem) if unpack else path).suffix.lower()
@@ -34,9 +38,9 @@ def read_cells(
             "which may be gzipped, or .xlsx, Parquet or NPZ."
         )
     if suffix == ".npz":
-        return read_npz(path, label), "label"
+        return Cells(read_npz(path, label), "label", "array")
     if suffix in (".parquet", ".pq"):
-        return read_parquet(path), required_label(label)
+        return Cells(read_parquet(path), required_label(label), "pandas")
     if suffix in _BINARY:
         return read_excel(path, required_label(label), options)
     try:
@@ -46,12 +50,12 @@ def read_cells(
                 check_size(lines, 1)
                 return _read_arff(file, label, findings)
             if suffix in (".libsvm", ".svm", ".svmlight") or _starts_as_libsvm(file):
-                return read_libsvm(file.read()), "label"
+                return read_libsvm(file.read(), options)
             return read_delimited(file, lines, required_label(label), options, findings)
     except UnicodeError as error:
         raise ValueError(
             f"it is not {options.encoding.removesuffix('-sig')} text. Save it as UTF-8, or name "
-            "its encoding, as in --encoding cp1252 or --encoding utf-16."
+            f"its encoding, as in {option('encoding', 'cp1252')} or {option('encoding', 'utf-16')}."
         ) from error
     except (gzip.BadGzipFile, lzma.LZMAError, zlib.error, EOFError) as error:
         raise ValueError(f"it is truncated or not a {path.suffix} file ({error}).") from error
@@ -61,16 +65,18 @@ def read_cells(
 
 def required_label(label: str | None) -> str:
     if label is None:
-        raise ValueError("name the column that holds the classes, with --label or label=.")
+        raise ValueError(f"name the column that holds the classes, with {option('label')}.")
     return label
 
 
 def _count_lines(file: IO[str]) -> int:
     """It also stops a small archive that unpacks to a huge text."""
-    lines = size = 0
+    lines = 0
+    size = 0
     while piece := file.read(2**22):
         lines += piece.count("\n")
-        check_bytes(size := size + len(piece))
+        size += len(piece)
+        check_bytes(size)
     file.seek(0)
     return lines
 
@@ -82,7 +88,7 @@ def _starts_as_libsvm(file: IO[str]) -> bool:
     return _LIBSVM_LINE.fullmatch(first) is not None
 
 
-def _read_arff(file: IO[str], label: str | None, findings: Findings) -> tuple[pd.DataFrame, str]:
+def _read_arff(file: IO[str], label: str | None, findings: Findings) -> Cells:
     from scipy.io import arff
 
     try:
@@ -102,4 +108,4 @@ def _read_arff(file: IO[str], label: str | None, findings: Findings) -> tuple[pd
     if label is None:
         label = meta.names()[-1]
         findings.notes.append(f"The label is the last attribute, {label!r}, as in Weka.")
-    return frame, label
+    return Cells(frame, label)

@@ -14,13 +14,15 @@ import pandas as pd
 
 from lightning_robust.auditing.tables.reading import (
     MAX_ROWS,
+    Cells,
     Findings,
     ReadOptions,
     check_bytes,
     check_size,
-    listed,
+    option,
     other_rows,
     plain_name,
+    quoted,
 )
 
 LONGEST_LINE = 2**22
@@ -30,8 +32,8 @@ _HEADER_WITHIN = 100  # Rows, since titles and comments may stand above it.
 _POSITION = re.compile(r"-?\d+")
 _NUMBER = re.compile(r"\s*[-+]?(\d+[.,]?\d*|\.\d+)\s*")
 _NO_HEADER = (
-    "If the file has no header, pass --header false, and give --label as the column's position, "
-    "from 0, or from the end if negative."
+    f"If the file has no header, pass {option('header', False)}, and give the label as the "
+    "column's position, from 0, or from the end if negative."
 )
 
 Rows = Sequence[Sequence[str]]
@@ -45,10 +47,20 @@ class _Start(NamedTuple):
     label: str
 
 
+class _Header(NamedTuple):
+    """A row that names the label. The least of them is the likeliest header."""
+
+    split_at_spaces: bool  # A title may have the label among its words.
+    is_comment: bool
+    above: int
+    narrowness: int
+    separator: str
+
+
 def read_delimited(
     file: IO[str], lines: int, label: str, options: ReadOptions, findings: Findings
-) -> tuple[pd.DataFrame, str]:
-    """The cells of a text file of that many lines, and the name of the label's column."""
+) -> Cells:
+    """The cells of a text file of that many lines."""
     head = file.read(LONGEST_LINE).split("\n")[:_HEADER_WITHIN]
     file.seek(0)
     if not any(line.strip() for line in head):
@@ -60,7 +72,8 @@ def read_delimited(
     else:
         separator, above = _naming(readings, label, next(line for line in head if line.strip()))
         start = _with_header(readings[separator], above, label, options.header)
-    width, skipped = len(start.names), start.above - (options.header is not False)
+    width = len(start.names)
+    skipped = start.above if options.header is False else start.above - 1
     check_size(lines - start.above, width)
     try:
         cells = pd.read_csv(
@@ -82,18 +95,19 @@ def read_delimited(
         ) from error
     cells.index += skipped + 1  # As a spreadsheet numbers them.
     cells = cells.iloc[start.above - skipped :]
-    if (long := cells.pop(width).fillna("").str.strip() != "").any():
+    long = cells.pop(width).fillna("").str.strip() != ""
+    if long.any():
         rows = cells.index[long]
         findings.problems.append(
             f"row {rows[0]} has more cells than the table's {width}{other_rows(rows)}. "
             f"Look for an unquoted {separator!r}."
         )
         cells = cells[~long]
-    return cells.set_axis(start.names, axis=1), start.label
+    return Cells(cells.set_axis(start.names, axis=1), start.label, separator=separator)
 
 
-def read_excel(path: Path, label: str, options: ReadOptions) -> tuple[pd.DataFrame, str]:
-    """The cells of the one worksheet that names the label, and the name of the label's column."""
+def read_excel(path: Path, label: str, options: ReadOptions) -> Cells:
+    """The cells of the one worksheet that names the label. A number stays a number."""
     try:
         with zipfile.ZipFile(path) as archive:
             check_bytes(sum(member.file_size for member in archive.infolist()))
@@ -102,7 +116,7 @@ def read_excel(path: Path, label: str, options: ReadOptions) -> tuple[pd.DataFra
             cells = _sheet_cells(book, sheet, MAX_ROWS + _HEADER_WITHIN)
     except (zipfile.BadZipFile, zlib.error, KeyError, ParseError) as error:
         raise ValueError(f"it is truncated or not an Excel workbook ({error}).") from error
-    head = cells.head(_HEADER_WITHIN).to_numpy().tolist()
+    head = _as_rows(cells.head(_HEADER_WITHIN))
     if options.header is False:
         start = _without_header(head, label)
     else:
@@ -110,19 +124,23 @@ def read_excel(path: Path, label: str, options: ReadOptions) -> tuple[pd.DataFra
         start = _with_header(head, _naming({",": head}, label, first)[1], label, options.header)
     cells.index += 1
     cells = cells.iloc[start.above :, : len(start.names)]
-    return cells.set_axis(start.names, axis=1), start.label
+    return Cells(cells.set_axis(start.names, axis=1), start.label)
 
 
 def _sheet_cells(book: pd.ExcelFile, sheet: str, rows: int) -> pd.DataFrame:
-    cells = pd.read_excel(book, sheet, header=None, dtype=str, na_filter=False, nrows=rows)
-    return cells.fillna("")  # An error cell, such as #DIV/0!, has no value.
+    cells = pd.read_excel(book, sheet, header=None, dtype=object, na_filter=False, nrows=rows)
+    return cells.mask(cells.isna(), "")  # An error cell, such as #DIV/0!, has no value.
+
+
+def _as_rows(cells: pd.DataFrame) -> Rows:
+    return [[str(cell) for cell in row] for row in cells.to_numpy().tolist()]
 
 
 def _choose_sheet(book: pd.ExcelFile, label: str, options: ReadOptions) -> str:
     sheets = [str(name) for name in book.sheet_names]
     if options.sheet is None:
-        heads = {name: _sheet_cells(book, name, _HEADER_WITHIN).to_numpy() for name in sheets}
-        filled = [name for name in sheets if heads[name].size]
+        heads = {name: _as_rows(_sheet_cells(book, name, _HEADER_WITHIN)) for name in sheets}
+        filled = [name for name in sheets if heads[name]]
         if not filled:
             raise ValueError("it is empty.")
         naming = [name for name in filled if any(_names(row, label) for row in heads[name])]
@@ -131,7 +149,7 @@ def _choose_sheet(book: pd.ExcelFile, label: str, options: ReadOptions) -> str:
             return sheets[0]
     elif options.sheet in sheets:
         return options.sheet
-    raise ValueError(f"choose one of its sheets with --sheet: {listed(list(map(repr, sheets)))}.")
+    raise ValueError(f"choose one of its sheets with {option('sheet')}: {quoted(sheets)}.")
 
 
 def _rows(lines: Iterable[str], separator: str) -> Rows:
@@ -155,9 +173,8 @@ def _names(row: Sequence[str], label: str) -> bool:
 
 def _naming(readings: dict[str, Rows], label: str, first: str) -> tuple[str, int]:
     """The first row that names the label's column: its separator, and the rows above it."""
-    # Spaces come last, since a title may have the label among its words, and comments after rows.
     found = [
-        (separator == " ", row[0].startswith("# "), above, -len(row), separator)
+        _Header(separator == " ", row[0].startswith("# "), above, -len(row), separator)
         for separator, rows in readings.items()
         for above, row in enumerate(rows)
         if _names(row, label)
@@ -167,8 +184,8 @@ def _naming(readings: dict[str, Rows], label: str, first: str) -> tuple[str, int
             f"no header names a column {label!r} beside others. The file begins {first[:200]!r}. "
             + _NO_HEADER
         )
-    *_, above, _, separator = min(found)
-    return separator, above
+    best = min(found)
+    return best.separator, best.above
 
 
 def _with_header(rows: Rows, above: int, label: str, header: bool | None) -> _Start:
@@ -176,7 +193,7 @@ def _with_header(rows: Rows, above: int, label: str, header: bool | None) -> _St
     if header is None and _is_data(rows, above, label):
         raise ValueError(
             f"row {above + 1} holds {label!r}, but looks like data and not like a header. "
-            f"{_NO_HEADER} If that row is the header, pass --header true."
+            f"{_NO_HEADER} If that row is the header, pass {option('header', True)}."
         )
     return _Start(above + 1, names, label)
 
@@ -226,7 +243,7 @@ def _without_header(rows: Rows, label: str) -> _Start:
         width -= 1  # A separator ends each row.
     if not _POSITION.fullmatch(label) or not -width <= int(label) < width:
         raise ValueError(
-            f"without a header, --label is a column's position, from 0 to {width - 1} or from -1 "
+            f"without a header, the label is a column's position, from 0 to {width - 1} or from -1 "
             f"for the last, and not {label!r}."
         )
     # A longer or shorter row of numbers above it is damaged data, which must not pass as a title.

@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,7 @@ def label_names(cells: pd.Series, findings: Findings) -> pd.Series:
 
 def spelling_key(name: str) -> str:
     """What two spellings of one word share. Signs stay, since "A+" is not "A-"."""
+    name = unicodedata.normalize("NFKC", name)
     bare = re.sub(r"(?<=[^\W\d])[\s_-]+(?=\w)", " ", name.strip(" .,;:!'\"")) or name
     # Single letters keep their case: "a" and "A" are two classes of handwriting.
     return bare.casefold() if len(bare) > 1 else bare
@@ -52,9 +54,12 @@ def as_number(value: Any) -> float | None:
 
 def find_value(value: Any, among: Sequence[Any], *, any_spelling: bool = False) -> int | None:
     """The position of the one value with the same text, or else number, or else spelling."""
-    keys = [value_text, as_number, lambda each: spelling_key(value_text(each))]
-    for key in keys[: 2 + any_spelling]:
-        if (wanted := key(value)) is not None:
+    keys: list[Callable[[Any], Any]] = [value_text, as_number]
+    if any_spelling:
+        keys.append(lambda each: spelling_key(value_text(each)))
+    for key in keys:
+        wanted = key(value)
+        if wanted is not None:
             found = [at for at, each in enumerate(among) if key(each) == wanted]
             if len(found) == 1:
                 return found[0]
@@ -65,7 +70,8 @@ def read_classes(
     labels: pd.Series, column: str, findings: Findings, *, learned: bool
 ) -> tuple[np.ndarray, tuple[str, ...]]:
     """Each row's class index, and the classes in order. `learned`: models train on them."""
-    counts, least = labels.value_counts(), 2 if learned else 1
+    counts = labels.value_counts()
+    least = 2 if learned else 1
     if not least <= len(counts) <= MAX_CLASSES:
         findings.problems.append(
             f"column {column!r} has {len(counts):,} distinct values, and a label needs {least} to "
@@ -75,7 +81,8 @@ def read_classes(
     spellings: dict[str, str] = {}
     for name, count in counts.items():
         where = f"row {(labels == name).idxmax()}, column {column!r}"
-        if (first := spellings.setdefault(spelling_key(name), name)) != name:
+        first = spellings.setdefault(spelling_key(name), name)
+        if first != name:
             findings.problems.append(
                 f"{where} holds {name!r}, and other rows hold {first!r}. Spell one class in one "
                 "way, or two classes differently."

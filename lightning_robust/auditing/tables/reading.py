@@ -1,8 +1,9 @@
 """What every table reader shares: its options, its limits, and the record of what it found."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import pandas as pd
 
@@ -13,6 +14,9 @@ MAX_CELLS = 100_000_000
 
 _SHOWN_PROBLEMS = 20
 
+# What a program that opened the source would hold. Only "text" has no types of its own.
+Container = Literal["text", "pandas", "other frame", "array", "sparse"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions:
@@ -22,24 +26,49 @@ class ReadOptions:
         needed: The columns that a fitted model takes, by name or as their number. They are kept
             whatever they hold.
         text: The positions, among those, of the categories, even where they hold only digits.
-        learned: Whether models train on the table. If not, a class may have a single row.
+        own_model: Whether the table tests a fitted model. If so, a class may have a single row,
+            and a number must be in the unit that the model learned.
     """
 
     ignore: Sequence[str] = ()
     drop_missing: bool = False
-    fill_missing: bool = False
-    categories: bool = False
+    fill_missing: bool = True
+    categories: bool = True
     decimal: str | None = None
+    percent: str | None = None
+    first_index: int | None = None
     encoding: str = "utf-8-sig"
     header: bool | None = None
     sheet: str | None = None
     needed: Sequence[str] | int | None = None
     text: Collection[int] = ()
-    learned: bool = True
+    own_model: bool = False
 
     def __post_init__(self) -> None:
         if self.decimal not in (None, ".", ","):
             raise ValueError(f"decimal must be '.' or ',', not {self.decimal!r}.")
+        if self.percent not in (None, "fraction", "number"):
+            raise ValueError(f"percent must be 'fraction' or 'number', not {self.percent!r}.")
+        if self.first_index not in (None, 0, 1):
+            raise ValueError(f"first_index must be 0 or 1, not {self.first_index!r}.")
+
+
+@dataclass(frozen=True, eq=False)
+class Cells:
+    """A source as its library reads it, indexed by row number.
+
+    Attributes:
+        label: The name of the label's column.
+        separator: What separates the cells of a text file.
+        native: The same rows and columns as a sparse matrix or a frame such as polars', if that
+            is the container.
+    """
+
+    frame: pd.DataFrame
+    label: str
+    container: Container = "text"
+    separator: str | None = None
+    native: Any = None
 
 
 @dataclass
@@ -55,8 +84,18 @@ class Findings:
             raise ValueError(self.problems[0])
         if count:
             lines = [f"({n}) {text}" for n, text in enumerate(self.problems[:_SHOWN_PROBLEMS], 1)]
-            more = [f"... and {count - len(lines):,} more."] * (count > len(lines))
-            raise ValueError(f"it has {count:,} problems. " + "\n".join(lines + more))
+            if count > len(lines):
+                lines.append(f"... and {count - len(lines):,} more.")
+            raise ValueError(f"it has {count:,} problems. " + "\n".join(lines))
+
+
+def option(name: str, value: str | int | None = None) -> str:
+    """A setting as advice: for the command, and in brackets for Python."""
+    flag = "--" + name.replace("_", "-")
+    if value is None:
+        return f"{flag} ({name}=)"
+    word = str(value).lower()
+    return f"{flag} {word if word[0].isalnum() else repr(value)} ({name}={value!r})"
 
 
 def check_size(rows: int, columns: int) -> None:
@@ -96,6 +135,10 @@ def find_column(columns: Collection[str], wanted: str, kind: str = "columns with
 def listed(items: Sequence[object] | pd.Index, most: int = 10) -> str:
     more = f" and {len(items) - most:,} more" if len(items) > most else ""
     return ", ".join(map(str, items[:most])) + more
+
+
+def quoted(items: Iterable[object], most: int = 10) -> str:
+    return listed([repr(item[:40] if isinstance(item, str) else item) for item in items], most)
 
 
 def other_rows(rows: pd.Index) -> str:

@@ -1,2 +1,0 @@
-radius: 0.05
-epochs: 100
