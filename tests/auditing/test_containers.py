@@ -34,19 +34,20 @@ def test_a_scaler_before_xgboost_gets_float32_rows_as_float32(form):
 
     def held(frame):
         frame = frame.astype(np.float32)
+        if form == "polars":
+            return pytest.importorskip("polars").from_pandas(frame)
         return frame.to_numpy() if form == "npz" else frame
 
     trees = xgboost.XGBClassifier(n_estimators=8, max_depth=3, n_jobs=1)
     model = make_pipeline(StandardScaler(), trees).fit(held(train), labels)
-    assert (model.predict(held(x)) != model.predict(held(x).astype(float))).any()
+    if form != "polars":  # scikit-learn widens a polars frame itself.
+        assert (model.predict(held(x)) != model.predict(held(x).astype(float))).any()
     if form == "npz":
         np.savez(data := "t.npz", x=held(x), y=y)
     elif form == "parquet":
         held(x).assign(y=y).to_parquet(data := "t.parquet")
-    elif form == "polars":
-        data = pytest.importorskip("polars").from_pandas(held(x).assign(y=y))
     else:
-        data = held(x).assign(y=y)
+        data = held(x.assign(y=y))
     right = np.all([model.predict(held(x.assign(a=x.a + step))) == y for step in (-1, 0, 1)], 0)
     found, _ = figures(data, model, {0: WHOLE})
     assert found == [model.score(held(x), y), right.mean(), right.mean()]
