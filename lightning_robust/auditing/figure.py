@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
+from torch import Tensor
 
 from lightning_robust.auditing.wording import CONSTANT
 from lightning_robust.plots.text import literal
@@ -45,12 +46,19 @@ def draw_brackets(results: Mapping[str, Any], radii: Mapping[str, Radii]) -> Fig
     return literal(figure)
 
 
+def _share_beyond(distances: Tensor, radii: np.ndarray) -> np.ndarray:
+    within = np.searchsorted(np.sort(distances.numpy()), radii, side="right")
+    return (len(distances) - within) / len(distances)
+
+
 def _draw(axes: Axes, radii: Radii, results: Mapping[str, Any]) -> None:
     """In steps, since a row is lost at one radius: all that a category breaks go at once."""
     curves = results["curves"]
     at = np.unique(curves["radii"][-1] * np.linspace(0, 1, _STEPS + 1))
-    lower = [radii.proved(radius).double().mean().item() for radius in at]
-    upper = [(~radii.refuted(radius)).double().mean().item() for radius in at]
+    lower = _share_beyond(radii.lower, at)
+    upper = _share_beyond(
+        radii.upper if radii.witness_distance is None else radii.witness_distance, at
+    )
     style: dict[str, Any] = {"where": "post", "marker": "o" if len(at) == 1 else ""}
     axes.step(at, lower, color=_PROVED, zorder=4, label="proved (lower bound)", **style)
     axes.step(at, upper, "--", color=_UNBROKEN, zorder=3, label="not broken (upper bound)", **style)
