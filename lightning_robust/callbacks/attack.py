@@ -181,9 +181,12 @@ class AttackCallback(BatchCallback):
         several = len(evaluation_loaders(trainer)) > 1
         reporter = Reporter(trainer, pl_module, self._trials)
         trials = range(len(self._trials))
+        # By what was asked for, so that a monitored key stays when the time runs out.
+        proves = self._verifier is not None or not adapt(pl_module).takes_verifier
         for loader in sorted({loader for loader, _ in tallies}):
             suffix = loader_suffix(loader if several else None)
-            reporter.log_shares(stage, suffix, [self._verdicts[loader, index] for index in trials])
+            verdicts = [self._verdicts[loader, index] for index in trials]
+            reporter.log_shares(stage, suffix, verdicts, proves)
             for index in trials:
                 self._to_draw[stage + suffix, index] = replace(tallies[loader, index], batches=[])
 

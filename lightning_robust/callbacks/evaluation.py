@@ -15,7 +15,7 @@ from lightning_robust.callbacks.attacking import Trial
 from lightning_robust.callbacks.reports import pictures_of
 from lightning_robust.callbacks.tally import MAX_WITNESS_BYTES, SHOWN_WITNESSES, Tally
 from lightning_robust.core.deadline import Deadline
-from lightning_robust.core.errors import NoProofError, NoProofWarning
+from lightning_robust.core.errors import NoProofError
 from lightning_robust.core.fingerprint import fingerprint
 from lightning_robust.core.ranks import Ranks
 from lightning_robust.networks.pacing import paced
@@ -66,11 +66,14 @@ def rehearse(plan: Plan, examples: Examples) -> None:
         if not model.takes_verifier:
             continue
         search = replace(plan.search(trial, model), deadline=Deadline(0), progress=False)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", NoProofWarning)
-            obstacle = model.verdicts(x, y, trial.threat, search).obstacle
-        if obstacle is not None and plan.verifier is not None:
-            raise NoProofError(f"{obstacle}\nTo attack it only, give AttackCallback verify=False.")
+        if plan.verifier is None:
+            model.verdicts(x, y, trial.threat, search)
+            continue
+        try:
+            model.proofs(x, y, trial.threat, search)
+        except NoProofError as error:
+            advice = "To attack it only, give AttackCallback verify=False."
+            raise type(error)(f"{error}\n{advice}") from None
 
 
 class Evaluation:

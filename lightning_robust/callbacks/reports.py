@@ -42,13 +42,13 @@ class Reporter:
                 seed = int(text) if text else None
                 log_context(logger, threat=self._threats, model_kind=kind, seed=seed)
 
-    def log_shares(self, stage: str, suffix: str, verdicts: list[Verdicts]) -> None:
+    def log_shares(self, stage: str, suffix: str, verdicts: list[Verdicts], proves: bool) -> None:
         """One dataloader's figures. An accuracy that the module logs itself stays the module's."""
 
         def keyed(figures: dict[str, float]) -> dict[str, float]:
             return {f"{stage}/{name}{suffix}": value for name, value in figures.items()}
 
-        brackets = keyed(self._brackets(verdicts))
+        brackets = keyed(self._brackets(verdicts, proves))
         for logger in self._stores:
             file_under(logger, self._threats, brackets)
         with logging_apart(self._module) as theirs:
@@ -79,14 +79,14 @@ class Reporter:
                     figure = plot_astuteness({type(self._module).__name__: radii}, grid)
                     log_figure(logger, figure, f"{place}/astuteness_curve", holds_rows=False)
 
-    def _brackets(self, verdicts: list[Verdicts]) -> dict[str, float]:
+    def _brackets(self, verdicts: list[Verdicts], proves: bool) -> dict[str, float]:
         """Each attack's figures. Under one threat, the unnamed keys take every witness."""
         figures: dict[str, float] = {}
         for trial, found in zip(self._trials, verdicts, strict=True):
             for name in trial.attacks:
-                figures |= bracket_figures(found, name)
+                figures |= bracket_figures(found, name, lower=proves)
         if len(self._trials) == 1:
-            figures |= bracket_figures(verdicts[0])
+            figures |= bracket_figures(verdicts[0], lower=proves)
         return figures
 
 

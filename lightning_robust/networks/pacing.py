@@ -13,12 +13,6 @@ from lightning_robust.results.verdicts import Verdicts
 from lightning_robust.search.model import Search
 
 
-class TimeBudget(Deadline):
-    @property
-    def is_spent(self) -> bool:
-        return self.expired
-
-
 def paced(
     ask: Callable[[Tensor, Search], Verdicts],
     count: int,

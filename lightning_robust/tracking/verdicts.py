@@ -34,12 +34,14 @@ def clean_figures(verdicts: Verdicts) -> dict[str, float]:
     return figures
 
 
-def bracket_figures(verdicts: Verdicts, attack: str = "") -> dict[str, float]:
-    """The bracket's ends, by one named attack or by all. Without proofs it has no lower one."""
+def bracket_figures(
+    verdicts: Verdicts, attack: str = "", *, lower: bool = True
+) -> dict[str, float]:
+    """The bracket's ends, by one named attack or by all."""
     prefix = f"{attack}/" if attack else ""
     refuted = verdicts.refuted_by.get(attack, verdicts.refuted) if attack else verdicts.refuted
     figures = {f"{prefix}astuteness_upper": _share(~refuted)}
-    if verdicts.method != "none" or verdicts.obstacle is not None:
+    if lower:
         figures[f"{prefix}astuteness_lower"] = _share(verdicts.proved)
     return figures
 
