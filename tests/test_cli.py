@@ -37,6 +37,7 @@ def written(folder="report"):
     return json.loads(Path(folder, "report.json").read_text())
 
 
+@pytest.mark.slow
 def test_help_imports_nothing_slow_and_has_a_flag_for_each_argument():
     command = [sys.executable, "-X", "importtime", "-m", "lightning_robust", "audit", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[1])
@@ -212,6 +213,7 @@ def test_users_text_stays_text_in_a_page_that_fetches_nothing():
     assert [link[:10] for link in links] == ["data:image"]
 
 
+@pytest.mark.slow
 def test_the_demo_certifies_the_drawn_vote_quietly_and_the_ui_opens_its_store(capfd, monkeypatch):
     new_store()
     assert run("demo --epochs 2") == 0

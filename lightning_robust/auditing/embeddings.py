@@ -47,6 +47,7 @@ def audit_embeddings(
     table = read_table(
         frame,
         "label",
+        categories=False,
         ignore=options.pop("ignore", ()),
         fill_missing=options.pop(
             "fill_missing", False

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -25,7 +26,7 @@ _TRAINER = {"accelerator": "cpu", "devices": 1, "enable_progress_bar": False}
 
 
 def network_obstacle(study: Study) -> str | None:
-    """Why no network can be certified, if that is so."""
+    """Why no network can be certified, if that is so. A mere doubt becomes a note."""
     table = study.table
     threat = study.threat
     if threat.norm == "l1":
@@ -39,10 +40,19 @@ def network_obstacle(study: Study) -> str | None:
     moving = table.features if threat.is_ball else [budget.column for budget in threat.budgets]
     if np.isnan(table.x[:, np.isin(table.features, moving)]).any():
         return "it cannot hold a missing value still"
-    try:
-        read_sample(study.split.train_set(_view(study).x), "the table", allow_duplicates=False)
-    except ValueError:
-        return "rows repeat, or nearly so, and are not independent. Remove the copies"
+    rows = study.split.train_set(_view(study).x)
+    # Its advice names arguments that an audit does not take, so the audit words its own.
+    with warnings.catch_warnings(record=True) as doubts:
+        warnings.simplefilter("always", UserWarning)
+        try:
+            read_sample(rows, "the table", allow_duplicates=False)
+        except ValueError:
+            return "rows repeat, or nearly so, and are not independent. Remove the copies"
+    if any(doubt.category is UserWarning for doubt in doubts):
+        study.notes.append(
+            "Some training rows equal others, or nearly so. If they are copies, as from "
+            "oversampling, the network's certificates are void: remove them from the table."
+        )
     return None
 
 

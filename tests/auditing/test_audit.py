@@ -54,6 +54,7 @@ def full(tmp_path_factory):
     return report, frame, store, frame.index[central]
 
 
+@pytest.mark.slow
 def test_every_bracket_lies_under_the_ceiling(full):
     report, *_ = full
     assert len(report.summary) == 7
@@ -67,6 +68,7 @@ def test_every_bracket_lies_under_the_ceiling(full):
     assert summary.astuteness_lower["1-NN, pruned"] > summary.astuteness_upper["1-NN"]
 
 
+@pytest.mark.slow
 def test_accuracy_and_separation_match_scikit_learn_and_scipy(full):
     report, frame, *_ = full
     train, test = (part(report, frame, name) for name in ("train", "test"))
@@ -78,6 +80,7 @@ def test_accuracy_and_separation_match_scikit_learn_and_scipy(full):
     assert report.separation == pytest.approx(cdist(*sides, "chebyshev").min())
 
 
+@pytest.mark.slow
 def test_rows_mark_the_wrong_label_and_put_the_weakest_first(full):
     report, frame, _, mislabelled = full
     rows = report.rows.set_index("row")
@@ -99,6 +102,7 @@ def test_a_witness_in_the_tables_units_fools_an_independent_classifier():
     np.testing.assert_allclose(moved, rows["upper: 1-NN"], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_each_model_is_a_nested_run_that_reloads(full):
     report, frame, store, _ = full
     runs = load_results("e", store).set_index("run_id")
@@ -120,6 +124,7 @@ def test_each_model_is_a_nested_run_that_reloads(full):
     assert torch.equal(network.double()(x), report.models["network"](x))
 
 
+@pytest.mark.slow
 def test_the_certificate_is_computed_on_the_rows_that_the_scaler_never_saw(full):
     report, frame, *_ = full
     split = split_table(read_table(frame, "kind"), None, "minmax", 0)

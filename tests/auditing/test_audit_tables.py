@@ -33,6 +33,7 @@ def rows_of(report, split):
     return FRAME.loc[sorted(report.rows.row[report.rows.split == split])]
 
 
+@pytest.mark.slow
 def test_every_compared_model_brackets_its_brute_force_astuteness():
     report = audit(FRAME, "outcome", threat=BUDGETS, k=1, logger=False)
     assert {"1-NN", "forest", "boosted trees", "linear", "constant"} < set(report.summary.index)
@@ -51,12 +52,14 @@ def test_every_compared_model_brackets_its_brute_force_astuteness():
     assert imputer.statistics_[2] == train.income.median() != FRAME.income.median()
 
 
+@pytest.mark.slow
 def test_the_networks_witnesses_leave_the_categories_alone(monkeypatch):
     monkeypatch.setattr(network, "_PRIOR_STEPS", 10)
     frame = FRAME.drop(columns="income")
     report = audit(frame, "outcome", 0.2, models=["network"], logger=False)
     rows = report.rows[report.rows["upper: network"].between(1e-9, 0.2)]
     assert len(rows) > 0
+    assert "certificates are void: remove them" in " ".join(report.notes)
     assert rows["witness: insured"].tolist() == frame.insured[rows.row].tolist()
     moves = (rows["witness: months"] - frame.months[rows.row].to_numpy()).abs()
     assert (moves <= 0.2 * report.scaling.unit["months"] + 1e-9).all()

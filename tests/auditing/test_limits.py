@@ -42,6 +42,7 @@ def npz_that_announces(name, shape, dtype):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads its memory from /proc")
+@pytest.mark.slow
 def test_oversized_input_is_refused_before_it_is_built():
     with open("bytes.csv", "wb") as file:
         file.truncate(2**31 + 1)
