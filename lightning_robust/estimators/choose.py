@@ -68,19 +68,24 @@ class RefittedModel(RobustModel):
         self.takes_verifier = isinstance(final_step(unfitted), MLPClassifier)
 
     def predict(self, x: Any) -> Any:
-        return adapt_estimator(self._estimator()).predict(x)
+        return self._current().predict(x)
 
     def verdicts(self, x: Any, y: Any, threat: Threat, search: Search) -> Verdicts:
-        return adapt_estimator(self._estimator()).verdicts(x, y, threat, search)
+        return self._current().verdicts(x, y, threat, search)
 
     def radii(self, x: Any, y: Any, threat: Threat, search: Search) -> Radii:
-        return adapt_estimator(self._estimator()).radii(x, y, threat, search)
+        return self._current().radii(x, y, threat, search)
 
     def proofs(self, x: Any, y: Any, threat: Threat, search: Search) -> Verdicts:
-        return adapt_estimator(self._estimator()).proofs(x, y, threat, search)
+        return self._current().proofs(x, y, threat, search)
 
     def training_rows(self) -> list[TrainingRows]:
         return kept_rows(self._estimator())
+
+    def _current(self) -> RobustModel:
+        fitted = as_fitted(self._estimator())
+        fitted.behind_module = True
+        return EstimatorModel(fitted, _method(fitted.final))
 
 
 def _method(model: Any) -> Method:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import torch
 from scipy.sparse import issparse
 from sklearn.base import BaseEstimator, is_regressor
 from sklearn.pipeline import Pipeline
@@ -31,10 +32,12 @@ class Fitted:
         final: The classifier behind them.
         names: The columns that it was fitted on, or None.
         classes: Its labels, or None if it does not say.
+        behind_module: Whether an `EstimatorModule` calls it, which turns tensors into arrays.
     """
 
     def __init__(self, model: Any) -> None:
         self.model = model
+        self.behind_module = False
         self.steps, self.final = _unwrap(model)
         if isinstance(self.final, BaseEstimator):
             if is_regressor(self.final):
@@ -88,6 +91,16 @@ class Fitted:
         """An output of the final classifier that its pipeline or wrapper may not pass on."""
         with _by_position():
             return final(self.transform(table))
+
+    def takes_tensor(self, x: Any) -> bool:
+        """Whether x must stay a tensor: scalers read one as float64, but an array as it is."""
+        if self.behind_module or not self.steps or not torch.is_tensor(x) or x.ndim != 2:
+            return False
+        try:
+            self.transform(x[:1].detach().cpu())
+        except (TypeError, ValueError, AttributeError):
+            return False  # Then its user, too, has to pass arrays.
+        return True
 
     def class_indices(self, labels: np.ndarray) -> np.ndarray:
         """(N,): each label's place among the classes, or -1."""

@@ -34,7 +34,7 @@ def verify_perceptron(job: Job) -> str:
         owners, sets = features.enclosures(rows, radius)
         task = Task(
             (sets.low + sets.high) / 2,
-            torch.from_numpy(classes[rows[owners]]),
+            KeepsLabel(classes[rows[owners]]),
             partial(_some, sets),
             deadline=job.deadline,
         )
@@ -45,7 +45,7 @@ def verify_perceptron(job: Job) -> str:
             margins = np.full(len(rows), np.inf)
             np.minimum.at(margins, owners, findings.margins.amin(1).numpy())
             bounded = np.isfinite(margins)
-            job.evidence.raise_margins(rows[bounded], margins[bounded], prover.name)
+            job.evidence.raise_margins(rows[bounded], margins[bounded], findings.method)
         return ~np.isin(np.arange(len(rows)), owners[~findings.proved.numpy()])
 
     methods = Methods(

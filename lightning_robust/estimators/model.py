@@ -52,6 +52,8 @@ class EstimatorModel(RobustModel):
         self.takes_verifier = method.takes_verifier
 
     def predict(self, x: Any) -> np.ndarray:
+        if self._fitted.takes_tensor(x):
+            return self._fitted.predict(x.detach().cpu())
         shaped = getattr(x, "ndim", 2) > 2 and not hasattr(self._fitted.model, "n_features_in_")
         return self._fitted.predict(_array(x) if shaped else flattened(x))
 

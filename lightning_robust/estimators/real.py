@@ -29,10 +29,11 @@ class RealEstimator:
         self.fitted = fitted
         self.region = region
         self._is_tensor = torch.is_tensor(x)
+        self._as_tensor = fitted.takes_tensor(x)
         self._shape = tuple(getattr(x, "shape", region.values.shape)[1:])
         self.answers = y
         if len(y):
-            self.answers = fitted.predict(self._shaped(region.source))
+            self.answers = self._predict_rows()
             _require_labels(y, self.answers, fitted)
         self.specification = KeepsLabel(y, fitted.class_indices(y))
 
@@ -82,8 +83,25 @@ class RealEstimator:
         blanked = np.where(found[:, None], table, np.nan)
         return blanked if self.region.columns.categories else torch.from_numpy(_floats(blanked))
 
+    def _predict_rows(self) -> np.ndarray:
+        try:
+            return self.fitted.predict(self._shaped(self.region.source))
+        except (TypeError, ValueError) as error:
+            # pandas gives an empty column a type of its own choice, which libraries trip over.
+            empty = np.flatnonzero(np.isnan(self.region.values).all(axis=0)).tolist()
+            if not empty:
+                raise
+            cause = str(error).partition("\n")[0]
+            raise ValueError(
+                f"{self.region.columns.title(empty[0])} is empty in these rows, and the model's "
+                f"own predict fails on them ({cause}). Fill the column, or give it the dtype and "
+                "the categories that it had in training."
+            ) from error
+
     def _shaped(self, table: Any) -> Any:
         """Images stay images for a model that does not say how many features it takes."""
+        if self._as_tensor:
+            return torch.from_numpy(table)
         flat = len(self._shape) == 1 or hasattr(self.fitted.model, "n_features_in_")
         return table if flat else table.reshape(len(table), *self._shape)
 

@@ -16,6 +16,7 @@ from lightning_robust.estimators.preprocessing import Feature, Shape, require_tr
 from lightning_robust.trees.walks import totals
 
 PROBES = 512  # thresholds of each column on which the copy is checked
+REPEATS = 8  # of each within that number, since the leaves on its two sides may score alike
 
 
 class TreeCopy(EstimatorCopy):
@@ -68,7 +69,7 @@ class TreeCopy(EstimatorCopy):
         generator = np.random.default_rng(0)
         starts = cells.grid.first_cell[cells.categories : -1]
         counts = np.diff(cells.grid.first_cell)[cells.categories :] - 1
-        height = int(np.clip(counts.max(initial=0), 16, PROBES))
+        height = int(np.clip(REPEATS * counts.max(initial=0), 16, PROBES))
         rows = np.tile(generator.choice(among, height), 2)
         cuts = starts + (np.arange(height)[:, None] * np.maximum(1, counts // height)) % counts
         cuts = generator.permuted(cuts, axis=0)

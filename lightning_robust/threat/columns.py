@@ -54,6 +54,10 @@ class Columns:
             real = (known or {}).get(at)
             if real is not None:
                 self._require_real(at, wanted, list(real))
+            if wanted and _is_empty(column):
+                # A missing value never switches, and the column's type is then an accident.
+                wanted = ()
+                del self.budgets[at]
             if hasattr(column, "cat"):
                 self.categories[at] = column.cat.categories.tolist()
             elif column.dtype.kind == "b":
@@ -180,6 +184,11 @@ def is_frame(x: Any) -> bool:
 def is_other_frame(x: Any) -> bool:
     """Whether it is a frame of another library, such as polars."""
     return not is_frame(x) and nw.dependencies.is_into_dataframe(x)
+
+
+def _is_empty(column: Any) -> bool:
+    """Whether a column has rows, and no value in any."""
+    return len(column) > 0 and not _present(column)[0].any()
 
 
 def row_count(x: Any) -> int:

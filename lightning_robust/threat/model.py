@@ -202,12 +202,15 @@ def require_network_norm(threat: Threat) -> None:
 
 
 def check_inputs(
-    x: Tensor, threat: Threat | None = None, rounding: np.ndarray | None = None
+    x: Tensor,
+    threat: Threat | None = None,
+    slack: float | np.ndarray = 0.0,
+    normalized: bool = False,
 ) -> None:
-    """Refuse inputs that are not finite, or lie outside the threat's box.
+    """Refuse inputs that are not finite, or lie more than `slack` outside the threat's box.
 
     Args:
-        rounding: For inputs whose normalisation was undone, how far that may have moved them.
+        normalized: Whether x comes from undoing the user's `normalized=`.
     """
     if x.numel() == 0:
         return
@@ -221,7 +224,6 @@ def check_inputs(
     # Compared in the inputs' own precision: float32's 0.1 is above the float64 bound 0.1.
     precision = x.dtype if x.is_floating_point() else torch.float64
     lowest, highest = (end.cpu().to(precision) for end in (rows.amin(0), rows.amax(0)))
-    slack = 0.0 if rounding is None else rounding
     outside = lowest < torch.tensor(floor - slack).to(precision)
     outside |= highest > torch.tensor(ceiling + slack).to(precision)
     if not outside.any():
@@ -233,7 +235,7 @@ def check_inputs(
         low = lowest[at]
         high = highest[at]
     advice = "Correct bounds=, or, if the inputs are normalised, pass normalized=(mean, std)."
-    if rounding is not None:
+    if normalized:
         advice = (
             "That is after undoing normalized=, so check its mean and std. If an augmentation, "
             "such as random erasing, leaves the bounds, clamp its output or leave out bounds=."

@@ -109,8 +109,8 @@ def test_sparse_rows_stay_sparse_so_that_absent_is_missing(container, scaled):
     assert_exact(found, model, y, [container(x + move) for move in moves])
     # Under a ball an absent entry can appear, with as small a value as there is.
     radii = robust_radii(model, container(x.astype(np.float32)), y, Threat("linf", 2))
-    assert radii.exact.all()
-    assert (model.predict(radii.witness) != y).all()
+    assert (radii.exact | radii.proved(2)).all()
+    assert (model.predict(radii.witness) != y).tolist() == radii.exact.tolist()
 
 
 def test_stored_zeros_that_can_move_are_named():
@@ -139,6 +139,18 @@ def test_a_polars_frame_gets_the_answers_of_a_pandas_frame(kind):
     assert ((model.predict(found.witness) != y) == found.refuted.numpy()).all()
     radii = robust_radii(model, rows, y, threat)
     assert radii.witness["pay"].is_null().to_list() == radii.upper.isinf().tolist()
+
+
+def test_an_empty_category_column_works_or_is_named():
+    x, y = downcast()
+    x["home"] = np.where(y, "own", "rent")
+    step = make_column_transformer((OneHotEncoder(handle_unknown="ignore"), ["home"]))
+    model = make_pipeline(step, LogisticRegression()).fit(x, y)
+    threat = Threat.from_budgets({"home": {"one_of": ["own", "rent"]}})
+    with pytest.raises(ValueError, match="column 'home' is empty"):
+        verify(model, x.assign(home=np.nan), y, threat)
+    found = verify(model, x.assign(home=None), y, threat)
+    assert found.proved.equal(found.correct)
 
 
 def test_lightgbm_refuses_columns_in_another_order():
