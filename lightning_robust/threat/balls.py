@@ -99,6 +99,8 @@ class Balls:
 
     def gain(self, slopes: np.ndarray) -> np.ndarray:
         """The most that a step of length 1 adds to each linear function, with no box."""
+        if self.are_boxes:  # Called for each input, where np.linalg.norm's checks would count.
+            return np.abs(slopes).sum(axis=-1)
         return np.linalg.norm(slopes, self.dual_order, axis=-1)
 
     def stretch(self, metric: str) -> float:

@@ -144,6 +144,7 @@ def test_calls_in_the_wrong_order_or_shape_are_explained(name):
         trainer().fit(model, DataLoader(X))
 
 
+@pytest.mark.slow
 def test_mlflow_gets_the_resolved_k_the_pruning_counts_and_a_picture():
     logger, model = mlflow_logger("neighbours"), KNNModule(np.sqrt, prune=THREAT)
     trainer(logger=logger).fit(model, loader())
@@ -184,6 +185,7 @@ def test_lightning_cli_builds_the_modules_from_yaml(model, monkeypatch):
     assert loaded.pruning.threat == THREAT
 
 
+@pytest.mark.slow
 def test_ddp_fits_on_every_example_once():
     script = ROOT / "tests" / "modules" / "ddp_nonparametric.py"
     subprocess.run([sys.executable, script], check=True, timeout=300)
