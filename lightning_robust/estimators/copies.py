@@ -56,7 +56,9 @@ class EstimatorCopy(ABC):
         theirs = self.real_scores(table)
         ours = self.own_scores(rows, points)
         allowed = np.broadcast_to(ours.allowed, ours.values.shape)
-        if ours.classes is None or theirs.shape != ours.values.shape:
+        # A witness's answer is known already, and each call of a large model is costly.
+        confirmed = not clean and np.array_equal(points, self.job.evidence.points[rows], True)
+        if confirmed or ours.classes is None or theirs.shape != ours.values.shape:
             return theirs, ours.values, allowed
         answers = real.answers[rows] if clean else real.fitted.predict(table)
         return (
