@@ -126,7 +126,7 @@ def test_a_drawn_vote_and_its_certificate():
     )
     stored, again = (
         Certificate.load(FIXTURES / "certificate_v2.json"),
-        certify(posterior, data, vote="drawn"),
+        certify(posterior, data, method="intervals"),
     )
     assert torch.equal(prior(x), posterior.prior_network()(x))
     assert (stored.subject, stored.verifier, stored.kl_budget) == ("drawn vote", "intervals", 0.125)
