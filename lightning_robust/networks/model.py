@@ -159,7 +159,7 @@ def _decide(inquiry: Inquiry, attacks: dict[str, Adversary]) -> Verdicts:
     evidence = inquiry.evidence
     deadline = inquiry.search.deadline
     rows = evidence.undecided()
-    refuted_by = dict.fromkeys(attacks, evidence.refuted)
+    refuted_by = {name: evidence.refuted.copy() for name in attacks}
     waiting = dict.fromkeys(attacks, rows)
 
     def attack(share: float) -> None:

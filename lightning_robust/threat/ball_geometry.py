@@ -123,7 +123,8 @@ class BallGeometry(Geometry):
             check_inputs(self.center.to(units.dtype).view(shape), threat)
         elif self.center.numel():
             raw = units.to_raw(self.center)
-            check_inputs(raw.view(shape), threat, units.rounding(raw).amax(0).cpu().numpy())
+            slack = units.rounding(raw).amax(0).cpu().numpy()
+            check_inputs(raw.view(shape), threat, slack, normalized=True)
 
     def _shorten(self, change: Tensor, radius: float | Tensor) -> Tensor:
         """Project onto the L2 ball within the box, which gives clip(t * change) for a t ≤ 1."""

@@ -136,11 +136,6 @@ class Attack(ABC):
         names = [*inspect.signature(type(self)).parameters, "noise", "seed", "normalized"]
         return {n: getattr(self, n) for n in names if n != "threat" and hasattr(self, n)}
 
-    def _before_noise(self, *args: Any, **kwargs: Any) -> Tensor:
-        return self.before_noise(*args, **kwargs)
-
-    _with_noise = with_noise
-
     def __repr__(self) -> str:
         settings = ", ".join(f"{name}={value!r}" for name, value in self.settings().items())
         return f"{type(self).__name__}({self.threat}, {settings})"

@@ -3,7 +3,6 @@
 import math
 from typing import Self
 
-import torch
 from torch import Tensor
 
 from lightning_robust.core.checks import check_count

@@ -1,6 +1,5 @@
 """What a network's labels and outputs must look like, and when an output is right."""
 
-import torch
 from torch import Tensor
 
 from lightning_robust.threat.specification import KeepsLabel, Specification
@@ -62,8 +61,3 @@ def check_clean_outputs(outputs: Tensor, specification: Specification) -> None:
     specification.row_count(outputs.shape[1])  # It refuses another number of outputs.
     if outputs.isnan().any():
         raise ValueError("the network returns NaN on unperturbed inputs. Check its weights.")
-
-
-def is_correct(logits: Tensor, y: Tensor) -> Tensor:
-    """Where the arg-max is the label. A NaN, which `argmax` ranks highest, is never right."""
-    return (logits.argmax(-1) == y) & ~torch.isnan(logits).any(-1)
