@@ -7,6 +7,30 @@ from typing import Any
 import numpy as np
 
 
+def is_per_example(values: Any, shape: Sequence[int]) -> bool:
+    """Whether nested tuples have the axes of a whole batch of examples, and several examples."""
+    depth = 0
+    inner = values
+    while isinstance(inner, tuple) and inner:
+        depth += 1
+        inner = inner[0]
+    return depth == len(shape) + 1 and len(values) > 1
+
+
+def per_example(values: Any, shape: Sequence[int], name: str) -> np.ndarray:
+    """As `per_feature`, but (N, d) where the values have a row for each example."""
+    if not is_per_example(values, shape):
+        return per_feature(values, shape, name)
+    given = np.array(values, dtype=np.float64)
+    try:
+        return np.broadcast_to(given, (len(given), *shape)).reshape(len(given), -1).copy()
+    except ValueError:
+        raise ValueError(
+            f"{name}= holds values of shape {given.shape}, which do not fit examples of shape "
+            f"{tuple(shape)}."
+        ) from None
+
+
 def per_feature(values: Any, shape: Sequence[int], name: str) -> np.ndarray:
     """(d,), float64: a number, a value per channel or an array that fits an example's shape.
 
