@@ -17,6 +17,7 @@ from .core.errors import NoProofWarning as NoProofWarning
 from .core.errors import RoundingWarning as RoundingWarning
 from .core.errors import UnsupportedOperation as UnsupportedOperation
 from .data.mnist import load_mnist as load_mnist
+from .estimators.robust_boosting import RobustBoostingClassifier as RobustBoostingClassifier
 from .metrics.astuteness import Astuteness as Astuteness
 from .metrics.astuteness import AstutenessCurve as AstutenessCurve
 from .metrics.astuteness import MeanRobustRadius as MeanRobustRadius

@@ -20,7 +20,9 @@ class Adversary(Protocol):
     threat: Threat
     normalized: Any
 
-    def __call__(self, net: Any, x: Tensor, y: Tensor) -> Tensor: ...
+    def __call__(
+        self, net: Any, x: Tensor, y: Any, *, deadline: Deadline | None = None
+    ) -> Tensor: ...
 
     def with_radius(self, radius: float) -> "Adversary": ...
 
