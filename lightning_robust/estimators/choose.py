@@ -27,6 +27,10 @@ from lightning_robust.estimators.kept_rows import kept_rows
 from lightning_robust.estimators.knn import search_neighbors
 from lightning_robust.estimators.mlp import verify_perceptron
 from lightning_robust.estimators.model import NO_METHOD, EstimatorModel, Method
+from lightning_robust.estimators.robust_boosting import (
+    RobustBoostingClassifier,
+    convert_robust_boosting,
+)
 from lightning_robust.results.radii import Radii
 from lightning_robust.results.verdicts import Verdicts
 from lightning_robust.search.model import RobustModel, Search, TrainingRows
@@ -92,6 +96,9 @@ def _method(model: Any) -> Method:
     library = library_of(model)
     if library in _LIBRARIES:
         return Method(tree_search.METHOD, partial(tree_search.search_trees, _LIBRARIES[library]))
+    if library == "lightning_robust" and isinstance(model, RobustBoostingClassifier):
+        search = partial(tree_search.search_trees, convert_robust_boosting)
+        return Method(tree_search.METHOD, search)
     if library != "sklearn":
         return Method(NO_METHOD, _no_proof)
     for kind, convert in _TREES.items():

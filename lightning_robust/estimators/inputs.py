@@ -10,6 +10,7 @@ from torch import nn
 from lightning_robust.estimators.choose import as_fitted
 from lightning_robust.estimators.fitted import library_of
 from lightning_robust.estimators.preprocessing import Lineage
+from lightning_robust.estimators.robust_boosting import RobustBoostingClassifier
 
 Categories = dict[int, list[Any]]
 
@@ -48,6 +49,8 @@ def model_inputs(model: Any) -> ModelInputs:
         count, categories = _xgboost(fitted.final)
     elif library == "lightgbm":
         count, categories = _lightgbm(fitted.final)
+    elif isinstance(fitted.final, RobustBoostingClassifier):
+        categories = fitted.final.categories_
     elif getattr(fitted.final, "is_categorical_", None) is not None:
         encoder = fitted.final._preprocessor.named_transformers_["encoder"]
         positions = np.flatnonzero(fitted.final.is_categorical_).tolist()

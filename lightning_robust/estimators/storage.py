@@ -15,6 +15,7 @@ _HELD_BY_ESTIMATORS = {
     "functools": ["partial"],
     "lightgbm.basic": ["Booster"],
     "lightgbm.sklearn": ["LGBMClassifier"],
+    "lightning_robust.estimators.robust_boosting": ["RobustBoostingClassifier"],
     "numpy": ["dtype"],
     "sklearn.calibration": ["_CalibratedClassifier", "_SigmoidCalibration"],
     "sklearn.compose._column_transformer": ["make_column_selector", "_RemainderColsList"],
