@@ -7,10 +7,12 @@ from typing import Any
 
 from sklearn import ensemble
 from sklearn.dummy import DummyClassifier
-from sklearn.linear_model._base import LinearClassifierMixin
+from sklearn.linear_model._base import LinearClassifierMixin, LinearModel
+from sklearn.linear_model._glm import _GeneralizedLinearRegressor
+from sklearn.linear_model._stochastic_gradient import BaseSGDRegressor
 from sklearn.neighbors import KNeighborsClassifier
-from sklearn.neural_network import MLPClassifier
-from sklearn.svm import SVC, NuSVC
+from sklearn.neural_network import MLPClassifier, MLPRegressor
+from sklearn.svm import SVC, SVR, NuSVC, NuSVR
 from sklearn.tree import DecisionTreeClassifier
 
 from lightning_robust.core.errors import NoProofError
@@ -21,12 +23,13 @@ from lightning_robust.estimators import (
     linear,
     tree_search,
 )
-from lightning_robust.estimators.fitted import Fitted, final_step, library_of
+from lightning_robust.estimators.fitted import final_step, library_of
 from lightning_robust.estimators.job import Job
 from lightning_robust.estimators.kept_rows import kept_rows
 from lightning_robust.estimators.knn import search_neighbors
 from lightning_robust.estimators.mlp import verify_perceptron
 from lightning_robust.estimators.model import NO_METHOD, EstimatorModel, Method
+from lightning_robust.estimators.native import as_fitted
 from lightning_robust.estimators.robust_boosting import (
     RobustBoostingClassifier,
     convert_robust_boosting,
@@ -36,10 +39,6 @@ from lightning_robust.results.verdicts import Verdicts
 from lightning_robust.search.model import RobustModel, Search, TrainingRows
 from lightning_robust.threat import Threat
 
-_BOOSTERS = {
-    "xgboost": from_xgboost.FittedXGBooster,
-    "lightgbm": from_lightgbm.FittedLightGBMBooster,
-}
 _LIBRARIES = {"xgboost": from_xgboost.convert_xgboost, "lightgbm": from_lightgbm.convert_lightgbm}
 _TREES = {
     DecisionTreeClassifier: from_sklearn.convert_tree,
@@ -48,11 +47,6 @@ _TREES = {
     ensemble.GradientBoostingClassifier: from_sklearn.convert_boosting,
     ensemble.HistGradientBoostingClassifier: from_sklearn.convert_histogram_boosting,
 }
-
-
-def as_fitted(model: Any) -> Fitted:
-    native = type(model).__name__ == "Booster" and _BOOSTERS.get(str(library_of(model)))
-    return (native or Fitted)(model)
 
 
 def adapt_estimator(model: Any) -> RobustModel:
@@ -69,7 +63,7 @@ class RefittedModel(RobustModel):
     def __init__(self, estimator: Callable[[], Any], unfitted: Any) -> None:
         self._estimator = estimator
         self.subject = type(unfitted).__name__
-        self.takes_verifier = isinstance(final_step(unfitted), MLPClassifier)
+        self.takes_verifier = isinstance(final_step(unfitted), MLPClassifier | MLPRegressor)
 
     def predict(self, x: Any) -> Any:
         return self._current().predict(x)
@@ -104,13 +98,11 @@ def _method(model: Any) -> Method:
     for kind, convert in _TREES.items():
         if isinstance(model, kind):
             return Method(tree_search.METHOD, partial(tree_search.search_trees, convert))
-    if isinstance(model, LinearClassifierMixin) or (
-        isinstance(model, SVC | NuSVC) and model.kernel == "linear" and len(model.classes_) == 2
-    ):
+    if _is_linear(model):
         return Method(linear.METHOD, linear.solve_linear)
     if isinstance(model, KNeighborsClassifier):
         return Method("geometry", search_neighbors)
-    if isinstance(model, MLPClassifier):
+    if isinstance(model, MLPClassifier | MLPRegressor):
         return Method("linear", verify_perceptron, takes_verifier=True)
     if isinstance(model, DummyClassifier):
         if model.strategy in ("stratified", "uniform"):
@@ -120,6 +112,15 @@ def _method(model: Any) -> Method:
             )
         return Method("constant", _constant)
     return Method(NO_METHOD, _no_proof)
+
+
+def _is_linear(model: Any) -> bool:
+    if isinstance(model, SVC | NuSVC):
+        return model.kernel == "linear" and len(model.classes_) == 2
+    if isinstance(model, SVR | NuSVR):
+        return model.kernel == "linear"
+    regressors = LinearModel | BaseSGDRegressor | _GeneralizedLinearRegressor
+    return isinstance(model, LinearClassifierMixin | regressors)
 
 
 def _constant(job: Job) -> None:

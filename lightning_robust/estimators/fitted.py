@@ -19,29 +19,29 @@ _WRAPPERS = {
     "RandomizedSearchCV": "best_estimator_",
     "HalvingGridSearchCV": "best_estimator_",
     "HalvingRandomSearchCV": "best_estimator_",
-    "FrozenEstimator": "estimator",
 }
 _PREDICTING = ("predict", "predict_proba", "decision_function", "transform", "kneighbors")
 
 
 class Fitted:
-    """A classifier with `predict`.
+    """A classifier or a regressor with `predict`.
 
     Attributes:
         steps: The transformers of a pipeline, in order.
-        final: The classifier behind them.
+        final: The model behind them.
         names: The columns that it was fitted on, or None.
         classes: Its labels, or None if it does not say.
+        is_regressor: Whether it answers with numbers, and not with labels.
         behind_module: Whether an `EstimatorModule` calls it, which turns tensors into arrays.
     """
 
     def __init__(self, model: Any) -> None:
         self.model = model
         self.behind_module = False
-        self.steps, self.final = _unwrap(model)
+        self.steps, self.final = unwrap(model)
+        self.is_regressor = False
         if isinstance(self.final, BaseEstimator):
-            if is_regressor(self.final):
-                raise TypeError(f"{self.title} is a regressor, but only a classifier has labels.")
+            self.is_regressor = is_regressor(self.final)
             if library_of(self.final) in ("sklearn", "xgboost", "lightgbm"):
                 check_is_fitted(self.final)
         names = getattr(model, "feature_names_in_", None)
@@ -55,24 +55,40 @@ class Fitted:
     def title(self) -> str:
         return type(self.final).__name__
 
+    @property
+    def gives_probabilities(self) -> bool:
+        return hasattr(self.model, "predict_proba")
+
     def predict(self, table: Any) -> np.ndarray:
-        """(N,): the model's own labels."""
+        """The model's own labels (N,), or a regressor's outputs (N,) or (N, K)."""
         self._require_own_order(table)
         with _by_position():
             labels = np.asarray(self._labels(table))
         count = row_count(table)
+        if self.is_regressor and labels.ndim == 2 and labels.shape[1] > 1:
+            return labels
         if labels.shape not in ((count,), (count, 1)):
             raise self.no_labels(f"shape {labels.shape} for {count} rows")
         return labels.reshape(count)
 
     def scores(self, table: Any) -> np.ndarray | None:
-        """(N, C): numbers that rise as a class gets likelier, if the model gives any."""
+        """(N, C): numbers that rise as a class gets likelier, if the model gives any.
+
+        A regressor's scores are its outputs.
+        """
+        if self.is_regressor:
+            outputs = self.predict(table).astype(np.float64)
+            return outputs.reshape(len(outputs), -1)
         for name in ("decision_function", "predict_proba") if self.classes is not None else ():
             if hasattr(self.model, name):
                 scores = per_class(self.call(name, table))
                 if scores.shape[1] == len(np.asarray(self.classes)):
                     return scores
         return None
+
+    def probabilities(self, table: Any) -> np.ndarray:
+        """(N, C), in the model's own precision."""
+        return np.asarray(self.call("predict_proba", table))
 
     def call(self, method: str, table: Any) -> Any:
         """The output of one of the whole model's methods."""
@@ -107,6 +123,13 @@ class Fitted:
         known = [] if self.classes is None else self.classes.tolist()
         place = {label: at for at, label in enumerate(known)}
         return np.array([place.get(label, -1) for label in labels.tolist()], np.int64)
+
+    def require_classifier(self) -> None:
+        if self.is_regressor:
+            raise ValueError(
+                f"{self.title} is a regressor, but only a classifier has labels. Call verify with "
+                "OutputRange(low, high) in their place."
+            )
 
     def no_labels(self, returned: str) -> ValueError:
         """The error for a `predict` that returned something else than labels."""
@@ -162,19 +185,27 @@ def library_of(model: Any) -> str | None:
 
 def final_step(model: Any) -> Any:
     """The classifier inside pipelines and searches, also before they are fitted."""
-    final = _unwrap(model)[1]
+    final = unwrap(model)[1]
     return final_step(final.estimator) if type(final).__name__ in _WRAPPERS else final
 
 
-def _unwrap(model: Any) -> tuple[list[Any], Any]:
-    if library_of(model) != "sklearn":
+def unwrap(model: Any) -> tuple[list[Any], Any]:
+    """The transformers and the final model, through pipelines, searches and frozen models."""
+    if type(model).__module__.startswith("sklearn.frozen"):
+        return unwrap(model.estimator)  # It has no methods of its own, and passes every call on.
+    if library_of(model) not in ("sklearn", "imblearn"):
         return [], model
     if isinstance(model, Pipeline):
-        steps, final = _unwrap(model.steps[-1][1])
-        own = [step for _, step in model.steps[:-1] if step not in (None, "passthrough")]
+        steps, final = unwrap(model.steps[-1][1])
+        own = [step for _, step in model.steps[:-1] if _acts_at_prediction(step)]
         return own + steps, final
     inner = getattr(model, _WRAPPERS.get(type(model).__name__, ""), None)
-    return ([], model) if inner is None else _unwrap(inner)
+    return ([], model) if inner is None else unwrap(inner)
+
+
+def _acts_at_prediction(step: Any) -> bool:
+    """A sampler of imbalanced-learn changes the training rows only."""
+    return step not in (None, "passthrough") and not hasattr(step, "fit_resample")
 
 
 @contextmanager

@@ -30,16 +30,28 @@ class FittedLightGBMBooster(Fitted):
     def __init__(self, model: Any) -> None:
         super().__init__(model)
         objective = _objective(_fields(model.model_to_string(num_iteration=1).split("Tree=")[0]))
-        if objective not in _OBJECTIVES:
-            raise TypeError(f"this Booster's objective is {objective}, not a classifier's.")
+        if objective == "custom":
+            raise TypeError(
+                "this Booster's objective is custom, so we cannot tell what its scores mean. Wrap "
+                "it in a class whose predict returns what you act on."
+            )
         self.names = model.feature_name()
-        self.classes = np.arange(max(2, model.num_model_per_iteration()))
+        self.is_regressor = objective not in _OBJECTIVES
+        if not self.is_regressor:
+            self.classes = np.arange(max(2, model.num_model_per_iteration()))
 
-    def scores(self, table: Any) -> None:
-        return None
+    @property
+    def gives_probabilities(self) -> bool:
+        return not self.is_regressor
+
+    def probabilities(self, table: Any) -> np.ndarray:
+        output = self.call("predict", table)
+        return output if output.ndim == 2 else np.column_stack([1 - output, output])
 
     def _labels(self, table: Any) -> np.ndarray:
         output = self.model.predict(table)
+        if self.is_regressor:
+            return output
         return output.argmax(axis=1) if output.ndim == 2 else (output > 0.5).astype(np.int64)
 
 

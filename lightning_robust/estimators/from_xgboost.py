@@ -22,16 +22,23 @@ class FittedXGBooster(Fitted):
         super().__init__(model)
         learner = json.loads(model.save_config())["learner"]
         self._objective = learner["objective"]["name"]
-        if not self._objective.startswith(("binary:", "multi:")):
-            raise TypeError(f"this Booster's objective is {self._objective}, not a classifier's.")
         self.names = model.feature_names
-        self.classes = np.arange(max(2, int(learner["learner_model_param"]["num_class"])))
+        self.is_regressor = not self._objective.startswith(("binary:", "multi:"))
+        if not self.is_regressor:
+            self.classes = np.arange(max(2, int(learner["learner_model_param"]["num_class"])))
 
-    def scores(self, table: Any) -> None:
-        return None
+    @property
+    def gives_probabilities(self) -> bool:
+        return self._objective == "binary:logistic"
+
+    def probabilities(self, table: Any) -> np.ndarray:
+        second = _booster_output(self.model, table, margin=False)
+        return np.column_stack([1 - second, second])
 
     def _labels(self, table: Any) -> np.ndarray:
         output = _booster_output(self.model, table, margin=False)
+        if self.is_regressor:
+            return output
         if self._objective.startswith("multi:"):
             return output.argmax(axis=1) if output.ndim == 2 else output.astype(np.int64)
         return (output > (0 if self._objective == "binary:logitraw" else 0.5)).astype(np.int64)

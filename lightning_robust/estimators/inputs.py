@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from lightning_robust.estimators.choose import as_fitted
+from lightning_robust.estimators.cut_off import CutOff
 from lightning_robust.estimators.fitted import library_of
+from lightning_robust.estimators.native import as_fitted
 from lightning_robust.estimators.preprocessing import Lineage
 from lightning_robust.estimators.robust_boosting import RobustBoostingClassifier
 
@@ -40,7 +41,8 @@ def model_inputs(model: Any) -> ModelInputs:
         raise ValueError(
             f"the model must be a fitted classifier or a torch.nn.Module, not {model!r:.80}."
         )
-    fitted = as_fitted(model)
+    fitted = as_fitted(model.estimator if isinstance(model, CutOff) else model)
+    fitted.require_classifier()
     names, count = fitted.names, getattr(model, "n_features_in_", None)
     library, categories = library_of(fitted.final), {}
     if fitted.steps:

@@ -1,5 +1,6 @@
 """A fitted estimator as a `RobustModel`."""
 
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from lightning_robust.results.verdicts import Verdicts
 from lightning_robust.search.model import RobustModel, Search, TrainingRows
 from lightning_robust.threat import Threat
 from lightning_robust.threat.columns import as_table, is_frame, is_other_frame
+from lightning_robust.threat.specification import AboutClasses, Specification
 from lightning_robust.threat.table import TableRegion
 
 NO_METHOD = "none"
@@ -78,7 +80,7 @@ class EstimatorModel(RobustModel):
         return f"{title} (gradient-free attack only)" if method == NO_METHOD else title
 
     def _job(self, x: Any, y: Any, threat: Threat, search: Search, measures: bool) -> Job:
-        fitted = self._fitted
+        fitted = self._asked(y)
         rows = flattened(x)
         table = as_table(rows)
         names = fitted.names
@@ -91,8 +93,26 @@ class EstimatorModel(RobustModel):
         names = names if names is not None and len(names) == table.shape[1] else None
         known = {column: real for column, real in lineage.encoded.items() if column >= 0}
         region = TableRegion(rows, threat, names, known)
-        real = RealEstimator(fitted, region, x, own_labels(y, len(region)))
-        return Job(real, lineage, search, measures)
+        if isinstance(y, Specification):
+            wanted: Specification | np.ndarray = y.for_examples(len(region))
+        else:
+            wanted = own_labels(y, len(region))
+        return Job(RealEstimator(fitted, region, x, wanted), lineage, search, measures)
+
+    def _asked(self, y: Any) -> Fitted:
+        """The model, as a classifier or a regressor, whichever the question is about."""
+        fitted = self._fitted
+        if isinstance(y, AboutClasses) or not isinstance(y, Specification):
+            fitted.require_classifier()
+            return fitted
+        if fitted.classes is not None:
+            raise ValueError(
+                f"{fitted.title} answers with a class, so {type(y).__name__} does not apply. Pass "
+                "labels, or NeverClass."
+            )
+        regressor = copy.copy(fitted)  # A model of the user's own need not say what it is.
+        regressor.is_regressor = True
+        return regressor
 
     def _prove(self, job: Job) -> str:
         """Fill the evidence, and return the name of the method that ran."""
@@ -113,7 +133,7 @@ class EstimatorModel(RobustModel):
     def _verdicts(self, job: Job, method: str) -> Verdicts:
         return job.evidence.verdicts(
             witness=job.real.witnesses(job.evidence),
-            labels=job.specification.labels,
+            labels=getattr(job.specification, "labels", np.zeros(len(job.region), np.int64)),
             subject=self._subject(method),
             method=method,
         )

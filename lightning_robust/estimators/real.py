@@ -10,7 +10,12 @@ from scipy.sparse import issparse
 from lightning_robust.estimators.fitted import Fitted
 from lightning_robust.search.evidence import Evidence
 from lightning_robust.threat.columns import is_frame, is_other_frame
-from lightning_robust.threat.specification import KeepsLabel
+from lightning_robust.threat.specification import (
+    AboutClasses,
+    KeepsLabel,
+    NeverClass,
+    Specification,
+)
 from lightning_robust.threat.table import TableRegion
 
 
@@ -19,23 +24,23 @@ class RealEstimator:
 
     Args:
         x: The inputs as they came in, before they were flattened.
+        y: The labels, or what is asked in their place, for these rows.
 
     Attributes:
-        answers: (N,). The model's labels for the rows themselves.
+        answers: (N,). The model's labels or outputs for the rows themselves.
         specification: What they must meet. A label that the model does not know has the class -1.
     """
 
-    def __init__(self, fitted: Fitted, region: TableRegion, x: Any, y: np.ndarray) -> None:
+    def __init__(
+        self, fitted: Fitted, region: TableRegion, x: Any, y: np.ndarray | Specification
+    ) -> None:
         self.fitted = fitted
         self.region = region
         self._is_tensor = torch.is_tensor(x)
         self._as_tensor = fitted.takes_tensor(x)
         self._shape = tuple(getattr(x, "shape", region.values.shape)[1:])
-        self.answers = y
-        if len(y):
-            self.answers = self._predict_rows()
-            _require_labels(y, self.answers, fitted)
-        self.specification = KeepsLabel(y, fitted.class_indices(y))
+        self.answers = self._predict_rows() if len(region) else np.zeros(0)
+        self.specification = _specification(y, self.answers, fitted)
 
     @property
     def title(self) -> str:
@@ -110,8 +115,27 @@ def _floats(values: np.ndarray) -> np.ndarray:
     return values if values.dtype.kind == "f" else values.astype(np.float64)
 
 
+def _specification(
+    y: np.ndarray | Specification, answers: np.ndarray, fitted: Fitted
+) -> Specification:
+    """What is asked, in the terms of the model's own classes."""
+    if isinstance(y, NeverClass):
+        if fitted.classes is not None:
+            _require_labels(answers, answers, fitted)
+            return y.among(fitted.classes)
+        _require_labels(y.labels, answers, fitted)
+        return y
+    labels = y.labels if isinstance(y, AboutClasses) else y
+    if isinstance(labels, Specification):
+        return labels
+    _require_labels(labels, answers, fitted)
+    return KeepsLabel(labels, fitted.class_indices(labels))
+
+
 def _require_labels(y: np.ndarray, answers: np.ndarray, fitted: Fitted) -> None:
     """Labels of another kind would all count as errors. One unseen class is only an error."""
+    if not len(y):
+        return
     given = set(y.tolist())
     answered = set(answers.tolist())
     own = answered if fitted.classes is None else set(fitted.classes.tolist())
