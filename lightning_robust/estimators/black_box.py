@@ -106,9 +106,12 @@ def _random_changes(
         # Projection shrinks the point to the ball, so large values would drown what was found.
         fresh = points + (fresh - part.values) * generator.random((TRIES, 1, 1)) ** 2 * share
         share = generator.random((TRIES, 1, 1)) ** 2  # type: ignore[assignment]
-    for column, codes in part.choices.items():
-        if len(codes):
-            fresh[..., column] = generator.choice(codes, (TRIES, 1))
-    movable = (part.down > 0) | (part.up > 0) | np.isin(np.arange(shape[2]), list(part.choices))
+    movable = (part.down > 0) | (part.up > 0)
     draws = np.where(movable, generator.random(shape), np.inf)
+    for switch in part.switching:
+        if len(switch.options):
+            # One draw serves all the dummies of a group, so that they change together.
+            chosen = generator.integers(len(switch.options), size=(TRIES, 1))
+            fresh[..., switch.columns] = switch.options[chosen]
+            draws[..., switch.columns] = generator.random((TRIES, 1, 1))
     return np.where(draws <= np.maximum(share, draws.min(axis=2, keepdims=True)), fresh, points)

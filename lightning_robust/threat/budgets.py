@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
-_WORDS = ("change", "up", "down", "integer", "min", "max", "one_of")
+_WORDS = ("change", "up", "down", "integer", "min", "max", "one_of", "one_hot", "drop_first")
 
 
 @dataclass(frozen=True)
@@ -31,34 +31,69 @@ class Amount:
 
 @dataclass(frozen=True)
 class Budget:
-    """One column's allowance. It either moves `down` and `up`, or switches within `one_of`."""
+    """One column's allowance. It either moves `down` and `up`, or switches within `one_of`.
+
+    Attributes:
+        integer: Whether it takes whole numbers only. None leaves that to the column's type.
+        one_hot: The dummy columns of a group, which `column` then merely names.
+        drop_first: Whether all zeros is a category of that group. None if the user has not said.
+    """
 
     column: str | int
     down: Amount = Amount()
     up: Amount = Amount()
-    integer: bool = False
+    integer: bool | None = None
     min: float = -math.inf
     max: float = math.inf
     one_of: tuple[Any, ...] = ()
+    one_hot: tuple[str | int, ...] = ()
+    drop_first: bool | None = None
+
+    @property
+    def switches(self) -> bool:
+        """Whether it is about categories, and not about distances."""
+        return bool(self.one_of or self.one_hot)
+
+    @property
+    def columns(self) -> tuple[str | int, ...]:
+        """The table's columns that it covers."""
+        return self.one_hot or (self.column,)
 
     def plain(self) -> dict[str, Any]:
         """The column and its words, as JSON and checkpoints can hold them."""
-        if self.one_of:
-            return {"column": self.column, "one_of": list(self.one_of)}
-        words = {"down": self.down.plain(), "up": self.up.plain(), "integer": self.integer}
+        words: dict[str, Any]
+        if self.one_hot:
+            words = {"one_hot": list(self.one_hot), "drop_first": self.drop_first}
+        elif self.one_of:
+            words = {"one_of": list(self.one_of)}
+        else:
+            words = {"down": self.down.plain(), "up": self.up.plain(), "integer": self.integer}
+            words |= self._ends
+        said = {word: value for word, value in words.items() if value is not None}
+        return {"column": self.column} | said
+
+    @property
+    def _ends(self) -> dict[str, float]:
         ends = {"min": self.min, "max": self.max}
-        return {"column": self.column} | words | {k: v for k, v in ends.items() if math.isfinite(v)}
+        return {word: end for word, end in ends.items() if math.isfinite(end)}
 
     def __str__(self) -> str:
-        name = self.column if isinstance(self.column, str) else f"column {self.column}"
+        name = _name(self.column)
+        if self.one_hot:
+            none = " or none" if self.drop_first else ""
+            return f"{name} one-hot in {', '.join(map(_name, self.one_hot))}{none}"
         if self.one_of:
             return f"{name} one of {', '.join(map(str, self.one_of))}"
         ways = [f"{way} {by}" for way, by in (("down", self.down), ("up", self.up)) if by.size]
         parts = [f"±{self.up}"] if self.down == self.up else ways
-        parts += ["integer"] * self.integer
-        ends = (("min", self.min), ("max", self.max))
-        parts += [f"{word} {number_text(end)}" for word, end in ends if math.isfinite(end)]
+        if self.integer:
+            parts.append("integer")
+        parts += [f"{word} {number_text(end)}" for word, end in self._ends.items()]
         return f"{name} {', '.join(parts)}"
+
+
+def _name(column: str | int) -> str:
+    return column if isinstance(column, str) else f"column {column}"
 
 
 def nearest_option(values: np.ndarray, options: np.ndarray) -> np.ndarray:
@@ -96,13 +131,17 @@ def _restore(item: Budget | Mapping[str, Any]) -> Budget:
     return _read(item["column"], {word: item[word] for word in item if word != "column"})
 
 
-def _read(column: Any, words: Any) -> Budget:
+def _key(column: Any) -> str | int | None:
+    """A column's name or index as a plain value, or None if it is neither."""
     if isinstance(column, Integral) and not isinstance(column, bool) and int(column) >= 0:
-        column = int(column)
-    elif isinstance(column, str):
-        column = str(column)
-    else:
-        raise ValueError(f"a budget's key is a column's name or its index from 0, not {column!r}.")
+        return int(column)
+    return str(column) if isinstance(column, str) else None
+
+
+def _read(given: Any, words: Any) -> Budget:
+    column = _key(given)
+    if column is None:
+        raise ValueError(f"a budget's key is a column's name or its index from 0, not {given!r}.")
     try:
         return _budget(column, words if isinstance(words, Mapping) else {"change": words})
     except ValueError as error:
@@ -110,25 +149,59 @@ def _read(column: Any, words: Any) -> Budget:
 
 
 def _budget(column: str | int, words: Mapping[str, Any]) -> Budget:
-    if unknown := [word for word in words if word not in _WORDS]:
+    unknown = [word for word in words if word not in _WORDS]
+    if unknown:
         raise ValueError(f"has the unknown word {unknown[0]!r}. Use {', '.join(_WORDS)}.")
+    if "one_hot" in words or "drop_first" in words:
+        return _group(column, words)
     if "one_of" in words:
-        if others := [word for word in words if word != "one_of"]:
+        others = [word for word in words if word != "one_of"]
+        if others:
             raise ValueError(f"has both one_of and {others[0]}. A category takes one_of alone.")
         return Budget(column, one_of=_categories(words["one_of"]))
     sided = "up" in words or "down" in words
     if sided == ("change" in words):
         raise ValueError("must say how far it moves: give either change, or up and/or down.")
-    down, up = (_amount(words.get(way, words.get("change", 0))) for way in ("down", "up"))
-    if not isinstance(integer := words.get("integer", False), bool | np.bool_):
-        raise ValueError(f"has integer={integer!r}, which must be True or False.")
-    low, high = _number(words.get("min", -math.inf)), _number(words.get("max", math.inf))
+    down = _amount(words.get("down", words.get("change", 0)))
+    up = _amount(words.get("up", words.get("change", 0)))
+    low = _number(words.get("min", -math.inf))
+    high = _number(words.get("max", math.inf))
     if not (low <= high and low < math.inf and high > -math.inf):
         raise ValueError(
             f"has min={words.get('min')!r} and max={words.get('max')!r}. They must be numbers, "
             "and min must not be above max."
         )
-    return Budget(column, down, up, bool(integer), low, high)
+    return Budget(column, down, up, _yes_or_no(words, "integer"), low, high)
+
+
+def _group(name: str | int, words: Mapping[str, Any]) -> Budget:
+    if "one_hot" not in words or set(words) - {"one_hot", "drop_first"}:
+        raise ValueError(
+            f"has {' and '.join(words)}. A group of dummies takes one_hot, and perhaps drop_first."
+        )
+    given = words["one_hot"]
+    is_list = hasattr(given, "__iter__") and not isinstance(given, str | Mapping)
+    keys = [_key(column) for column in given] if is_list else [None]
+    members = {key for key in keys if key is not None}
+    if len(members) < len(keys):
+        raise ValueError(
+            f"has one_hot={given!r}, which must list different columns, by name or by index."
+        )
+    drop_first = _yes_or_no(words, "drop_first")
+    if len(members) + bool(drop_first) < 2:
+        raise ValueError(
+            f"has one_hot={keys!r}. Name at least two columns, or one with 'drop_first': True."
+        )
+    ordered = sorted(members, key=lambda member: (isinstance(member, str), member))
+    return Budget(name, one_hot=tuple(ordered), drop_first=drop_first)
+
+
+def _yes_or_no(words: Mapping[str, Any], word: str) -> bool | None:
+    if word not in words:
+        return None
+    if not isinstance(words[word], bool | np.bool_):
+        raise ValueError(f"has {word}={words[word]!r}, which must be True or False.")
+    return bool(words[word])
 
 
 def _number(value: Any) -> float:
@@ -166,25 +239,47 @@ def _categories(given: Any) -> tuple[Any, ...]:
     return tuple(sorted(set(values), key=lambda value: (isinstance(value, str), value)))
 
 
+def by_position(budget: Budget, names: Sequence[Any] | None, count: int) -> Budget:
+    """The budget with positions for its columns, among `count` columns that may have names."""
+    labels = list(names or ())
+    positions = sorted(_position(column, labels, count) for column in budget.columns)
+    if budget.one_hot:
+        return replace(budget, one_hot=tuple(positions))
+    return replace(budget, column=positions[0])
+
+
 def locate(budgets: Sequence[Budget], names: Sequence[Any] | None, count: int) -> dict[int, Budget]:
-    """Each budget under the position of its column, among `count` columns that may have names."""
-    labels, found = list(names or ()), {}
+    """Each budget under the position of its column, among `count` columns that may have names.
+
+    A group stands under each of its dummies, with their positions, and as a `one_of` of 0 and 1.
+    """
+    labels = list(names or ())
+    found = {}
     for budget in budgets:
-        column = budget.column
-        if labels.count(column) > 1:
-            raise ValueError(f"several columns are named {column!r}. Rename all but one.")
-        if column in labels:
-            position = labels.index(column)
-        elif isinstance(column, int) and column < count and _only_text(labels):
-            position = column
-        else:
-            shown = ", ".join(map(repr, labels[:30])) + ", ..." * (len(labels) > 30)
-            known = f"The columns are {shown}." if labels else _unnamed(count)
-            raise ValueError(f"the threat has a budget for the unknown column {column!r}. {known}")
-        if position in found:
-            raise ValueError(f"column {labels[position]!r} has two budgets, by name and by index.")
-        found[position] = budget
+        entry = budget
+        if budget.one_hot:
+            entry = replace(by_position(budget, labels, count), one_of=(0, 1))
+        for column in budget.columns:
+            position = _position(column, labels, count)
+            if position in found:
+                shown = labels[position] if labels else position
+                grouped = budget.one_hot or found[position].one_hot
+                how = "and one is a one_hot" if grouped else "by name and by index"
+                raise ValueError(f"column {shown!r} has two budgets, {how}.")
+            found[position] = entry
     return found
+
+
+def _position(column: str | int, labels: list[Any], count: int) -> int:
+    if labels.count(column) > 1:
+        raise ValueError(f"several columns are named {column!r}. Rename all but one.")
+    if column in labels:
+        return labels.index(column)
+    if isinstance(column, int) and column < count and _only_text(labels):
+        return column
+    shown = ", ".join(map(repr, labels[:30])) + ", ..." * (len(labels) > 30)
+    known = f"The columns are {shown}." if labels else _unnamed(count)
+    raise ValueError(f"the threat has a budget for the unknown column {column!r}. {known}")
 
 
 def _only_text(labels: Sequence[Any]) -> bool:

@@ -4,6 +4,7 @@ A container is an array, a tensor, a list of rows, a SciPy sparse matrix, a pand
 frame of another library that narwhals knows, such as polars.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -184,6 +185,37 @@ def is_frame(x: Any) -> bool:
 def is_other_frame(x: Any) -> bool:
     """Whether it is a frame of another library, such as polars."""
     return not is_frame(x) and nw.dependencies.is_into_dataframe(x)
+
+
+def column_names(x: Any) -> list[Any] | None:
+    """The names of a frame's columns, or None for any other container."""
+    if is_other_frame(x):
+        return nw.from_native(x, eager_only=True).columns
+    return list(x.columns) if is_frame(x) else None
+
+
+def integer_columns(x: Any) -> list[bool]:
+    """For each column of the flattened rows, whether its type is one of integers."""
+    if is_frame(x) or is_other_frame(x):
+        return [dtype is not None and dtype.kind in "iu" for dtype in _number_types(x)]
+    if isinstance(x, Tensor):
+        is_integer = not x.is_floating_point() and x.dtype != torch.bool
+    else:
+        x = x if hasattr(x, "dtype") else as_table(x)
+        is_integer = x.dtype.kind in "iu"
+    return [is_integer] * math.prod(x.shape[1:])
+
+
+def column_values(x: Any, at: int) -> np.ndarray:
+    """(N,), float64: one column of numbers of the flattened rows."""
+    if is_other_frame(x):
+        return nw.from_native(x, eager_only=True)[:, at].cast(nw.Float64).to_numpy()
+    if is_frame(x):
+        return x.iloc[:, at].to_numpy(np.float64, na_value=np.nan)
+    if sparse.issparse(x):
+        return x.tocsr()[:, [at]].toarray().ravel().astype(np.float64)
+    rows = x.numpy(force=True) if isinstance(x, Tensor) else np.asarray(x)
+    return rows.reshape(len(rows), math.prod(rows.shape[1:]))[:, at].astype(np.float64)
 
 
 def _is_empty(column: Any) -> bool:

@@ -39,12 +39,14 @@ class Footprints(NamedTuple):
         moves = (low < high).any(axis=0)
         if threat.is_ball:
             moves = (region.up > 0).any(axis=0)
-        low, high = (np.where(missing, 0.0, end) for end in (low, high))
-        for at, options in region.choices.items():
-            # Rows that may switch share every choice, so the first stands for them all.
-            free = region.switches(at)
-            low[free, at] = options[:1]  # type: ignore[index]
-            moves[at] = False
+        low = np.where(missing, 0.0, low)
+        high = np.where(missing, 0.0, high)
+        for switch in region.switching:
+            # Rows that may switch share every option, so the first stands for them all.
+            free = region.switches(switch.columns[0])
+            if free.any():
+                switch.put(low, np.zeros(len(low), np.int64), free)
+            moves[switch.columns] = False
         # Only rows that agree in all that cannot move can meet. One column keeps the rest apart.
         fixed = np.hstack([low[:, ~moves] + 0.0, np.packbits(missing, axis=1)])
         keys = np.ascontiguousarray(fixed).view(f"V{fixed.shape[1] * 8}").ravel()

@@ -1,8 +1,9 @@
 """The threat model: what an attacker may do to an input."""
 
+import copy
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,12 @@ import torch
 from torch import Tensor
 
 from lightning_robust.core.printing import printable
-from lightning_robust.threat.budgets import locate, number_text, read_budgets
-from lightning_robust.threat.shapes import per_feature
+from lightning_robust.threat.budgets import Budget, by_position, locate, number_text, read_budgets
+from lightning_robust.threat.shapes import per_example
 
 NORM_ORDERS = {"linf": math.inf, "l2": 2.0, "l1": 1.0}
 NORM_NAMES = {"linf": "L∞", "l2": "L2", "l1": "L1"}
+MAX_SHOWN_BOUNDS = 100  # More are likely to come from the user's rows, and a repr gets logged.
 
 
 @dataclass(frozen=True, repr=False)
@@ -24,8 +26,8 @@ class Threat:
     Args:
         norm: "linf", "l2" or "l1". L1 is not for networks.
         radius: The ball's radius, in the units of the raw inputs.
-        bounds: (lowest, highest), or None for no box. Each is one number for all features, or an
-            array with a value for each.
+        bounds: (lowest, highest), or None for no box. Each is one number for all features, an
+            array with a value for each, or an array like the inputs, with a box for each example.
         budgets: What each column may do. `from_budgets` sets it.
 
     >>> print(Threat("l2", 0.1, bounds=(0, 1)))
@@ -59,7 +61,10 @@ class Threat:
             budgets: For each column's name or index, a number, a percentage of the row's own
                 value such as "10%", or a mapping. Its words are `change` (both ways), `up`,
                 `down`, `integer`, `min` and `max`, or else `one_of`: a row in one of those
-                categories may switch among them.
+                categories may switch among them. A column of an integer type stays whole, unless
+                `integer` is False or its budget is below 1. `one_hot` lists dummy columns that
+                hold one category, under a key of your choice; with `drop_first`, all zeros is a
+                category too.
             radius: A multiple of every budget. A category can switch from radius 1.
             bounds: As for any threat.
 
@@ -80,14 +85,25 @@ class Threat:
 
     def with_radius(self, radius: float) -> "Threat":
         """The same threat at another radius."""
-        return replace(self, radius=radius)
+        return self._with("radius", _read_radius(radius))
+
+    def with_budgets(self, budgets: Sequence[Budget]) -> "Threat":
+        """The same threat with other budgets in place of its own."""
+        return self._with("budgets", read_budgets(budgets))
+
+    def _with(self, name: str, value: Any) -> "Threat":
+        # The constructor would read the bounds again, which may hold a box for each example.
+        other = copy.copy(self)
+        object.__setattr__(other, name, value)
+        return other
 
     def for_columns(self, names: Sequence[Any]) -> "Threat":
         """The same threat for arrays and tensors whose columns have these names, in this order."""
         if self.is_ball:
             return self
-        found = locate(self.budgets, list(names), len(names))
-        return replace(self, budgets=[replace(each, column=at) for at, each in found.items()])
+        names = list(names)
+        locate(self.budgets, names, len(names))  # It refuses two budgets for one column.
+        return self.with_budgets([by_position(each, names, len(names)) for each in self.budgets])
 
     @property
     def title(self) -> str:
@@ -114,7 +130,10 @@ class Threat:
 
     def __repr__(self) -> str:
         budgets = "" if self.is_ball else f", budgets={threat_to_dict(self)['budgets']}"
-        return f"Threat(norm={self.norm!r}, radius={self.radius}, bounds={self.bounds}{budgets})"
+        bounds = str(self.bounds)
+        if self.bounds is not None and max(map(np.size, self.bounds)) > MAX_SHOWN_BOUNDS:
+            bounds = "({}, {})".format(*map(_end_text, self.bounds))
+        return f"Threat(norm={self.norm!r}, radius={self.radius}, bounds={bounds}{budgets})"
 
 
 def _numbers(given: Any) -> np.ndarray:
@@ -186,10 +205,18 @@ def l2_per_radius(threat: Threat, features: int) -> float:
     return math.sqrt(features) if threat.norm == "linf" else 1.0
 
 
-def feature_bounds(threat: Threat, shape: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
-    """The lowest and highest value of each feature of an example of this shape. Both are flat."""
-    low, high = threat.bounds or (-math.inf, math.inf)
-    return per_feature(low, shape, "bounds"), per_feature(high, shape, "bounds")
+def feature_bounds(
+    threat: Threat, shape: Sequence[int], count: int | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """The lowest and highest value of each feature of examples of this shape.
+
+    Both are (d,), or (N, d) if the threat has a box for each example. N must then be `count`.
+    """
+    ends = (per_example(end, shape, "bounds") for end in threat.bounds or (-math.inf, math.inf))
+    low, high = np.broadcast_arrays(*ends)
+    if low.ndim == 2 and count not in (None, len(low)):
+        raise ValueError(f"there are {count} inputs, but bounds= holds boxes for {len(low)}.")
+    return low.copy(), high.copy()
 
 
 def require_network_norm(threat: Threat) -> None:
@@ -220,20 +247,25 @@ def check_inputs(
     if threat is None or threat.bounds is None:
         return
     rows = x.detach().reshape(len(x), -1)
-    floor, ceiling = feature_bounds(threat, x.shape[1:])
+    floor, ceiling = feature_bounds(threat, x.shape[1:], len(x))
+    has_own_boxes = floor.ndim == 2
     # Compared in the inputs' own precision: float32's 0.1 is above the float64 bound 0.1.
     precision = x.dtype if x.is_floating_point() else torch.float64
-    lowest, highest = (end.cpu().to(precision) for end in (rows.amin(0), rows.amax(0)))
+    lowest = (rows if has_own_boxes else rows.amin(0)).cpu().to(precision)
+    highest = (rows if has_own_boxes else rows.amax(0)).cpu().to(precision)
     outside = lowest < torch.tensor(floor - slack).to(precision)
     outside |= highest > torch.tensor(ceiling + slack).to(precision)
     if not outside.any():
         return
-    at = int(outside.nonzero()[0])
-    which = "inputs"
-    if np.ndim(threat.bounds[0]) or np.ndim(threat.bounds[1]):
-        which = f"the inputs' values of feature {at}"
-        low = lowest[at]
-        high = highest[at]
+    at = tuple(outside.nonzero()[0].tolist())
+    found = f"inputs range from {low.item():.7g} to {high.item():.7g}"
+    if has_own_boxes:
+        found = f"feature {at[1]} of example {at[0]} is {lowest[at].item():.7g}"
+    elif np.ndim(threat.bounds[0]) or np.ndim(threat.bounds[1]):
+        found = (
+            f"the inputs' values of feature {at[0]} range from {lowest[at].item():.7g} to "
+            f"{highest[at].item():.7g}"
+        )
     advice = "Correct bounds=, or, if the inputs are normalised, pass normalized=(mean, std)."
     if normalized:
         advice = (
@@ -241,6 +273,5 @@ def check_inputs(
             "such as random erasing, leaves the bounds, clamp its output or leave out bounds=."
         )
     raise ValueError(
-        f"{which} range from {low.item():.7g} to {high.item():.7g}, but the threat's bounds are "
-        f"({floor[at]:g}, {ceiling[at]:g}).\n{advice}"
+        f"{found}, but the threat's bounds are ({floor[at]:g}, {ceiling[at]:g}).\n{advice}"
     )

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 from scipy.sparse import issparse
 
-from lightning_robust.threat.budgets import nearest_option
 from lightning_robust.threat.columns import Columns, as_table, is_frame, is_other_frame, take_rows
 from lightning_robust.threat.model import NORM_ORDERS, Threat, feature_bounds
+from lightning_robust.threat.switches import read_switches
+from lightning_robust.threat.whole_numbers import with_whole_numbers
 
 Radius = float | np.ndarray | None
 _FLOAT32_EPS = 2.0**-23
@@ -31,11 +32,14 @@ class TableRegion:
         slack: How far rounding may have put each value outside its bounds.
 
     Attributes:
+        threat: The threat as it applies to this table: it names the whole-number columns.
         values: (N, d). The rows themselves.
         down, up: (N, d). How far each value may move for each unit of radius, perhaps 0.
         floor, ceiling: (N, d). What no radius passes.
         integer: (d,), bool. The columns that hold whole numbers only.
-        choices: For each column with a `one_of`, by position, its sorted values or codes.
+        switching: A `Switch` for each `one_of` and each `one_hot`.
+        choices: For each of their columns, by position, its sorted values or codes. The dummies
+            of a group cannot take theirs independently.
     """
 
     def __init__(
@@ -50,7 +54,9 @@ class TableRegion:
         if len(shape) > 1:
             x = x.reshape(len(x), math.prod(shape))
         table = as_table(x)
-        columns = Columns(x if is_other_frame(x) else table, threat, names, known)
+        typed = x if is_other_frame(x) else table
+        threat = with_whole_numbers(threat, typed, names)
+        columns = Columns(typed, threat, names, known)
         values = columns.encode(table)
         self.threat = threat
         self.columns = columns
@@ -60,15 +66,21 @@ class TableRegion:
         self.down = np.full(values.shape, float(threat.is_ball))
         self.up = self.down.copy()
         self.integer = np.zeros(columns.count, bool)
-        self.choices: dict[int, np.ndarray] = {}
-        floor, ceiling = feature_bounds(threat, shape or (columns.count,))
+        floor, ceiling = feature_bounds(threat, shape or (columns.count,), len(values))
         coded = list(columns.categories)
-        floor[coded] = -np.inf
-        ceiling[coded] = np.inf
+        floor[..., coded] = -np.inf
+        ceiling[..., coded] = np.inf
+        self.switching = read_switches(columns, values, floor, ceiling)
+        self.choices: dict[int, np.ndarray] = {}
+        self._switch_of: dict[int, int] = {}
+        self._can_switch = np.zeros((len(values), len(self.switching)), bool)
+        for place, switch in enumerate(self.switching):
+            self._can_switch[:, place] = switch.index(values) >= 0
+            for at, options in zip(switch.columns.tolist(), switch.options.T, strict=True):
+                self.choices[at] = np.unique(options)
+                self._switch_of[at] = place
         for at, budget in columns.budgets.items():
-            if budget.one_of:
-                options = np.sort(columns.codes(at, budget.one_of))
-                self.choices[at] = options[(floor[at] <= options) & (options <= ceiling[at])]
+            if budget.switches:
                 continue
             if at in coded:
                 raise ValueError(
@@ -76,9 +88,9 @@ class TableRegion:
                 )
             self.down[:, at] = budget.down.of(values[:, at])
             self.up[:, at] = budget.up.of(values[:, at])
-            floor[at] = max(floor[at], budget.min)
-            ceiling[at] = min(ceiling[at], budget.max)
-            self.integer[at] = budget.integer
+            floor[..., at] = np.maximum(floor[..., at], budget.min)
+            ceiling[..., at] = np.minimum(ceiling[..., at], budget.max)
+            self.integer[at] = bool(budget.integer)
         for rate in (self.down, self.up):
             rate[:, coded] = 0
             rate[np.isnan(values)] = 0
@@ -93,7 +105,7 @@ class TableRegion:
         """Some rows, by a mask, a slice or indices, which may repeat."""
         part = copy.copy(self)
         part._chosen = (np.arange(len(self)) if self._chosen is None else self._chosen)[rows]
-        for name in ("values", "down", "up", "floor", "ceiling"):
+        for name in ("values", "down", "up", "floor", "ceiling", "_can_switch"):
             setattr(part, name, getattr(self, name)[rows])
         return part
 
@@ -105,11 +117,13 @@ class TableRegion:
     def box(self, radius: Radius = None) -> tuple[np.ndarray, np.ndarray]:
         """(N, d) twice: the least and greatest float64 whose `reach` is within the radius.
 
-        A column with a `one_of` stays at its value here: see `switches`.
+        A column that switches stays at its value here: see `switches`.
         """
         radii = self._radii(radius)[:, None]
-        low = -_sum_down(-self.values, _longest(self.down, radii))
-        high = _sum_down(self.values, _longest(self.up, radii))
+        # Under a ball the rates are 0 or 1, so their products are exact.
+        longest = np.multiply if self.threat.is_ball and np.isfinite(radii).all() else _longest
+        low = -_sum_down(-self.values, longest(self.down, radii))
+        high = _sum_down(self.values, longest(self.up, radii))
         low = np.where(self.integer, np.ceil(low), low)
         high = np.where(self.integer, np.floor(high), high)
         return np.maximum(low, self.floor), np.minimum(high, self.ceiling)
@@ -129,16 +143,17 @@ class TableRegion:
         low, high = self.box(radius)
         points = low + shares * (high - low + self.integer)
         points = np.minimum(np.where(self.integer, np.floor(points), points), high)
-        for at, options in self.choices.items():
-            free = self.switches(at, radius)
+        for switch in self.switching:
+            first = switch.columns[0]
+            free = self.switches(first, radius)
             if free.any():
-                drawn = options[(shares[..., at] * len(options)).astype(np.int64)]
-                points[..., at] = np.where(free, drawn, points[..., at])
+                drawn = (shares[..., first] * len(switch.options)).astype(np.int64)
+                switch.put(points, drawn, free)
         return points
 
     def switches(self, at: int, radius: Radius = None) -> np.ndarray:
-        """(N,), bool: the rows that may take any of `choices[at]`."""
-        return np.isin(self.values[:, at], self.choices[at]) & (self._radii(radius) >= 1)
+        """(N,), bool: the rows that may take any option of this column's switch."""
+        return self._can_switch[:, self._switch_of[at]] & (self._radii(radius) >= 1)
 
     def reach(self, points: np.ndarray) -> np.ndarray:
         """Like `points`: the radius from which each value alone is allowed, or infinity."""
@@ -149,9 +164,9 @@ class TableRegion:
             radii = gap / np.where(rising, self.up, self.down)
         valid = (self.floor <= points) & (points <= self.ceiling) & ~np.isnan(radii)
         radii = np.where(valid & (~self.integer | (points == np.round(points))), radii, np.inf)
-        for at, options in self.choices.items():
-            allowed = self.switches(at, 1.0) & np.isin(points[..., at], options)
-            radii[..., at] = np.where(allowed, 1.0, np.inf)
+        for switch in self.switching:
+            allowed = self.switches(switch.columns[0], 1.0) & (switch.index(points) >= 0)
+            radii[..., switch.columns] = np.where(allowed, 1.0, np.inf)[..., None]
         same = (points == self.values) | (np.isnan(points) & np.isnan(self.values))
         return np.where(same, 0.0, radii)
 
@@ -164,10 +179,10 @@ class TableRegion:
         wanted = np.where(np.isnan(points), self.values, points)
         low, high = self.box(radius)
         found = np.clip(np.where(self.integer, np.round(wanted), wanted), low, high)
-        for at, options in self.choices.items():
-            if len(options):
-                nearest = nearest_option(wanted[..., at], options)
-                found[..., at] = np.where(self.switches(at, radius), nearest, found[..., at])
+        for switch in self.switching:
+            if len(switch.options):
+                free = self.switches(switch.columns[0], radius)
+                switch.put(found, switch.nearest(wanted), free)
         if self.threat.norm == "linf":
             return found
         lengths = self.distances(found)
@@ -202,9 +217,10 @@ class TableRegion:
             if wrong.any():
                 row, at = np.argwhere(wrong)[0].tolist()
                 label = self.source.index[row] if is_frame(self.source) else row
+                ends = (np.broadcast_to(end, values.shape)[row, at] for end in (floor, ceiling))
                 raise ValueError(
                     f"{self.columns.title(at)} holds {values[row, at]:.10g} in row {label}, "
-                    f"{cause.format(floor[at], ceiling[at])}."
+                    f"{cause.format(*ends)}."
                 )
 
 

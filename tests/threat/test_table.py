@@ -94,7 +94,7 @@ def test_a_budget_that_does_not_fit_the_table_names_its_column(budgets, message)
 def test_the_farthest_rows_are_valid_and_frozen_columns_are_untouched():
     region = TableRegion(loans(), THREAT)
     low, high = (region.rows(region.project(np.full((3, 6), end))) for end in (-1e9, 1e9))
-    assert low["amount"].tolist() == [900, 49.5, 27]
+    assert low["amount"].tolist() == [900, 50, 27]
     assert (low["age"].tolist(), high["age"].tolist()) == ([18, 39, 69], [19, 41, 71])
     np.testing.assert_array_equal(low["debt"], [0, math.nan, 20.5])
     np.testing.assert_array_equal(high["debt"], [500, math.nan, 520.5])

@@ -1,0 +1,81 @@
+"""Which columns stay whole, where their budgets do not say.
+
+Only a column's type counts. Its values differ from one sample, chunk or rank to the next, and a
+result must be about one threat.
+"""
+
+import warnings
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from lightning_robust.threat.budgets import Budget, locate
+from lightning_robust.threat.columns import column_names, column_values, integer_columns
+from lightning_robust.threat.model import Threat
+
+
+def with_whole_numbers(
+    threat: Threat, x: Any, names: Sequence[Any] | None = None, whole: Collection[Any] = ()
+) -> Threat:
+    """The threat as it applies to a table: its columns of an integer type say `integer`.
+
+    A budget below 1 has no meaning among whole numbers, so it asks for fractions.
+
+    Args:
+        x: The rows, in any container.
+        names: The names of an array's columns.
+        whole: Further columns that are known to take whole numbers only, by name or position.
+    """
+    if not any(_is_open(budget) for budget in threat.budgets or ()):
+        return threat
+    is_integer = integer_columns(x)
+    names = column_names(x) or names
+    settled = {}
+    fractional = []
+    stuck = []
+    for at, budget in locate(threat.budgets, names, len(is_integer)).items():
+        name = at if names is None else names[at]
+        if not _is_open(budget) or not (is_integer[at] or name in whole):
+            continue
+        amounts = budget.down, budget.up
+        integer = not any(0 < amount.size < 1 and not amount.percent for amount in amounts)
+        settled[budget] = replace(budget, integer=integer)
+        if not integer:
+            fractional.append(name)
+        elif 0 < _longest_move(budget, x, at) * threat.radius < 1:
+            stuck.append(name)
+    if fractional:
+        warnings.warn(
+            f"The columns {fractional} hold whole numbers, but their budgets are below 1, so they "
+            "take fractions. Say which you mean with 'integer': False or True in those budgets.",
+            stacklevel=2,
+        )
+    if stuck:
+        warnings.warn(
+            f"The columns {stuck} hold whole numbers, and their budgets allow less than 1 in every "
+            "row, so they cannot move. To give them fractions, add 'integer': False to those "
+            "budgets. To keep them whole without this warning, add 'integer': True.",
+            stacklevel=2,
+        )
+    return threat.with_budgets([settled.get(each, each) for each in threat.budgets])
+
+
+def with_fractions_elsewhere(threat: Threat) -> Threat:
+    """The threat with nothing left open, so that a later table's types cannot weaken it."""
+    if threat.is_ball:
+        return threat
+    budgets = [replace(each, integer=False) if _is_open(each) else each for each in threat.budgets]
+    return threat.with_budgets(budgets)
+
+
+def _is_open(budget: Budget) -> bool:
+    return budget.integer is None and not budget.switches
+
+
+def _longest_move(budget: Budget, x: Any, at: int) -> float:
+    """How far the column may move at radius 1, in the row where that is furthest."""
+    amounts = budget.down, budget.up
+    values = column_values(x, at) if any(amount.percent for amount in amounts) else np.ones(1)
+    return max(float(np.fmax.reduce(amount.of(values), initial=0)) for amount in amounts)
