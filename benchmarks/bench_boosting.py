@@ -12,8 +12,7 @@ import numpy as np
 import torch
 from harness import Job, Outcome, Row, Target, gigabytes, seconds, within
 
-from lightning_robust import Threat, load_mnist, verify
-from lightning_robust.estimators.robust_boosting import RobustBoostingClassifier
+from lightning_robust import RobustBoostingClassifier, Threat, load_mnist, verify
 
 HELD_BACK_IMAGES = 2_000
 TABLES = (
@@ -51,7 +50,7 @@ def images(job: Job, fashion: bool, classes) -> list[np.ndarray]:
 
 
 def with_shifts(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each image also one pixel left, right, up and down, as for the published ten-class figures."""
+    """Each image also one pixel left, right, up and down, as the published figures had."""
     padded = np.pad(x.reshape(-1, 28, 28), ((0, 0), (1, 1), (1, 1)))
     corners = ((1, 1), (1, 0), (1, 2), (0, 1), (2, 1))
     shifted = [padded[:, top : top + 28, left : left + 28] for top, left in corners]

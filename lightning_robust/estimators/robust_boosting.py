@@ -6,6 +6,7 @@ Stored models name this file and its class, so both keep their names.
 import inspect
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -28,7 +29,6 @@ from sklearn.utils.validation import (
 from lightning_robust.core.checks import check_count
 from lightning_robust.core.files import replacing
 from lightning_robust.core.jit import interruptible
-from lightning_robust.core.progress import progress_bar
 from lightning_robust.estimators import robust_boosting_export as export
 from lightning_robust.estimators import robust_boosting_table as tables
 from lightning_robust.estimators.conversion import Conversion
@@ -265,7 +265,7 @@ class RobustBoostingClassifier(ClassifierMixin, BaseEstimator):
         rows, weights = self._weighted_rows(table, labels, sample_weight)
         cases, source = self._cases(rows, labels[rows], weights)
         reach = self._reach(table)
-        cuts = reach.cuts(cases.rows, cases.moves, generator)
+        cuts = reach.cuts(cases.rows, cases.moves, cases.labels, generator)
         bins = reach.bins(cases.rows, cases.moves, cuts)
         validation = None
         if x_val is not None:
@@ -280,16 +280,15 @@ class RobustBoostingClassifier(ClassifierMixin, BaseEstimator):
         del bins
 
         growth = growth_for(len(rows), len(regions.order), self.learning_rate, self.max_depth)
-        with progress_bar("Boosting", self.n_estimators, self.progress) as advance:
-            training = Training(
-                examples=Examples(regions, cases.labels, cases.weights, len(self.classes_)),
-                cuts=cuts,
-                growth=growth,
-                rounds=self.n_estimators,
-                generator=generator,
-                advance=advance,
-            )
-            fit = training.run(validation)
+        training = Training(
+            examples=Examples(regions, cases.labels, cases.weights, len(self.classes_)),
+            cuts=cuts,
+            growth=growth,
+            rounds=self.n_estimators,
+            generator=generator,
+            progress=self.progress,
+        )
+        fit = training.run(validation)
         self._forest = fit.forest
         if hasattr(table, "tocsr"):
             # XGBoost reads an absent entry as missing, and must still agree with us.
@@ -443,8 +442,12 @@ class RobustBoostingClassifier(ClassifierMixin, BaseEstimator):
 def convert_robust_boosting(model: RobustBoostingClassifier) -> Conversion:
     """The model's trees for the exact search."""
     check_is_fitted(model)
+    forest = model._forest
+    if len(model.classes_) == 1:
+        # A single score is read as the lead of a second class. Here that one never wins.
+        forest = replace(forest, base=np.zeros(2, np.float32))
     return Conversion(
-        ensemble=model._forest.ensemble(),
+        ensemble=forest.ensemble(),
         scores=model.decision_function,
         read=lambda x: tables.encode(x, model.categories_),
         categorical=list(model.categories_),

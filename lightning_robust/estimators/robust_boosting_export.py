@@ -9,7 +9,7 @@ import pandas as pd
 
 from lightning_robust.estimators.robust_boosting_table import Categories
 from lightning_robust.trees.boosting.forest import Forest
-from lightning_robust.trees.boosting.tree import Tree
+from lightning_robust.trees.boosting.tree import BinnedTree
 
 _NO_PARENT = 2**31 - 1
 
@@ -62,11 +62,11 @@ def _example(count: int, names: Sequence[str] | None, categories: Categories) ->
     return frame if names is None else frame.set_axis(list(names), axis=1)
 
 
-def _rounds(forest: Forest) -> list[list[Tree]]:
+def _rounds(forest: Forest) -> list[list[BinnedTree]]:
     """A tree for each scored class in each round. The first round holds the base, exactly."""
     if len(forest.base) == 1:
         return [[_leaf(-1024.0)]]
-    own: dict[int, list[Tree]] = {
+    own: dict[int, list[BinnedTree]] = {
         label: [_leaf(forest.base[label])]
         for label in range(int(len(forest.base) == 2), len(forest.base))
     }
@@ -78,11 +78,11 @@ def _rounds(forest: Forest) -> list[list[Tree]]:
     ]
 
 
-def _leaf(value: float) -> Tree:
-    return Tree.of_leaves(1)._replace(value=np.array([value], np.float32))
+def _leaf(value: float) -> BinnedTree:
+    return BinnedTree.of_leaves(1)._replace(value=np.array([value], np.float32))
 
 
-def _tree(number: int, tree: Tree, forest: Forest, categories: Categories) -> dict[str, Any]:
+def _tree(number: int, tree: BinnedTree, forest: Forest, categories: Categories) -> dict[str, Any]:
     count = len(tree.left)
     splits = tree.left >= 0
     limits = forest.limits(tree)

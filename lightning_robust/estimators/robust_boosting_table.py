@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 
 from lightning_robust.threat import Threat
-from lightning_robust.threat.columns import Columns, as_table, is_frame, row_count, take_rows
+from lightning_robust.threat.columns import Columns, as_table, is_frame, take_rows
 from lightning_robust.threat.table import TableRegion
-from lightning_robust.trees.boosting.bins import MAX_CUTS, choose_cuts, to_bins
+from lightning_robust.trees.boosting.bins import MAX_CUTS, as_float32, choose_cuts, to_bins
 from lightning_robust.trees.boosting.parallel import each, spans
-from lightning_robust.trees.boosting.training import cuts_for
+from lightning_robust.trees.boosting.training import cuts_for, shuffled_by_class
 
 Categories = dict[int, list[Any]]
 CHUNK_VALUES = 2**18  # A region holds many float64 arrays of this size.
@@ -88,30 +88,37 @@ class Reach:
     names: Sequence[Any] | None
 
     def cuts(
-        self, rows: np.ndarray, moves: np.ndarray, generator: np.random.Generator
+        self,
+        rows: np.ndarray,
+        moves: np.ndarray,
+        labels: np.ndarray,
+        generator: np.random.Generator,
     ) -> np.ndarray:
         """The thresholds for these rows, of which those that `moves` marks are attacked."""
         count = self.x.shape[1]
         most = np.full(count, cuts_for(len(rows), count))
         for at, names in self.categories.items():
             most[at] = min(len(names), MAX_CUTS)
-        chosen = generator.permutation(len(rows))[: max(4096, _CUT_VALUES // count)]
-        try:
-            low, high = self._ends(rows[chosen], moves[chosen])
-        except ValueError:
-            self.bins(rows, moves, np.zeros((count, 1), np.float32))  # It names the right row.
-            raise
-        return choose_cuts(low, high, most)
+        # The classes take turns, so that the sample holds a rare one too.
+        order = shuffled_by_class(labels, generator)
+        turns = np.arange(len(order)) - np.searchsorted(labels[order], labels[order])
+        chosen = order[np.argsort(turns, kind="stable")[: max(4096, _CUT_VALUES // count)]]
+        low = np.empty((len(chosen), count), np.float32)
+        high = np.empty_like(low)
+
+        def fill(chunk: slice) -> None:
+            ends = self._ends(rows[chosen[chunk]], moves[chosen[chunk]])
+            low[chunk], high[chunk] = map(as_float32, ends)
+
+        each(fill, chunks(*low.shape), work=16 * low.size)
+        return choose_cuts(low, high, labels[chosen], most)
 
     def bins(self, rows: np.ndarray, moves: np.ndarray, cuts: np.ndarray) -> np.ndarray:
         """(len(rows), d, 2): the bins of both ends of these rows' regions."""
         bins = np.empty((len(rows), self.x.shape[1], 2), np.uint8)
 
         def fill(chunk: slice) -> None:
-            try:
-                bins[chunk] = to_bins(*self._ends(rows[chunk], moves[chunk]), cuts)
-            except ValueError as error:
-                raise self._about_one_row(error, rows[chunk]) from None
+            bins[chunk] = to_bins(*self._ends(rows[chunk], moves[chunk]), cuts)
 
         each(fill, chunks(*bins.shape[:2]), work=8 * bins.size)
         return bins
@@ -119,7 +126,10 @@ class Reach:
     def _ends(self, rows: np.ndarray, moves: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The least and the greatest number that the trees can be given in each cell."""
         part = take_rows(self.x, rows)
-        region = TableRegion(part, self.threat, self.names)
+        try:
+            region = TableRegion(part, self.threat, self.names)
+        except ValueError as error:
+            raise self._about_one_row(error, rows) from None
         low, high = region.hull()
         coded = {*self.categories, *region.columns.categories}
         values = encode(part, self.categories) if coded else region.values
@@ -158,7 +168,7 @@ class Reach:
 def distinct_rows(x: Any, labels: np.ndarray, categories: Categories) -> tuple[np.ndarray, ...]:
     """One of each group of equal rows, in the order of their values, and every row's group."""
     values = np.nan_to_num(encode(x, categories), nan=np.inf)
-    keys = np.column_stack([values, labels]).reshape(row_count(x), -1)
+    keys = np.column_stack([values, labels])
     _, rows, groups = np.unique(keys, axis=0, return_index=True, return_inverse=True)
     return rows, groups.reshape(-1)
 

@@ -22,37 +22,49 @@ def as_float32(values: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(np.clip(values, -_LARGEST, _LARGEST), np.float32)
 
 
-def choose_cuts(low: np.ndarray, high: np.ndarray, most: np.ndarray) -> np.ndarray:
+def choose_cuts(
+    low: np.ndarray, high: np.ndarray, labels: np.ndarray, most: np.ndarray
+) -> np.ndarray:
     """(d, B), float32: each column's rising cuts, filled up with at least one infinity.
 
     The infinite cut parts the missing values from all others.
 
     Args:
         low, high: (n, d). The ends of some rows' regions.
+        labels: (n,). Their class indices.
         most: (d,). How many cuts each column may have.
     """
+    # Half of the weight goes to all classes alike, so that a rare one has cuts around its rows.
+    counts = np.bincount(labels)
+    weights = (1 / len(labels) + 1 / (counts[labels] * np.count_nonzero(counts))) / 2
     ends = zip(as_float32(low).T, as_float32(high).T, most.tolist(), strict=True)
-    found = [_column_cuts(*column) for column in ends]
+    found = [_column_cuts(*column, weights) for column in ends]
     cuts = np.full((len(found), max(map(len, found)) + 1), np.inf, np.float32)
     for row, own in zip(cuts, found, strict=True):
         row[: len(own)] = own
     return cuts
 
 
-def _column_cuts(low: np.ndarray, high: np.ndarray, most: int) -> np.ndarray:
+def _column_cuts(low: np.ndarray, high: np.ndarray, most: int, weights: np.ndarray) -> np.ndarray:
     present = ~np.isnan(low)
     ends = np.concatenate([low[present], high[present]])
     # A cut only helps if some region lies wholly on each side of it.
     first = high[present].min(initial=np.inf)
     last = low[present].max(initial=-np.inf)
-    ends, counts = np.unique(ends[(first <= ends) & (ends <= last)], return_counts=True)
+    useful = (first <= ends) & (ends <= last)
+    ends, places = np.unique(ends[useful], return_inverse=True)
     middles = (ends[:-1] / 2 + ends[1:] / 2).astype(np.float32)
     cuts = np.where(middles > ends[:-1], middles, ends[1:])
     if len(cuts) <= most:
         return cuts
     # Quantiles, where a very common value counts for no more than one bin.
-    ranks = np.minimum(counts, np.ceil(len(low) / most)).cumsum()[:-1]
-    return cuts[np.unique(np.searchsorted(ranks, np.linspace(ranks[0], ranks[-1], most)))]
+    masses = np.bincount(places, np.tile(weights[present], 2)[useful])
+    ranks = np.minimum(masses, 1 / most).cumsum()[:-1]
+    groups = np.searchsorted(np.linspace(ranks[0], ranks[-1], most - 1), ranks[1:-1])
+    # Each takes its widest gap, which is where well separated classes part.
+    widest_first = np.lexsort((ends[1:-2] / 2 - ends[2:-1] / 2, groups))
+    chosen = widest_first[np.unique(groups[widest_first], return_index=True)[1]]
+    return np.concatenate([cuts[:1], cuts[1:-1][chosen], cuts[-1:]])
 
 
 def to_bins(low: np.ndarray, high: np.ndarray, cuts: np.ndarray) -> np.ndarray:

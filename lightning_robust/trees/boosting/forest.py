@@ -7,7 +7,13 @@ import numpy as np
 
 from lightning_robust.trees.boosting.bins import MAX_CUTS, as_float32, by_column
 from lightning_robust.trees.boosting.parallel import each, spans
-from lightning_robust.trees.boosting.tree import MAX_DEPTH, MAX_SCORE, Tree, add_worst, in_units
+from lightning_robust.trees.boosting.tree import (
+    MAX_DEPTH,
+    MAX_SCORE,
+    BinnedTree,
+    add_worst,
+    in_units,
+)
 from lightning_robust.trees.ensemble import Ensemble, Nodes, through_float32
 from lightning_robust.trees.loops import entry
 
@@ -17,7 +23,7 @@ _TYPES = {
     "base": np.float32,
     "starts": np.int64,
     "classes": np.int64,
-    **{name: field.dtype.type for name, field in Tree.of_leaves(0)._asdict().items()},
+    **{name: field.dtype.type for name, field in BinnedTree.of_leaves(0)._asdict().items()},
 }
 
 
@@ -35,32 +41,34 @@ class Forest:
 
     cuts: np.ndarray
     base: np.ndarray
-    nodes: Tree
+    nodes: BinnedTree
     starts: np.ndarray
     classes: np.ndarray
 
     @classmethod
-    def of(cls, cuts: np.ndarray, base: np.ndarray, trees: Sequence[tuple[int, Tree]]) -> "Forest":
+    def of(
+        cls, cuts: np.ndarray, base: np.ndarray, trees: Sequence[tuple[int, BinnedTree]]
+    ) -> "Forest":
         """From each tree with its class. Trees without a split are added to the base."""
         base = base.copy()
         for label, tree in trees:
             base[label] += tree.value[0]
         kept = [(label, tree) for label, tree in trees if len(tree.left) > 1]
-        classes, parts = zip(*(kept or [(len(base) - 1, Tree.of_leaves(1))]), strict=True)
+        classes, parts = zip(*(kept or [(len(base) - 1, BinnedTree.of_leaves(1))]), strict=True)
         return cls(
             cuts=cuts,
             base=base,
-            nodes=Tree(*map(np.concatenate, zip(*parts, strict=True))),
+            nodes=BinnedTree(*map(np.concatenate, zip(*parts, strict=True))),
             starts=np.cumsum([0, *(len(tree.left) for tree in parts)], dtype=np.int64),
             classes=np.array(classes, np.int64),
         )
 
-    def trees(self) -> Iterator[tuple[int, Tree]]:
+    def trees(self) -> Iterator[tuple[int, BinnedTree]]:
         """Each tree with its class."""
         for label, start, stop in zip(self.classes, self.starts[:-1], self.starts[1:], strict=True):
-            yield int(label), Tree(*(field[start:stop] for field in self.nodes))
+            yield int(label), BinnedTree(*(field[start:stop] for field in self.nodes))
 
-    def limits(self, tree: Tree) -> np.ndarray:
+    def limits(self, tree: BinnedTree) -> np.ndarray:
         """For each node, the float32 below which a value goes left."""
         return self.cuts[tree.column, tree.cut]
 
@@ -120,7 +128,7 @@ class Forest:
         }
         if any(array.ndim != 1 + (name == "cuts") for name, array in arrays.items()):
             raise ValueError("an array has the wrong shape")
-        nodes = Tree(*(arrays.pop(name) for name in Tree._fields))
+        nodes = BinnedTree(*(arrays.pop(name) for name in BinnedTree._fields))
         forest = cls(nodes=nodes, **arrays)
         forest._check_indices()
         forest._check_numbers()
@@ -184,7 +192,7 @@ def margins(worst_scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 @entry
 def _add_leaves(
-    nodes: Tree,
+    nodes: BinnedTree,
     cuts: np.ndarray,
     starts: np.ndarray,
     classes: np.ndarray,

@@ -10,7 +10,7 @@ from lightning_robust.trees.boosting.bins import HIGH, LOW, MISSING, Regions
 from lightning_robust.trees.boosting.leaves import fit_leaves
 from lightning_robust.trees.boosting.parallel import each, spans, workers_for
 from lightning_robust.trees.boosting.splits import Candidates, Members, Sample, find_candidates
-from lightning_robust.trees.boosting.tree import Tree, in_units, sides
+from lightning_robust.trees.boosting.tree import BinnedTree, in_units, sides
 
 MAX_LEAVES = 512
 _LAST_PASSES = 6
@@ -33,8 +33,10 @@ class Growth:
     least_gain: float
 
 
-def grow(regions: Regions, sample: Sample, growth: Growth, generator: np.random.Generator) -> Tree:
-    tree = Tree.of_leaves(2 * MAX_LEAVES - 1)
+def grow(
+    regions: Regions, sample: Sample, growth: Growth, generator: np.random.Generator
+) -> BinnedTree:
+    tree = BinnedTree.of_leaves(2 * MAX_LEAVES - 1)
     count = len(sample.rows)
     members = Members(
         starts=np.array([0, count]),
@@ -57,7 +59,7 @@ def grow(regions: Regions, sample: Sample, growth: Growth, generator: np.random.
         members, nodes = _divide(tree, nodes, members, sample.rows, regions.by_column)
     values = fit_leaves(sample, members, growth.penalty, _LAST_PASSES)
     tree.value[nodes] = in_units(growth.rate * values)
-    return Tree(*(field[: 2 * len(nodes) - 1].copy() for field in tree))
+    return BinnedTree(*(field[: 2 * len(nodes) - 1].copy() for field in tree))
 
 
 def _candidates(
@@ -81,7 +83,7 @@ def _candidates(
 
 @jit()
 def _write_splits(
-    tree: Tree,
+    tree: BinnedTree,
     nodes: np.ndarray,
     found: Candidates,
     windows: np.ndarray,
@@ -106,7 +108,11 @@ def _write_splits(
 
 @jit()
 def _divide(
-    tree: Tree, nodes: np.ndarray, members: Members, table_rows: np.ndarray, columns: np.ndarray
+    tree: BinnedTree,
+    nodes: np.ndarray,
+    members: Members,
+    table_rows: np.ndarray,
+    columns: np.ndarray,
 ) -> tuple[Members, np.ndarray]:
     """The members and the nodes of the leaves after the new splits.
 

@@ -17,7 +17,7 @@ from lightning_robust.trees.boosting.forest import margins
 from lightning_robust.trees.boosting.growth import Growth, grow
 from lightning_robust.trees.boosting.parallel import each
 from lightning_robust.trees.boosting.splits import Sample
-from lightning_robust.trees.boosting.tree import Tree, add_worst, in_units
+from lightning_robust.trees.boosting.tree import BinnedTree, add_worst, in_units
 
 _GIVE_UP_ODDS = 0.2
 _LEAST_SHARE = 1e-9
@@ -73,7 +73,7 @@ class Booster:
         self._weights = examples.weights * learns
         shares = examples.shares(self._weights)
         self.base = in_units(np.log(shares / shares[0]))
-        self.trees: list[tuple[int, Tree]] = []
+        self.trees: list[tuple[int, BinnedTree]] = []
         self.scored = range(int(examples.classes <= 2), examples.classes)
         self._scores = np.repeat(self.base[:, None], len(learns), axis=1)
         self._is_label = examples.labels == np.arange(examples.classes)[:, None]
@@ -87,7 +87,7 @@ class Booster:
         factors = self._weights * own / (own + self._give_up * (1 - own))
         regions = self._examples.regions
 
-        def add_tree(label: int) -> tuple[int, Tree]:
+        def add_tree(label: int) -> tuple[int, BinnedTree]:
             positive = self._is_label[label]
             sample, growth = self._sample(label, factors * np.abs(positive - chances[label]))
             tree = grow(regions, sample, growth, self._generators[label])

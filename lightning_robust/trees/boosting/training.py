@@ -1,11 +1,13 @@
 """A whole fit: its settings for a table's size, and how many rounds held-back rows support."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 
+from lightning_robust.core.progress import progress_bar
 from lightning_robust.trees.boosting.bins import MAX_CUTS
 from lightning_robust.trees.boosting.forest import Forest
 from lightning_robust.trees.boosting.growth import Growth
@@ -42,6 +44,12 @@ def growth_for(rows: int, columns: int, rate: float, depth: int | None) -> Growt
     )
 
 
+def shuffled_by_class(labels: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+    """The rows of class 0 in a random order, then those of class 1, and so on."""
+    shuffled = generator.permutation(len(labels))
+    return shuffled[np.argsort(labels[shuffled], kind="stable")]
+
+
 @dataclass(frozen=True)
 class Validation:
     """Which rows choose the number of rounds.
@@ -60,9 +68,8 @@ class Validation:
         count = len(labels)
         if count < FEW_ROWS:
             return cls([], refit=False)
-        shuffled = generator.permutation(count)
         turn = np.empty(count, np.int64)
-        turn[shuffled[np.argsort(labels[shuffled], kind="stable")]] = np.arange(count)
+        turn[shuffled_by_class(labels, generator)] = np.arange(count)
         if count < _SOME_ROWS:
             return cls([turn % _FOLDS == fold for fold in range(_FOLDS)], refit=True)
         every = max(10, count // _MOST_HELD_BACK)
@@ -84,7 +91,7 @@ class Training:
 
     Attributes:
         rounds: The most rounds.
-        advance: Is told of each finished round.
+        progress: Whether to show a bar.
     """
 
     examples: Examples
@@ -92,7 +99,7 @@ class Training:
     growth: Growth
     rounds: int
     generator: np.random.Generator
-    advance: Callable[[int], object]
+    progress: bool
 
     def run(self, validation: Validation | None) -> Fit:
         """Without a validation, every round is fitted and kept."""
@@ -122,10 +129,9 @@ class Training:
         best_round = 0
         lowest = math.inf
         shares = []
-        for done in range(self.rounds + 1):
+        for done in chain([0], self._counted("Boosting", self.rounds)):
             if done:
                 each(Booster.add_round, boosters, work)
-                self.advance(1)
             outcome = _joined(boosters, judged)
             shares.append(float(np.sum(weights * outcome.proved)))
             criterion = _LOSS_WEIGHT * np.sum(weights * outcome.losses) - shares[-1]
@@ -146,10 +152,15 @@ class Training:
 
     def _on_all_rows(self, rounds: int) -> Booster:
         booster = self._booster(np.ones(len(self.examples.labels), bool))
-        for _ in range(rounds):
+        for _ in self._counted("Boosting on all rows", rounds):
             booster.add_round()
-            self.advance(1)
         return booster
+
+    def _counted(self, task: str, rounds: int) -> Iterator[int]:
+        with progress_bar(task, rounds, self.progress, unit="round") as advance:
+            for done in range(1, rounds + 1):
+                yield done
+                advance(1)
 
     def _fit(self, booster: Booster, rounds: int, shares: list[float]) -> Fit:
         trees = booster.trees[: rounds * len(booster.scored)]

@@ -19,7 +19,7 @@ MAX_SCORE = 2.0**12
 _BLOCK_ROWS = 2**15
 
 
-class Tree(NamedTuple):
+class BinnedTree(NamedTuple):
     """Arrays over the nodes. The root is node 0.
 
     Attributes:
@@ -37,7 +37,7 @@ class Tree(NamedTuple):
     value: np.ndarray
 
     @classmethod
-    def of_leaves(cls, count: int) -> "Tree":
+    def of_leaves(cls, count: int) -> "BinnedTree":
         """Room for this many nodes, which are all leaves of value 0."""
         return cls(
             left=np.full(count, -1, np.int32),
@@ -52,7 +52,9 @@ def in_units(values: np.ndarray) -> np.ndarray:
     return (np.rint(values / UNIT) * UNIT).astype(np.float32)
 
 
-def add_worst(tree: Tree, columns: np.ndarray, positive: np.ndarray, scores: np.ndarray) -> None:
+def add_worst(
+    tree: BinnedTree, columns: np.ndarray, positive: np.ndarray, scores: np.ndarray
+) -> None:
     """Add the lowest reachable leaf to each positive row's score, and the highest to the others'.
 
     Args:
@@ -80,7 +82,7 @@ def sides(low: int, high: int, cut: int, missing_left: bool) -> tuple[bool, bool
 
 @entry
 def _add_worst(
-    tree: Tree,
+    tree: BinnedTree,
     columns: np.ndarray,
     offset: int,
     positive: np.ndarray,
