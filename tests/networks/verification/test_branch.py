@@ -2,15 +2,15 @@ import _thread
 import sys
 import threading
 import time
+from functools import cache
 from traceback import walk_stack
 
 import pytest
 import torch
 
 from lightning_robust import Threat, robust_radii, verify
-from lightning_robust.networks.verification.branch import folding
-from lightning_robust.networks.verification.branch.case import Case
-from lightning_robust.networks.verification.linear import layers
+from lightning_robust.networks.verification.branch import folding, run
+from lightning_robust.networks.verification.linear import bounds
 from lightning_robust.networks.verification.prover import Prover
 from lightning_robust.threat.region import Region
 from tests.networks.verification.oracles import l2_radius, linf_radius, relu_network
@@ -18,6 +18,13 @@ from tests.networks.verification.oracles import l2_radius, linf_radius, relu_net
 CASES = {"linf": (linf_radius, (4, 8, 8, 3)), "l2": (l2_radius, (3, 4, 4, 3))}
 
 
+@pytest.fixture(params=["neurons", "inputs"])
+def splitting(request, monkeypatch):
+    """Each way of splitting must decide the small networks by itself."""
+    monkeypatch.setattr(run, "INPUT_SHARES", [(10, float(request.param == "inputs"))])
+
+
+@cache
 def exact(norm, seed, count):
     oracle, widths = CASES[norm]
     net = relu_network(seed, *widths)
@@ -29,7 +36,7 @@ def exact(norm, seed, count):
 
 @pytest.mark.parametrize("norm", CASES)
 @pytest.mark.parametrize("seed", [0, 1, 2, 28])  # HiGHS fails on 2, and 28's bound rises slowly.
-def test_examples_are_decided_just_either_side_of_the_exact_radius(norm, seed):
+def test_examples_are_decided_just_either_side_of_the_exact_radius(norm, seed, splitting):
     net, x, y, radii = exact(norm, seed, 4)
     assert (radii < 1).any()
     for row in (radii < 1).nonzero():
@@ -85,7 +92,7 @@ def test_what_is_open_when_time_ends_is_undecided(capsys):
 
 def is_branching():
     frames = (frame for top in sys._current_frames().values() for frame, _ in walk_stack(top))
-    return any(frame.f_code is Case.attempt.__code__ for frame in frames)
+    return any(frame.f_code is run.Case.take_turn.__code__ for frame in frames)
 
 
 def test_ctrl_c_stops_the_workers():
@@ -101,17 +108,14 @@ def test_ctrl_c_stops_the_workers():
 
 
 @pytest.mark.parametrize(
-    ("module", "limit", "method", "fallback"),
-    [
-        (layers, "MAX_VARIABLES", "linear", "intervals"),
-        (folding, "MAX_NEURONS", "branch", "linear"),
-    ],
+    ("module", "limit", "method"),
+    [(bounds, "LAYER_ALLOWANCE", "linear"), (folding, "MAX_NEURONS", "branch")],
 )
-def test_a_network_that_is_too_large_falls_back_and_says_so(
-    monkeypatch, module, limit, method, fallback
-):
+def test_a_network_that_is_too_large_falls_back_and_says_so(monkeypatch, module, limit, method):
     net, x, y, threat = hard(2)
+    looser, linear = (Prover(net, m).margins(Region(x, threat), y) for m in ("intervals", "linear"))
     monkeypatch.setattr(module, limit, 50)
-    with pytest.warns(UserWarning, match=f"too large.*fall back to {fallback}"):
+    with pytest.warns(UserWarning, match="too large.*fall back"):
         found = Prover(net, method).margins(Region(x, threat), y)
-    torch.testing.assert_close(found, Prover(net, fallback).margins(Region(x, threat), y))
+    assert (looser <= found).all()
+    assert (found[:, 1] < linear[:, 1]).all() if method == "linear" else found.allclose(linear)

@@ -1,57 +1,97 @@
-"""A layer's matrix in the form that multiplies fastest on its device."""
+"""Sparse matrices, in the form that multiplies fastest on their device."""
 
-from typing import Any
+import copy
+import warnings
+from typing import NamedTuple
 
-import numpy as np
 import torch
-from scipy import sparse
 from torch import Tensor
-
-from lightning_robust.core.jit import jit
+from torch.nn import functional
 
 _SPARSE_COST = 2.5  # Of one multiplication, where a dense one costs 1.
 _SPARSE_FROM = 20_000
+_DENSE_ON_A_DEVICE = 2**26
+
+with warnings.catch_warnings():  # Torch says once that this layout is in beta.
+    warnings.simplefilter("ignore")
+    torch.zeros(1, 1).to_sparse_csr()
+
+
+class Entries(NamedTuple):
+    """The entries of a matrix that may not be 0."""
+
+    rows: Tensor
+    columns: Tensor
+    values: Tensor
+
+    def row_sums(self, terms: Tensor, count: int) -> Tensor:
+        """(count,), from a term for each entry."""
+        return terms.new_zeros(count).scatter_add_(0, self.rows, terms)
 
 
 class Matrix:
-    """Sparse on a CPU where that pays, as it does for convolutions, and otherwise dense.
+    """Some rows of a matrix. Its pattern is fixed, and `fill` gives it values.
+
+    Args:
+        rows, columns: Those of all the entries.
+        part: The rows to keep.
 
     Attributes:
         cost: That of a product with one column.
     """
 
-    def __init__(self, values: sparse.sparray, like: Tensor) -> None:
-        size = values.shape[0] * values.shape[1]
-        self.cost: float = size
-        self._dense: Tensor | None = None
-        if like.is_cpu and size >= _SPARSE_FROM and _SPARSE_COST * values.nnz < size:
-            rows, self.cost = values.tocsr(), _SPARSE_COST * values.nnz
-            weights = torch.from_numpy(rows.data).to(like).numpy()
-            self._rows = rows.indptr.astype(np.uint32), rows.indices.astype(np.uint32), weights
+    def __init__(self, rows: Tensor, columns: Tensor, part: slice) -> None:
+        kept = ((rows >= part.start) & (rows < part.stop)).nonzero()[:, 0]
+        rows = rows[kept] - part.start
+        columns = columns[kept]
+        first, last = map(int, columns.aminmax()) if len(kept) else (0, -1)
+        self._reads = slice(first, last + 1)
+        self._shape = (part.stop - part.start, last + 1 - first)
+        size = self._shape[0] * self._shape[1]
+        small = size < (_SPARSE_FROM if rows.is_cpu else _DENSE_ON_A_DEVICE)
+        self._is_dense = small or _SPARSE_COST * len(kept) > size
+        self.cost = size if self._is_dense else _SPARSE_COST * len(kept)
+        self._values: dict[torch.dtype, Tensor] = {}
+        if self._is_dense:
+            self._kept = kept.int()
+            self._places = rows * self._shape[1] + columns - first
         else:
-            self._dense = torch.from_numpy(values.toarray("C")).to(like)
+            order = rows.int().argsort(stable=True)
+            self._kept = kept.index_select(0, order).int()
+            self._places = (columns.index_select(0, order) - first).int()
+            ends = rows.bincount(minlength=self._shape[0]).cumsum(0)
+            self._starts = functional.pad(ends, (1, 0)).int()
 
-    def add_product(self, columns: Tensor, total: Tensor) -> None:
-        """total += matrix @ columns, where `total` is contiguous."""
-        if self._dense is None:
-            _add_sparse_product(*self._rows, columns.contiguous().numpy(), total.numpy())
-        else:
-            total.addmm_(self._dense, columns)
+    def fork(self) -> "Matrix":
+        other = copy.copy(self)
+        other._values = dict(self._values)
+        return other
 
+    def empty(self) -> None:
+        self._values = {}
 
-@jit(fastmath={"reassoc", "contract"})
-def _add_sparse_product(starts: Any, places: Any, weights: Any, columns: Any, total: Any) -> None:
-    """Four terms at a time, so that `total` is read and written less often."""
-    for row in range(len(total)):
-        out, k, stop = total[row], np.int64(starts[row]), np.int64(starts[row + 1])
-        while k + 4 <= stop:
-            w0, w1, w2, w3 = weights[k], weights[k + 1], weights[k + 2], weights[k + 3]
-            c0, c1 = columns[places[k]], columns[places[k + 1]]
-            c2, c3 = columns[places[k + 2]], columns[places[k + 3]]
-            for j in range(len(out)):
-                out[j] += w0 * c0[j] + w1 * c1[j] + w2 * c2[j] + w3 * c3[j]
-            k += 4
-        for rest in range(k, stop):
-            weight, column = weights[rest], columns[places[rest]]
-            for j in range(len(out)):
-                out[j] += weight * column[j]
+    def fill(self, values: Tensor) -> None:
+        """Set the entries for products in this dtype."""
+        own = values.index_select(0, self._kept)
+        if self._is_dense:
+            zeros = own.new_zeros(self._shape[0] * self._shape[1])
+            own = zeros.scatter_(0, self._places, own).view(self._shape)
+        elif own.dtype != torch.float32:
+            own = torch.sparse_csr_tensor(
+                self._starts, self._places, own, self._shape, check_invariants=False
+            )
+        self._values[values.dtype] = own
+
+    def __matmul__(self, columns: Tensor) -> Tensor:
+        values = self._values[columns.dtype]
+        if values.ndim == 2:
+            return values @ columns[self._reads]
+        # The same product, by a kernel that is twice as fast as that of sparse tensors.
+        return functional.embedding_bag(
+            self._places,
+            columns[self._reads],
+            self._starts,
+            mode="sum",
+            per_sample_weights=values,
+            include_last_offset=True,
+        )

@@ -1,4 +1,4 @@
-"""One subproblem solved precisely, which decides the leaves that ascent cannot.
+"""One subproblem solved precisely, on the CPU, which decides the leaves that ascent cannot.
 
 The solvers only propose multipliers, so their tolerances cannot make a proof false.
 """
@@ -11,9 +11,8 @@ import torch
 from scipy import optimize, sparse
 from torch import Tensor
 
-from lightning_robust.networks.verification.branch.ascent import Relaxation
-from lightning_robust.networks.verification.branch.duality import Goals, split_ranges
-from lightning_robust.networks.verification.branch.system import System
+from lightning_robust.networks.verification.branch.ascent import Ascent, Objective, Parameters
+from lightning_robust.networks.verification.branch.system import Goals, System
 
 # The price of breaking a row by its whole range, as a multiple of the goal's range. With it an
 # empty subproblem still has multipliers, and they prove a large bound. The solver can lose
@@ -23,82 +22,109 @@ _NUMERICAL_TROUBLE = 4
 
 
 class Solution(NamedTuple):
-    """Columns of multipliers, of inputs at the minimum, and of the relaxation's slack there."""
+    """Multipliers and weights as `duality` takes them, and the inputs at the minimum.
+
+    Attributes:
+        slack: (n,). How far each ReLU's relaxed output lies above its real one there.
+    """
 
     multipliers: Tensor
+    weights: Tensor
     point: Tensor
     slack: Tensor | None = None
 
 
 def solutions(
-    system: System, goal: Goals, signs: Tensor, parameters: Tensor, seconds: float
+    system: System, rows: Goals, cells: Tensor, start: Parameters, seconds: float
 ) -> Iterator[Solution]:
-    """First over the box. The ball that cuts it under L2 needs another solver."""
-    if (found := _linear_program(system, goal, signs, seconds)) is not None:
+    """For the largest of the rows. First over the box; the ball that cuts it needs other means."""
+    found = _linear_program(system, rows, cells, seconds)
+    if found is not None:
         yield found
-    if system.unit.low is not None and system.neurons:
-        yield _smooth_ascent(system, goal, signs, parameters)
+    if system.unit.low is not None and system.size:
+        yield _smooth_ascent(system, rows, cells, start)
 
 
-def _linear_program(system: System, goal: Goals, signs: Tensor, seconds: float) -> Solution | None:
-    """Its variables are the inputs, the outputs h, the inputs z, and three errors of each row."""
-    d, n = system.inputs, system.neurons
-    low, high, cost, error, width = (
-        part.flatten().numpy(force=True)
-        for part in (
-            *split_ranges(system, signs),
-            goal.coefficients,
-            system.error,
-            system.high - system.low,
-        )
-    )
-    ends = (-1, 1) if system.unit.low is None else (end[:, 0].cpu() for end in system.unit)  # type: ignore[index]
-    floor, ceiling = (np.broadcast_to(end, d) for end in ends)
-    zeros, unbounded, one = np.zeros(2 * n), np.full(2 * n, np.inf), sparse.eye_array(n)
-    lowest = np.concatenate([floor, low.clip(0), low, -error, zeros])
-    highest = np.concatenate([ceiling, high.clip(0), high, error, unbounded])
-    if not (n and (scale := np.abs(cost) @ np.maximum(1, highest[: d + n])) > 0):
+def _flat(values: Tensor) -> np.ndarray:
+    return values.flatten().numpy(force=True)
+
+
+def _linear_program(system: System, rows: Goals, cells: Tensor, seconds: float) -> Solution | None:
+    """Its variables are the system's, each z, three errors of each row, and the largest row."""
+    inputs, size = system.inputs, system.size
+    cell = system.cells.pick(cells)
+    neurons = system.neurons
+    slope, middle, error = map(_flat, (neurons.slope, neurons.middle, neurons.error))
+    goal = rows.coefficients.T.numpy(force=True)
+    scale = (np.abs(goal) @ _flat(system.radii)).max()
+    if not 0 < scale < np.inf:
         return None
 
-    rows = sparse.vstack([_padded(layer.matrix, d + n) for layer in system.layers])
-    chord = np.where(low >= 0, 1, high.clip(0) / np.maximum(high - low, 1e-300))
-    before = sparse.csr_array((n, d))
-    triangle = sparse.block_array([[before, -one, one], [before, one, -sparse.diags_array(chord)]])
+    floor, ceiling = (-1, 1) if system.unit.low is None else map(_flat, system.unit)  # type: ignore[arg-type]
+    free = np.full(size, np.inf)
+    lowest = [np.broadcast_to(floor, inputs), -free, _flat(cell.low), -error, np.zeros(2 * size)]
+    highest = [np.broadcast_to(ceiling, inputs), free, _flat(cell.high), error, free, free]
+    limits = np.stack([np.r_[*lowest, -np.inf], np.r_[*highest, np.inf]], 1)
+
+    one = sparse.eye_array(size)
+    places = (_flat(system.entries.rows), _flat(system.entries.columns))
+    matrix = sparse.coo_array((_flat(system.entries.values), places), (size, inputs + size))
+    equalities = sparse.hstack([matrix, -one, one, one, -one, sparse.coo_array((size, 1))])
+
+    def line(side: int, line_slope: np.ndarray, line_shift: np.ndarray) -> tuple:
+        """side * (output - line) ≤ 0, where output = residual + slope * z + middle."""
+        before, after = sparse.coo_array((size, inputs)), sparse.coo_array((size, 3 * size + 1))
+        terms = sparse.hstack([before, one, sparse.diags_array(slope - line_slope), after])
+        return side * terms, side * (line_shift - middle)
+
+    lower_slope, lower_shift = _flat(cell.lower_slope), _flat(cell.lower_shift)
+    largest = np.hstack([goal / scale, np.zeros((len(goal), 4 * size)), -np.ones((len(goal), 1))])
+    terms, ends = zip(
+        (sparse.coo_array(largest), -_flat(rows.floor) / scale),
+        line(1, _flat(cell.upper_slope), _flat(cell.upper_shift)),
+        line(-1, lower_slope, lower_shift),
+        line(-1, np.where(_flat(system.is_relu), 1, lower_slope), lower_shift),
+        strict=True,
+    )
+    widths = np.maximum(_flat(neurons.high - neurons.low), 1e-9)
     for price in _PENALTIES:
-        penalty = price / np.maximum(width, 1e-9)
         result = optimize.linprog(
-            np.concatenate([cost / scale, zeros, penalty, penalty]),
-            A_ub=_padded(triangle, d + 5 * n),
-            b_ub=np.concatenate([zeros[:n], -chord * low.clip(max=0)]),
-            A_eq=sparse.hstack([rows, -one, one, one, -one]),
-            b_eq=-np.concatenate([layer.offset for layer in system.layers]),
-            bounds=np.stack([lowest, highest], 1),
+            np.r_[np.zeros(inputs + 3 * size), price / widths, price / widths, 1],
+            A_ub=sparse.vstack(terms),
+            b_ub=np.concatenate(ends),
+            A_eq=equalities,
+            b_eq=-_flat(neurons.offset),
+            bounds=limits,
             options={"time_limit": seconds, "dual_feasibility_tolerance": 1e-10},
         )
         if result.status != _NUMERICAL_TROUBLE:
             break
     if not result.success:
         return None
-    point, h, z, _ = np.split(result.x, [d, d + n, d + 2 * n])
-    parts = (-scale * result.eqlin.marginals, point, h - z.clip(0))
-    return Solution(*(torch.from_numpy(part).to(goal.floor)[:, None] for part in parts))
+    point, residuals, z, _ = np.split(result.x, [inputs, inputs + size, inputs + 2 * size])
+    multipliers = np.zeros((size, system.ways, 1))
+    multipliers[:, 0, 0] = -scale * result.eqlin.marginals
+    weights = -result.ineqlin.marginals[: len(goal), None]
+    slack = residuals + slope * z + middle - z.clip(0)
+    parts = (multipliers, weights, point[:, None], slack)
+    return Solution(*(torch.from_numpy(part).to(rows.floor) for part in parts))
 
 
-def _padded(matrix: sparse.sparray, columns: int) -> sparse.csr_array:
-    rows = matrix.tocsr()
-    return sparse.csr_array((rows.data, rows.indices, rows.indptr), (rows.shape[0], columns))
-
-
-def _smooth_ascent(system: System, goal: Goals, signs: Tensor, parameters: Tensor) -> Solution:
-    """Over a ball the bound is smooth in the prices, so L-BFGS converges on it."""
-    relaxation = Relaxation(system, goal, signs)
+def _smooth_ascent(system: System, rows: Goals, cells: Tensor, start: Parameters) -> Solution:
+    """Over a ball the bound is smooth in the prices of each end, so L-BFGS converges on it."""
+    ascent = Ascent(system, Objective(None, rows), cells)
+    cell = system.cells.pick(cells)
+    start = Parameters(*(part.double().nan_to_num(0) for part in start))
 
     def negated(values: np.ndarray) -> tuple[float, np.ndarray]:
-        bound = relaxation.bound(torch.tensor(values).to(goal.floor)[:, None])
-        return -bound.item(), -relaxation.gradient()[:, 0].numpy(force=True)
+        slopes, above, below = torch.tensor(values).to(rows.floor).view(3, -1, 1)
+        bound = ascent.bound(start._replace(slopes=slopes, prices=above - below))
+        bound -= (above.minimum(below) * (cell.high - cell.low)).sum()
+        z, slope_gradient = ascent.gradients()
+        return -bound.item(), -_flat(torch.cat([slope_gradient, z - cell.high, cell.low - z]))
 
-    limits = optimize.Bounds(0, np.where(signs[:, 0].cpu() == 0, 1, 1e12))
-    start = parameters[:, 0].double().nan_to_num(0).numpy(force=True)
+    first = _flat(torch.cat([start.slopes, start.prices.relu(), start.prices.neg().relu()]))
+    limits = optimize.Bounds(0, np.repeat([1, 1e12, 1e12], system.size))
     options = {"maxfun": 200, "ftol": 1e-13, "gtol": 1e-10}
-    negated(optimize.minimize(negated, start, jac=True, bounds=limits, options=options).x)
-    return Solution(relaxation.multipliers, relaxation.point)
+    negated(optimize.minimize(negated, first, jac=True, bounds=limits, options=options).x)
+    return Solution(ascent.multipliers, start.weights, ascent.values[: system.inputs])

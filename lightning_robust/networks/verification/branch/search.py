@@ -1,93 +1,198 @@
-"""Branch and bound on one example's margins, until they are proved or an error turns up."""
+"""The search for a proof of one group of rows, by splitting neurons. It can pause at any time."""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from lightning_robust.networks.verification.branch import programs
-from lightning_robust.networks.verification.branch.budget import (
-    Budget,
-    cost_of_passes,
-    cost_of_program,
-)
-from lightning_robust.networks.verification.branch.duality import Goals, proved_bounds
-from lightning_robust.networks.verification.branch.folding import Folded
-from lightning_robust.networks.verification.branch.tree import Tree, batch_width, most_promising
+from lightning_robust.core.deadline import Deadline
+from lightning_robust.networks.verification.branch import duality, programs, work
+from lightning_robust.networks.verification.branch.ascent import Ascent, Objective, Parameters
+from lightning_robust.networks.verification.branch.cells import WHOLE
+from lightning_robust.networks.verification.branch.cuts import Cuts
+from lightning_robust.networks.verification.branch.planes import Planes
+from lightning_robust.networks.verification.branch.refinement import clip
+from lightning_robust.networks.verification.branch.system import Goals, System
+from lightning_robust.networks.verification.branch.tree import Tree, batch_width, stored
 
+ROOT_STEPS = 40
+_LAST_ROOT_RATE = 0.15
+_PLANE_RATE = 0.2
 _LEAST_PATIENCE = 3
 _ROUNDS_A_LOOK = 4
+_TRIAL_LEAVES = 64
+_CLIP_GAIN = 0.85
+_ADAPT = 0.0
+_ADAPT_EVERY = 4
+_USE_CUTS = True
 
 
-class MarginSearch:
-    """Attributes:
-    suspect: A point in the network's units at which the system has a margin below `alarm`.
-    alarm: 0 at first, and then that margin.
+class GroupSearch:
+    """Shows that the rows are nowhere all at most 0.
+
+    Args:
+        system: It is not changed, and gives the search its ranges whenever that goes on.
+        look_at: It gets inputs of the system (inputs, B) that may be counterexamples, and says
+            whether one is.
     """
 
-    def __init__(self, folded: Folded, known: Tensor, alarm: float, budget: Budget) -> None:
-        self._folded, self._system, self._budget = folded, folded.system, budget
-        self._goals = Goals.of(folded.margins, known)
-        self._offsets = torch.from_numpy(folded.margins.offset).to(known)[:, None]
+    def __init__(self, system: System, rows: Goals, look_at: Callable[[Tensor], bool]) -> None:
+        self._shared = system
+        self._system = system.fork()
+        self._objective = Objective(None, rows)
+        self._look_at = look_at
+        self._planes = Planes(self._system) if system.has_planes else None
+        count = len(rows.floor)
+        self._root = Parameters.first(system, rows.floor.new_full((count, 1), 1 / count))
+        self._tree: Tree | None = None
+        self._ceiling = torch.inf
         self._patience = _LEAST_PATIENCE
-        self.suspect: Tensor | None = None
-        self.alarm = alarm
-        self.tree = Tree(self._system, self._goals, known, budget)
-        self._look_at(self.tree.points)
+        self._rounds = 0
+        self._found = False
+        self.pace = work.Pace()
+
+    @property
+    def bound(self) -> float:
+        """What is proved of the largest row."""
+        if self._system.is_empty:
+            return duality.BARELY
+        return -torch.inf if self._tree is None else min(self._tree.bounds.item(), self._ceiling)
 
     @property
     def stuck(self) -> bool:
         """Whether a leaf that cannot be split has stayed open, so that this system has no proof."""
-        return bool((self.tree.finished <= 0).any())
-
-    def run(self, limit: float) -> None:
-        frontier, width, rounds = self.tree.frontier, batch_width(self._system), 0
-        while len(frontier) and self._budget.below(limit) and not self._over:
-            # The worst leaves lead to errors. Going deep first keeps the frontier small.
-            slots = frontier.slots
-            places = frontier.first(width, -slots.depth if frontier.crowded else slots.bound)
-            affordable = 4 * cost_of_program(self._system) < limit - self._budget.spent
-            stalled = (slots.stalls[places] >= self._patience) & affordable
-            hard = ((slots.choice[places] < 0) | stalled) & (slots.stalls[places] >= 0)
-            if hard.any():
-                for place in places[hard].split(1):
-                    if self._budget.below(limit) and not self._over:
-                        self._solve(place)
-                continue
-            self.tree.split(places)
-            if (rounds := rounds + 1) % _ROUNDS_A_LOOK == 0:
-                self._look_at(self.tree.points)
+        return self._tree is not None and self._tree.finished.item() <= 0
 
     @property
-    def _over(self) -> bool:
-        return self.suspect is not None or self.stuck
+    def bytes(self) -> int:
+        return 0 if self._tree is None else self._tree.frontier.bytes
 
-    def _solve(self, place: Tensor) -> None:
+    def run(self, turn: Deadline, deadline: Deadline) -> None:
+        """Go on for the turn. The root is finished beyond it, unless the deadline passes."""
+        self._found = False
+        self._system.narrow_to(self._shared)
+        if self._planes is not None:
+            self._planes.install()
+        if self._tree is None:
+            self._start(turn, deadline)
+        while not (turn.expired or self._is_over):
+            self._round(turn)
+        self._system.unload()
+
+    @property
+    def _is_over(self) -> bool:
+        return self._found or self.bound > 0 or self.stuck
+
+    def _start(self, turn: Deadline, deadline: Deadline) -> None:
+        """Tighten the root by planes and by clipping, for as long as that pays."""
+        gap, importance = self._ascend(ROOT_STEPS, 1.0, turn, deadline)
+        self._plant(turn)
+        # Most trees are so small that they are done sooner than one clipping.
+        while not (self._is_over or deadline.expired) and 0 < self._open < _TRIAL_LEAVES // 4:
+            if self._rounds == 8:
+                break
+            self._round(turn)
+        while not (self._is_over or deadline.expired) and gap > 0:
+            self._ceiling = duality.BARELY
+            turn.spend(clip(self._system, self._objective.rows, self._root, gap, importance))
+            before = gap
+            gap, importance = self._ascend(ROOT_STEPS // 2, 0.4, turn, deadline)
+            self._plant(turn)
+            if not gap < _CLIP_GAIN * before:
+                break
+
+    @property
+    def _open(self) -> int:
+        return 0 if self._tree is None else len(self._tree.frontier)
+
+    def _ascend(
+        self, steps: int, rate: float, turn: Deadline, deadline: Deadline
+    ) -> tuple[float, Tensor]:
+        """Move the root's parameters and the planes. It returns the gap to 0, and the promises."""
+        system = self._system
+        cells = torch.full_like(self._root.slopes, WHOLE, dtype=torch.int64)
+        ascent = Ascent(system, self._objective.float(), cells)
+        value = ascent.bound(self._root)
+        ascent.prepare(self._root, value)
+        top = value
+        moving = [*self._root, *([] if self._planes is None else [self._planes.shares])]
+        best = [part.clone() for part in moving]
+        for step in range(steps):
+            if deadline.expired or (step % 4 == 0 and value.item() > 0):
+                break
+            now = rate * _LAST_ROOT_RATE ** (step / steps)
+            ascent.step(self._root, now)
+            if self._planes is not None:
+                self._planes.lower_at(ascent.values[:, 0], _PLANE_RATE * now)
+                turn.spend(work.cost_of_planes(system))
+            value = ascent.bound(self._root)
+            turn.spend(work.cost_of_passes(system, 2, 1))
+            for kept, latest in zip(best, moving, strict=True):
+                kept.lerp_(latest, (value > top).to(kept))
+            top = top.fmax(value)
+        for kept, latest in zip(best, moving, strict=True):
+            latest.copy_(kept)
+        if self._planes is not None:
+            self._planes.install()
+        return -top.item(), ascent.promise()[:, 0]
+
+    def _plant(self, turn: Deadline) -> None:
+        cuts = Cuts(self._system) if _USE_CUTS else None
+        self._tree = Tree(self._system, self._objective, self._root, 2, 0.1, cuts)
+        self.pace = work.Pace()
+        turn.spend(self._tree.cost)
+        self._found = self._look_at(self._tree.latest.point)
+
+    def _round(self, turn: Deadline) -> None:
+        assert self._tree is not None
+        tree, frontier = self._tree, self._tree.frontier
+        slots = frontier.slots
+        places = frontier.worst(batch_width(self._system), slots.estimate)
+        worst = None if frontier.crowded else slots.estimate[places[0]].item()
+        # A program knows no planes, so on a large system it is dearer and no better than ascent.
+        is_cheap = work.cost_of_program(self._system) < 0.05
+        stalled = (slots.stalls[places] >= self._patience) & is_cheap
+        hard = ((slots.choice[places] < 0) | stalled) & (slots.stalls[places] >= 0)
+        if hard.any():
+            cost = self._solve(places[hard][:1], turn)
+        else:
+            tree.split(places)
+            cost = tree.cost
+            self._rounds += 1
+            if self._rounds % _ROUNDS_A_LOOK == 0:
+                self._found = self._look_at(tree.latest.point)
+            if _ADAPT and self._planes is not None and self._rounds % _ADAPT_EVERY == 0:
+                self._planes.lower_at(tree.latest.values.mean(1), _ADAPT)
+                self._planes.install()
+        turn.spend(cost)
+        self.pace.record(cost, worst)
+
+    def _solve(self, place: Tensor, turn: Deadline) -> float:
         """Bound a leaf precisely. If it stays open, -1 stalls mark it as due to be split."""
-        system, budget, leaf = self._system, self._budget, self.tree.frontier.take(place)
-        goal, signs = self._goals.pick(leaf.goal), leaf.signs.T
-        bound, choice, seconds = leaf.bound, leaf.choice, budget.deadline.left
-        for found in programs.solutions(system, goal, signs, leaf.parameters.T, seconds):
-            budget.spent += cost_of_program(system)
-            bound = bound.maximum(proved_bounds(system, goal, signs, found.multipliers))
+        assert self._tree is not None
+        system, rows = self._system, self._objective.rows
+        leaf = self._tree.frontier.take(place)
+        cells = leaf.cells.T.long()
+        before = leaf.estimate
+        bound, choice, cost = leaf.bound, leaf.choice, 0.0
+        for found in programs.solutions(system, rows, cells, leaf.parameters, turn.left):
+            cost += work.cost_of_program(system)
+            goals = duality.combined(None, rows, found.weights)
+            proof = duality.prove(system, goals, cells, found.multipliers)
+            bound = bound.maximum(proof.bounds)
+            if proof.bounds > leaf.estimate:
+                start = Parameters.like(proof, system.cells.pick(cells), found.weights)
+                leaf = leaf._replace(estimate=proof.bounds.float(), **stored(start))
             if bound > 0:
                 break
-            self._look_at(found.point)
-            if found.slack is not None and system.unit.low is None:
-                widest = most_promising(found.slack * (system.unstable & (signs == 0)))
-                choice = torch.where(widest < 0, choice, widest)
-        budget.spent += cost_of_passes(system, 10, 1)
+            self._found |= self._look_at(found.point)
+            if found.slack is not None and system.unit.low is None and system.size:
+                slack = found.slack * (system.is_relu & system.open & (cells == WHOLE))[:, 0]
+                choice = choice.where(slack.max() <= 0, slack.argmax())
         # Where ascent was about right, the next program waits longer.
-        helped = bound > leaf.bound / 2
+        helped = bound > before / 2
         self._patience = max(_LEAST_PATIENCE, self._patience + (-1 if helped else 1))
-        stalls = torch.full_like(leaf.stalls, -1)
-        self.tree.file(leaf._replace(bound=bound, choice=choice, stalls=stalls))
-
-    def _look_at(self, points: Tensor) -> None:
-        if self._system.unit.low is not None:
-            points = points / points.norm(dim=0).clamp(min=1)
-        values = self._system.evaluate(points.float()).to(self._offsets)
-        margins = (self._goals.coefficients.T @ values + self._offsets).amin(0)
-        self._budget.spent += cost_of_passes(self._system, 1, len(margins))
-        least, column = margins.nan_to_num(torch.inf).min(0)
-        if least <= self.alarm:
-            self.alarm = least.item()
-            self.suspect = self._folded.origin + self._folded.scale * points[:, column].cpu()
+        # A solver that the deadline cut short has shown nothing, so the leaf will get it again.
+        stalls = leaf.stalls if turn.left == 0 else torch.full_like(leaf.stalls, -1)
+        self._tree.file(leaf._replace(bound=bound, choice=choice, stalls=stalls))
+        return cost + work.cost_of_passes(system, 5, 1)

@@ -1,108 +1,211 @@
-"""One example's network with its stable neurons folded away: the system that branching works on.
+"""One example's network with its settled neurons folded away: the system that branching works on.
 
-Its variables are the standardised inputs, then the outputs of the ReLUs that remain. Tensors have
-one row for each variable or neuron, and one column for each subproblem.
+Its variables are the standardised inputs, then a residual for each neuron that remains:
+
+    residual = curve(z) - slope * z - middle,    where z is a row over the earlier variables.
+
+Tensors have one row for each variable or neuron, and one column for each subproblem.
 """
 
+import copy
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from scipy import sparse
 from torch import Tensor
+from torch.nn import functional
 
-from lightning_robust.networks.verification.branch.matrices import Matrix
+from lightning_robust.networks.graph.curves import RELU, Curve
+from lightning_robust.networks.verification.branch.cells import Cells, cuts_for
+from lightning_robust.networks.verification.branch.matrices import Entries, Matrix
+from lightning_robust.networks.verification.linear.relaxations import Range
+from lightning_robust.networks.verification.linear.steps import Step
 from lightning_robust.threat.enclosure import UnitSet
 
 
-@dataclass(frozen=True)
-class Rows:
-    """Values that lie within `error` of `matrix @ variables + offset`.
+class Layer(NamedTuple):
+    """The neurons of one step: their places in the system, and in the step."""
 
-    The error also covers the rounding of any float64 sum in which a multiple of the row is a term.
+    step: Step
+    curve: Curve
+    neurons: slice
+    places: Tensor
+
+
+class Goals(NamedTuple):
+    """K values, each at least `coefficients · variables + floor`: (V, K) and (K,)."""
+
+    coefficients: Tensor
+    floor: Tensor
+
+    def pick(self, columns: Tensor | slice) -> "Goals":
+        return Goals(self.coefficients[:, columns], self.floor[columns])
+
+    def float(self) -> "Goals":
+        return Goals(self.coefficients.float(), self.floor.float())
+
+
+@dataclass(frozen=True)
+class Neurons:
+    """(n, 1) each. A neuron's z lies within `error` of its row's product plus `offset`.
+
+    Attributes:
+        rounding: A part of the error, for any float64 sum in which a multiple of the row is a term.
+        radius: A bound on the residual's magnitude.
     """
 
-    matrix: sparse.csr_array
-    offset: np.ndarray
-    error: np.ndarray
-
-    def __len__(self) -> int:
-        return len(self.offset)
-
-    def signed(self, rows: np.ndarray, signs: np.ndarray) -> "Rows":
-        matrix = sparse.csr_array(self.matrix[rows].multiply(signs[:, None]))
-        return Rows(matrix, self.offset[rows] * signs, self.error[rows])
-
-
-class Block(NamedTuple):
-    """A layer's rows on the device, with the variables that they read and their own places."""
-
-    reads: slice
-    variables: slice
-    neurons: slice
-    matrix: Matrix
-    transposed: Matrix
     offset: Tensor
-
-    @classmethod
-    def of(cls, rows: Rows, inputs: int, like: Tensor) -> "Block":
-        start, count = rows.matrix.shape[1], len(rows)
-        first = int(rows.matrix.indices.min(initial=start - 1))
-        matrix = rows.matrix[:, first:]
-        places = (
-            slice(first, start),
-            slice(start, start + count),
-            slice(start - inputs, start - inputs + count),
-        )
-        offset = torch.from_numpy(rows.offset).to(like)[:, None]
-        return cls(*places, Matrix(matrix, like), Matrix(matrix.T, like), offset)
-
-
-@dataclass(frozen=True)
-class System:
-    """Layers of ReLUs over the unit set. `low` and `high`, (n, 1), bound the ReLUs' inputs."""
-
-    inputs: int
-    unit: UnitSet
-    layers: list[Rows]
-    exact: list[Block]
-    quick: list[Block]
+    error: Tensor
+    rounding: Tensor
+    slope: Tensor
+    middle: Tensor
+    radius: Tensor
     low: Tensor
     high: Tensor
 
-    @classmethod
-    def of(
-        cls, inputs: int, unit: UnitSet, layers: list[Rows], low: Tensor, high: Tensor
-    ) -> "System":
-        exact, quick = ([Block.of(r, inputs, like) for r in layers] for like in (low, low.float()))
-        return cls(inputs, unit.to(low), layers, exact, quick, low[:, None], high[:, None])
+
+class System:
+    """Each neuron has its row, and if `has_planes`, a plane that lies above its output.
+
+    The matrix has these in turn, so multipliers and products are (n, rows of a neuron, B).
+
+    Attributes:
+        entries: Those of the rows.
+        offsets: (n, rows of a neuron). The constants of the rows and the planes.
+        can_have_plane: (n, 1), bool. None can until `Planes` installs them.
+        is_empty: Whether the ranges have shown that no point is left.
+        forward: For each layer, its rows of the matrix.
+        backward: For the inputs and then each layer, their rows of the transposed matrix.
+    """
+
+    def __init__(
+        self,
+        inputs: int,
+        unit: UnitSet,
+        layers: list[Layer],
+        neurons: Neurons,
+        entries: Entries,
+        has_planes: bool,
+    ) -> None:
+        self.inputs = inputs
+        self.unit = unit
+        self.layers = layers
+        self.neurons = neurons
+        self.entries = entries
+        self.has_planes = has_planes
+        self.size = len(neurons.low)
+        self.radii = torch.cat([neurons.low.new_ones(inputs), neurons.radius[:, 0]])
+        self.is_relu = torch.zeros_like(neurons.low, dtype=torch.bool)
+        for layer in layers:
+            self.is_relu[layer.neurons] = layer.curve is RELU
+        self.cuts = cuts_for(int((~self.is_relu).sum()))
+        self.cells = Cells(*neurons.low.new_zeros(6, self.size, 2 ** (self.cuts + 1) - 1))
+        self.is_empty = False
+        for layer in layers:
+            self._update_cells(layer)
+        self._first_gaps = self._gaps()
+
+        rows, columns = entries.rows, entries.columns
+        self.ways = 2 if has_planes else 1
+        if has_planes:
+            rows, columns = torch.cat([2 * rows, 2 * rows + 1]), columns.repeat(2)
+        spans = [layer.neurons for layer in layers]
+        own_rows = [slice(self.ways * span.start, self.ways * span.stop) for span in spans]
+        self.forward = [Matrix(rows, columns, part) for part in own_rows]
+        variables = [slice(0, inputs), *map(self.variables, layers)]
+        self.backward = [Matrix(columns, rows, part) for part in variables]
+        self.offsets = neurons.offset.repeat(1, self.ways)
+        values = functional.pad(entries.values, (0, len(entries.values) if has_planes else 0))
+        self.fill(values)
+        self.fill(values.float())
+        self.can_have_plane = torch.zeros_like(self.is_relu)
 
     @property
-    def neurons(self) -> int:
-        return len(self.low)
+    def open(self) -> Tensor:
+        """(n, 1), bool: the neurons that their lines do not give exactly."""
+        z = Range(self.neurons.low, self.neurons.high)
+        return z.unstable | ~self.is_relu
 
-    @property
-    def unstable(self) -> Tensor:
-        return (self.low < 0) & (self.high > 0)
+    def fork(self) -> "System":
+        """The same rows, with ranges and planes of its own."""
+        other = copy.copy(self)
+        low, high = self.neurons.low.clone(), self.neurons.high.clone()
+        other.neurons = replace(self.neurons, low=low, high=high)
+        other.cells = Cells(*(part.clone() for part in self.cells))
+        other.offsets = self.offsets.clone()
+        other.forward = [matrix.fork() for matrix in self.forward]
+        other.backward = [matrix.fork() for matrix in self.backward]
+        return other
 
-    @cached_property
-    def error(self) -> Tensor:
-        errors = np.concatenate([np.zeros(0), *(rows.error for rows in self.layers)])
-        return torch.from_numpy(errors).to(self.low)
+    def unload(self) -> None:
+        """Free the memory of a fork's planes, until they are installed again."""
+        for matrix in self.forward + self.backward if self.has_planes else ():
+            matrix.empty()
 
-    def before(self, layer: int) -> "System":
-        """The layers that come before this one. They share their bounds with the whole."""
-        stop = self.exact[layer].neurons.start
-        parts = {name: getattr(self, name)[:layer] for name in ("layers", "exact", "quick")}
-        return replace(self, **parts, low=self.low[:stop], high=self.high[:stop])
+    def narrow(self, neurons: Tensor, bounds: Tensor) -> None:
+        """Take lower bounds on the goals of `goals_on` into the ranges."""
+        floors, ceilings = bounds[:, None].chunk(2)
+        low, high = self.neurons.low.clone(), self.neurons.high.clone()
+        low[neurons] = floors
+        high[neurons] = -ceilings
+        self._narrow(Range(low, high), torch.ones_like(self.is_relu))
+
+    def narrow_to(self, other: "System") -> None:
+        """Take over the ReLUs' ranges. Other curves keep theirs, as leaves name parts of them."""
+        self._narrow(Range(other.neurons.low, other.neurons.high), self.is_relu)
+
+    def slack_left(self) -> Tensor:
+        """(n, 1): the share of its first slack that each neuron has in its present range."""
+        return (self._gaps() / self._first_gaps).nan_to_num(1).clamp(0, 1)
+
+    def _gaps(self) -> Tensor:
+        return Cells(*(part[:, :1] for part in self.cells)).gap(self.is_relu)
+
+    def _narrow(self, z: Range, which: Tensor) -> None:
+        neurons = self.neurons
+        low, high = z.within(Range(neurons.low, neurons.high))
+        if (low > high).any():
+            self.is_empty = True
+            return
+        changed = which & ((low > neurons.low) | (high < neurons.high))
+        neurons.low.copy_(low.where(changed, neurons.low))
+        neurons.high.copy_(high.where(changed, neurons.high))
+        for layer in self.layers:
+            if changed[layer.neurons].any():
+                self._update_cells(layer)
+
+    def variables(self, layer: Layer) -> slice:
+        return slice(self.inputs + layer.neurons.start, self.inputs + layer.neurons.stop)
+
+    def fill(self, values: Tensor) -> None:
+        """Set the matrix in one dtype: the rows' entries, then those of the planes if any."""
+        for matrix in self.forward + self.backward:
+            matrix.fill(values)
+
+    def _update_cells(self, layer: Layer) -> None:
+        z = Range(self.neurons.low[layer.neurons], self.neurons.high[layer.neurons])
+        for table, part in zip(self.cells, Cells.of(layer.curve, z, self.cuts), strict=True):
+            table[layer.neurons] = part
+
+    def goals_on(self, neurons: Tensor) -> Goals:
+        """Each of these neurons' z, and then each one's -z."""
+        column = neurons.new_full((self.size,), len(neurons))
+        column[neurons] = torch.arange(len(neurons), device=neurons.device)
+        rows = self.radii.new_zeros(len(self.radii), len(neurons) + 1)
+        rows[self.entries.columns, column[self.entries.rows]] = self.entries.values
+        offset = self.neurons.offset[neurons, 0]
+        error = self.neurons.error[neurons, 0]
+        floor = torch.cat([offset - error, -offset - error])
+        return Goals(torch.cat([rows[:, :-1], -rows[:, :-1]], 1), floor)
 
     def evaluate(self, points: Tensor) -> Tensor:
         """All variables at these inputs, in float32 and without the errors."""
-        values = torch.cat([points, points.new_empty(self.neurons, points.shape[1])])
-        for block in self.quick:
-            z = values[block.variables].copy_(block.offset)
-            block.matrix.add_product(values[block.reads], z)
-            z.relu_()
+        values = torch.cat([points, points.new_zeros(self.size, points.shape[1])])
+        offset, slope, middle = (
+            part.float() for part in (self.neurons.offset, self.neurons.slope, self.neurons.middle)
+        )
+        for layer, matrix in zip(self.layers, self.forward, strict=True):
+            own = layer.neurons
+            z = (matrix @ values)[:: self.ways] + offset[own]
+            values[self.variables(layer)] = layer.curve.function(z) - slope[own] * z - middle[own]
         return values

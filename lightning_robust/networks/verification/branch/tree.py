@@ -1,99 +1,205 @@
-"""Branch and bound on several goals over one system."""
+"""Branch and bound over the neurons of one system."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from lightning_robust.networks.verification.branch.ascent import Relaxation, first_parameters
-from lightning_robust.networks.verification.branch.budget import Budget, cost_of_passes
-from lightning_robust.networks.verification.branch.duality import Goals, proved_bounds
-from lightning_robust.networks.verification.branch.frontier import Frontier, Subproblems
+from lightning_robust.networks.verification.branch import duality
+from lightning_robust.networks.verification.branch.ascent import Ascent, Objective, Parameters
+from lightning_robust.networks.verification.branch.cuts import Cuts
+from lightning_robust.networks.verification.branch.frontier import Frontier, pick, twice
 from lightning_robust.networks.verification.branch.system import System
+from lightning_robust.networks.verification.branch.work import cost_of_passes
 
 # A child starts from its parent's parameters, so more subproblems pay better than more steps.
-_ROOT_STEPS, _CHILD_STEPS = 16, 3
-_BATCH_VALUES = 2**17
+_CHILD_STEPS = 4
+_CHILD_RATE = 1.0
+_CHECKED_EVERY = 4  # An open leaf's bound proves nothing yet, so few levels get the exact check.
 _STALL = 0.02  # A split stalls if it closes less than this share of the way to 0.
+_BATCH_VALUES = 2**17
+_PRIOR = 1.0
+_GROW, _SHRINK = 1.3, 0.4
+
+
+class Leaves(NamedTuple):
+    """One row for each.
+
+    Attributes:
+        goal: The goal that it bounds.
+        bound: What is proved of that goal, on the inputs where the neurons lie in these cells.
+        estimate: What the ascent made of it.
+        cells: (n,), int8.
+        slopes, shares, prices, weights: The `Parameters` that its children start from.
+        choice: The neuron to split next, or -1 if none can be.
+        promise: What that split is thought to gain.
+        depth: The number of splits.
+        stalls: How many splits in a row have barely raised its estimate.
+        rate: That of its children's ascent. It falls where steps only overshoot.
+    """
+
+    goal: Tensor
+    bound: Tensor
+    estimate: Tensor
+    cells: Tensor
+    slopes: Tensor
+    shares: Tensor
+    prices: Tensor
+    weights: Tensor
+    choice: Tensor
+    promise: Tensor
+    depth: Tensor
+    stalls: Tensor
+    rate: Tensor
+
+    @classmethod
+    def roots(cls, parameters: Parameters, rate: float) -> "Leaves":
+        size, count = parameters.slopes.shape
+        goal = torch.arange(count, device=parameters.slopes.device)
+        bound = torch.full_like(goal, -torch.inf, dtype=torch.float64)
+        cells = goal.new_zeros(count, size, dtype=torch.int8)
+        zeros = torch.zeros_like(goal)
+        start = stored(parameters).values()
+        counts = (zeros, zeros.float(), zeros, zeros, zeros.float() + rate)
+        return cls(goal, bound, bound.float(), cells, *start, *counts)
+
+    @property
+    def parameters(self) -> Parameters:
+        parts = (self.slopes, self.shares, self.prices, self.weights)
+        return Parameters(*(part.float().T.contiguous() for part in parts))
+
+
+def stored(parameters: Parameters) -> dict[str, Tensor]:
+    """As leaves keep them. A start for the ascent needs few digits of a share."""
+    slopes, shares, prices, weights = (part.T.contiguous() for part in parameters)
+    return {"slopes": slopes.half(), "shares": shares.half(), "prices": prices, "weights": weights}
 
 
 class Tree:
-    """Splits ReLUs until the goals are above 0. Its leaves always cover the whole region.
+    """Splits neurons until the goals are above 0. Its leaves always cover the whole region.
+
+    Args:
+        parameters: Where each goal's root starts, and takes `steps` steps from.
+        cuts: Where to keep cuts, if the objective is one margin.
 
     Attributes:
         frontier: The leaves that are still open.
-        relaxed: Each goal's bound before any split.
         finished: For each goal, the least bound of its other leaves.
-        points: The relaxed minimisers of the latest batch, in the system's inputs.
+        latest: The ascent on the latest batch.
+        cost: The work that the latest batch took.
     """
 
-    def __init__(self, system: System, goals: Goals, known: Tensor, budget: Budget) -> None:
-        """`known` holds bounds on the goals that were proved before.
-
-        The leaves are not raised to them, which would hide which leaf is worst and what helps it.
-        """
-        self.system, self.goals, self._known, self._budget = system, goals, known, budget
-        self._quick_goals = Goals(*(part.float() for part in goals))
-        self.finished = torch.full_like(known, torch.inf)
-        index = torch.arange(len(known), device=known.device)
-        signs = index.new_zeros(len(known), system.neurons, dtype=torch.int8)
-        parameters = first_parameters(system, len(known)).T
-        roots = Subproblems(index, known, signs, parameters, *[torch.zeros_like(index)] * 3)
-        roots = self._bounded(roots._replace(bound=-self.finished), _ROOT_STEPS)
-        self.frontier, self.relaxed = Frontier(roots), roots.bound
-        self.file(roots)
+    def __init__(
+        self,
+        system: System,
+        objective: Objective,
+        parameters: Parameters,
+        steps: int,
+        rate: float = 1.0,
+        cuts: Cuts | None = None,
+    ) -> None:
+        self.system = system
+        self.objective = objective
+        self._cuts = cuts
+        # For each neuron, what its splits have gained and what they had promised.
+        self._gained, self._promised = parameters.slopes.new_zeros(2, system.size)
+        roots = Leaves.roots(parameters, rate)
+        self.finished = -roots.bound
+        self.frontier = Frontier(roots)
+        roots = self._bounded(roots, steps)
+        self.file(roots._replace(rate=torch.full_like(roots.rate, _CHILD_RATE)))
 
     @property
     def bounds(self) -> Tensor:
         """What is proved of each goal."""
         slots = self.frontier.slots
-        least = self.finished.scatter_reduce(0, slots.goal, slots.bound, "amin")
-        return least.maximum(self._known)
+        return self.finished.scatter_reduce(0, slots.goal, slots.bound, "amin")
 
     def split(self, places: Tensor) -> None:
         """Replace these leaves by their halves, or finish those that have nothing left to split."""
         parents = self.frontier.take(places)
-        if (whole := parents.choice < 0).any():
-            self._finish(parents.goal[whole], parents.bound[whole])
-            parents = parents.pick(~whole)
-        if parents.size:
-            self.file(self._bounded(_halves(parents), _CHILD_STEPS))
+        whole = parents.choice < 0
+        self._finish(parents, whole)
+        parents = pick(parents, ~whole)
+        if not len(parents.goal):
+            return
+        children = self._bounded(self._halves(parents), _CHILD_STEPS)
+        gains = (children.estimate.clamp(max=0).view(2, -1) - parents.estimate).nan_to_num(0, 0, 0)
+        gains.clamp_(min=0)
+        self._gained.index_add_(0, parents.choice, gains.prod(0).sqrt() + gains.mean(0) / 4)
+        self._promised.index_add_(0, parents.choice, parents.promise)
+        self.file(children)
 
-    def file(self, leaves: Subproblems) -> None:
+    def file(self, leaves: Leaves) -> None:
         closed = leaves.bound > 0
-        self._finish(leaves.goal[closed], leaves.bound[closed])
-        self.frontier.add(leaves.pick(~closed))
+        self._finish(leaves, closed)
+        self.frontier.add(pick(leaves, ~closed))
 
-    def _finish(self, goals: Tensor, bounds: Tensor) -> None:
-        self.finished.scatter_reduce_(0, goals, bounds, "amin")
+    def _finish(self, leaves: Leaves, which: Tensor) -> None:
+        self.finished.scatter_reduce_(0, leaves.goal, leaves.bound.where(which, torch.inf), "amin")
 
-    def _bounded(self, leaves: Subproblems, steps: int) -> Subproblems:
-        system, signs = self.system, leaves.signs.T.contiguous()
-        relaxation = Relaxation(system, self._quick_goals.pick(leaves.goal), signs)
-        found = relaxation.ascend(leaves.parameters.T.contiguous(), steps if system.neurons else 0)
-        self._budget.spent += cost_of_passes(system, 2 * steps + 10, leaves.size)
-        self.points = found.point
-        bound = proved_bounds(system, self.goals.pick(leaves.goal), signs, found.multipliers)
+    def _halves(self, parents: Leaves) -> Leaves:
+        children = twice(parents)
+        cell = parents.cells.gather(1, parents.choice[:, None])
+        halves = torch.cat([2 * cell + 1, 2 * cell + 2])
+        children.cells.scatter_(1, children.choice[:, None], halves)
+        return children._replace(depth=children.depth + 1)
+
+    def _bounded(self, leaves: Leaves, steps: int) -> Leaves:
+        cells = leaves.cells.T.contiguous().long()
+        bound = leaves.bound.clone()
+        if self._cuts:
+            cells, closed = self._cuts.apply(cells)
+            bound.masked_fill_(closed, duality.BARELY)
+            self.finished.clamp_(max=duality.BARELY)
+        objective = self.objective.pick(leaves.goal)
+        self.latest = Ascent(self.system, objective.float(), cells)
+        best, estimate, rose = self.latest.ascend(leaves.parameters, steps, leaves.rate)
+
+        checked = (estimate > 0) | (leaves.depth % _CHECKED_EVERY == 0)
+        checked = (checked | (objective.goals is not None)).nonzero()[:, 0]
+        if len(checked):
+            proved = self._proved(objective.pick(checked), checked, cells, best.weights)
+            bound[checked] = bound[checked].maximum(proved)
+        self.cost = cost_of_passes(self.system, 2 * steps + 5, len(bound))
+        self.cost += cost_of_passes(self.system, 5, len(checked))
+
+        promise = functional.pad(self.latest.promise(), (0, 0, 1, 0))
+        choice = (promise * self._trust(promise)).T.contiguous().argmax(1)
+        estimate = estimate.nan_to_num(-1e30, 1e30, -1e30)
         return leaves._replace(
-            bound=bound.maximum(leaves.bound),
-            parameters=found.parameters.T,
-            choice=most_promising(found.promise),
-            stalls=(leaves.stalls + 1) * (bound < (1 - _STALL) * leaves.bound),
+            bound=bound,
+            estimate=estimate,
+            cells=cells.char().T,
+            choice=choice - 1,
+            promise=promise.gather(0, choice[None])[0],
+            stalls=(leaves.stalls + 1) * (estimate < (1 - _STALL) * leaves.estimate),
+            rate=(leaves.rate * torch.where(rose, _GROW, _SHRINK)).clamp(0.01, _CHILD_RATE),
+            **stored(best),
         )
 
+    def _proved(
+        self, objective: Objective, which: Tensor, cells: Tensor, weights: Tensor
+    ) -> Tensor:
+        """The exact bounds of some leaves of the latest batch."""
+        cells = cells[:, which]
+        goals = duality.combined(objective.goals, objective.rows, weights[:, which])
+        proof = duality.prove(self.system, goals, cells, self.latest.multipliers[:, :, which])
+        if self._cuts is not None:
+            self._cuts.learn(cells, duality.needed_cells(self.system, proof, cells))
+        return proof.bounds
 
-def _halves(parents: Subproblems) -> Subproblems:
-    children = Subproblems(*(torch.cat([part, part]) for part in parents))
-    for signs, sign in zip(children.signs.chunk(2), (1, -1), strict=True):
-        signs.scatter_(1, parents.choice[:, None], sign)
-    children.parameters.scatter_(1, children.choice[:, None], 0)
-    return children._replace(depth=children.depth + 1)
-
-
-def most_promising(promise: Tensor) -> Tensor:
-    """For each column the neuron of the greatest promise, or -1 if none has any."""
-    return torch.nn.functional.pad(promise.T, (1, 0)).argmax(1) - 1
+    def _trust(self, promise: Tensor) -> Tensor:
+        """(1 + n, 1): the share of its promise that a split of each neuron has kept so far."""
+        tiny = torch.finfo(promise.dtype).tiny
+        usual = self._gained.sum() / (self._promised.sum() + tiny)
+        prior = _PRIOR * promise.amax(0).mean() + tiny
+        kept = (self._gained + 1.5 * usual * prior) / (self._promised + prior)
+        return functional.pad(kept.nan_to_num(0, 0, 0) + 1e-6, (1, 0))[:, None]
 
 
 def batch_width(system: System) -> int:
-    """How many leaves to split at once: enough to fill a core's cache, or a GPU."""
-    values = _BATCH_VALUES * (1 if system.low.is_cpu else 32)
-    return max(16, values // (2 * system.neurons + system.inputs + 128) // 16 * 16)
+    """How many leaves to split at once: enough to fill a core's cache, or an accelerator."""
+    values = _BATCH_VALUES * (1 if system.radii.is_cpu else 64)
+    return max(32, values // (2 * system.size + system.inputs // 4 + 128) // 16 * 16)

@@ -1,87 +1,116 @@
-"""Single examples with their network as layers, checked against the real forward."""
+"""A task's examples, in batches that share a program, which is checked against the real forward."""
 
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from operator import itemgetter
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_robust.core.errors import FallbackWarning
 from lightning_robust.networks.graph.graph import Graph
 from lightning_robust.networks.graph.rules import SIZED
-from lightning_robust.networks.verification.linear import kernels
-from lightning_robust.networks.verification.linear.affine import TooLarge
-from lightning_robust.networks.verification.linear.layers import Layers
-from lightning_robust.networks.verification.subject import Chunk, Subject, close
+from lightning_robust.networks.verification.linear.lowering import lowered
+from lightning_robust.networks.verification.linear.program import Program, TooLarge
+from lightning_robust.networks.verification.memory import values_at_once
+from lightning_robust.networks.verification.subject import Chunk, Subject
 from lightning_robust.threat.enclosure import Enclosure
 from lightning_robust.threat.specification import Rows, Specification
 
+_TOLERANCE = 1e-4
+
 
 @dataclass(frozen=True)
-class Example:
-    row: int
-    specification: Specification
-    net: Layers
-    enclosure: Enclosure
+class Batch:
+    """Some rows of a task, whose forward is this program."""
 
-    @property
-    def rows(self) -> Rows:
-        outputs = self.net.layers[-1]
-        return self.specification.rows(outputs.stop - outputs.start)
+    rows: Tensor
+    program: Program
+    enclosure: Enclosure
+    specification: Specification
+
+    def __getitem__(self, part: slice | Tensor) -> "Batch":
+        enclosure = self.enclosure.map(itemgetter(part))
+        return Batch(self.rows[part], self.program, enclosure, self.specification[part])
+
+    def output_rows(self) -> Rows:
+        """The specification's, on the enclosure's device."""
+        rows = self.specification.rows(self.program.output.step.size)
+        parts = (rows.weights, rows.offsets, rows.groups)
+        return Rows(*(part.to(self.enclosure.low.device) for part in parts))
 
 
 class Examples:
-    """Hands out a task's examples. Those whose forward ran alike share one set of layers."""
+    """Hands out batches. For a network that can have no program, it warns and hands out none."""
 
     def __init__(self, subject: Subject) -> None:
-        self._subject, self._usable = subject, True
-        self._latest: tuple[Graph, Layers] | None = None
+        self._subject = subject
+        self._usable = True
+        self._latest: tuple[Graph, Program] | None = None
 
-    def of(self, rows: Tensor) -> Iterator[Example]:
-        if not self._usable:
-            return
+    def of(self, rows: Tensor) -> Iterator[Batch]:
         try:
-            for chunk in self._subject.chunks(rows):
+            for chunk in self._subject.chunks(rows) if self._usable else ():
                 yield from self._in_chunk(chunk)
         except TooLarge as error:
             self._fall_back(f"The network is too large for the linear pass: {error}.")
+        except _OtherAlone as error:
+            self._fall_back(f"The network {error} on a batch of one.")
 
-    def _in_chunk(self, chunk: Chunk) -> Iterator[Example]:
-        subject, exact = self._subject, None
-        specification = subject.task.specification[chunk.rows]
-        real = specification.margins(chunk.graph.logits)
-        shared = self._latest is not None and self._latest[0].tape.same_as(chunk.graph.tape, SIZED)
-        for index, row in enumerate(chunk.rows.tolist()):
-            own = specification[index : index + 1]
-            if self._latest is None or not shared:  # Its constants may belong to its row.
-                alone = subject.graph(chunk.rows[index : index + 1])
-                if not alone.tape.same_functions(chunk.graph.tape, SIZED):
-                    return self._fall_back("The network runs other operations on a batch of one.")
-                self._latest = alone, Layers.of(alone, subject.like)
-                shared = index == 0 and alone.tape.same_as(chunk.graph.tape, SIZED)
-            net = self._latest[1]
-            ours = _margins_at(net, subject.task.x[row], own)
-            if not close(real[index], ours, 1e-4):
-                exact = subject.exact_margins(chunk.rows, chunk.graph) if exact is None else exact
-                if not close(exact[index], ours, 1e-4):
-                    return self._fall_back("The network gives other logits on a batch of one.")
-            yield Example(row, own, net, chunk.enclosure.map(itemgetter(index)).map(Tensor.cpu))
-        return None
+    def _in_chunk(self, chunk: Chunk) -> Iterator[Batch]:
+        specification = self._subject.task.specification[chunk.rows]
+        start, count = 0, len(chunk.rows)
+        while start < count and not self._subject.task.deadline.expired:
+            program, shared = self._program(chunk, start)
+            stop = count if shared else start + 1
+            whole = Batch(chunk.rows, program, chunk.enclosure, specification)
+            self._check(chunk, whole[start:stop], slice(start, stop))
+            size = _batch_size(program, self._subject.like)
+            for first in range(start, stop, size):
+                yield whole[first : min(first + size, stop)]
+            start = stop
+
+    def _program(self, chunk: Chunk, index: int) -> tuple[Program, bool]:
+        """That of one example, and whether it is the others' too. Constants may belong to a row."""
+        tape = chunk.graph.tape
+        if self._latest is not None and self._latest[0].tape.same_as(tape, SIZED):
+            return self._latest[1], True
+        alone = self._subject.graph(chunk.rows[index : index + 1])
+        if not alone.tape.same_functions(tape, SIZED):
+            raise _OtherAlone("runs other operations")
+        self._latest = alone, lowered(alone, self._subject.like)
+        return self._latest[1], alone.tape.same_as(tape, SIZED)
+
+    def _check(self, chunk: Chunk, batch: Batch, part: slice) -> None:
+        subject = self._subject
+        x = subject.task.x[batch.rows].flatten(1).to(subject.like)
+        ours = batch.specification.margins(batch.program.outputs_at(x))
+        agrees = _agree(batch.specification.margins(chunk.graph.logits[part]), ours)
+        # The real forward rounds, which only exact arithmetic can tell from a fault.
+        if not agrees.all():
+            agrees |= _agree(subject.exact_margins(chunk.rows, chunk.graph)[part], ours)
+        if not agrees.all():
+            raise _OtherAlone("gives other logits")
 
     def _fall_back(self, reason: str) -> None:
         self._usable = False
         warnings.warn(f"{reason} Its proofs fall back to intervals.", FallbackWarning, stacklevel=2)
 
 
-def _margins_at(net: Layers, x: Tensor, specification: Specification) -> Tensor:
-    box = np.zeros((len(net.rows), 3))
-    box[: net.inputs, 0] = x.flatten().cpu().double().numpy()
-    with np.errstate(all="ignore"):
-        for start, stop, relax in net.layers:
-            z = kernels.row_ranges(net.wiring, start, stop, box)[0] + net.rows.offset[start:stop]
-            box[start:stop, 0] = relax(z, z).most
-    logits = torch.from_numpy(box[net.layers[-1].start :, 0])
-    return specification.margins(logits[None])[0]
+class _OtherAlone(Exception):
+    """The network treats a batch of one otherwise than the batch that it came in."""
+
+
+def _batch_size(program: Program, like: Tensor) -> int:
+    widest = max(step.size for step in program.steps)
+    rows = program.output.step.size**2
+    return max(1, values_at_once(like) // max(widest, program.size // 16, rows))
+
+
+def _agree(one: Tensor, other: Tensor) -> Tensor:
+    """(n,), from margins (n, G). Their median sets the scale, as a masked logit is huge."""
+    one, other = one.cpu().double(), other.cpu().double()
+    scale = one.abs().nan_to_num(torch.nan, torch.nan).nanmedian(1, True).values.nan_to_num(0)
+    near = (one - other).abs() <= _TOLERANCE * (other.abs() + scale + 0.01)
+    return (near | (one == other) | (one.isnan() & other.isnan())).all(1)

@@ -1,78 +1,243 @@
-"""For each kind of layer, lines that enclose its outputs while its inputs lie in a box."""
+"""For each nonlinear operation, planes that enclose its outputs while its inputs lie in a box.
+
+A rule may ignore the rounding of a few operations on its slopes and shifts, which `Bounds` covers.
+"""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol
 
-import numpy as np
 import torch
+from torch import Tensor
 
-from lightning_robust.networks.graph.curves import Smooth
-from lightning_robust.networks.graph.nodes import Activation, Interval, Node, Normalize
+from lightning_robust.networks.graph.curves import Curve
+from lightning_robust.networks.graph.nodes import Interval, Node, Normalize
 from lightning_robust.networks.graph.precision import EPS
+from lightning_robust.networks.verification.linear.coefficients import Coefficients
 
-_SMOOTH_BLOCK = 2**14
+_TINY = torch.finfo(torch.float64).tiny
+_CURVE_BLOCK = 2**13  # A curve's lines take some forty values for each neuron.
 
 
-class Lines(NamedTuple):
-    """lower_slope * z + lower_intercept ≤ output ≤ upper_slope * z + upper_intercept.
+class Range(NamedTuple):
+    """Bounds on a layer's values, (n, examples)."""
 
-    The output also lies in [least, most]. Each part is a number or has one value for each neuron.
+    low: Tensor
+    high: Tensor
+
+    @property
+    def middle(self) -> Tensor:
+        return (self.low + self.high) / 2
+
+    @property
+    def spread(self) -> Tensor:
+        """Rounded up, so that `middle` ± `spread` holds the range."""
+        middle = self.middle
+        return (self.high - middle).maximum(middle - self.low) * (1 + 2 * EPS)
+
+    @property
+    def magnitude(self) -> Tensor:
+        return self.high.maximum(-self.low)
+
+    @property
+    def unstable(self) -> Tensor:
+        return (self.low < 0) & (self.high > 0)
+
+    def within(self, other: "Range") -> "Range":
+        """The intersection. NaN says nothing."""
+        return Range(self.low.fmax(other.low), self.high.fmin(other.high))
+
+
+class Slope(Protocol):
+    """A linear map from one input of an operation to its output, for each example."""
+
+    def forward(self, x: Tensor, absolute: bool = False) -> Tensor: ...
+
+    def backward(self, a: Coefficients) -> Coefficients: ...
+
+
+@dataclass(frozen=True)
+class Diagonal:
+    values: Tensor
+
+    def forward(self, x: Tensor, absolute: bool = False) -> Tensor:
+        return x * (self.values.abs() if absolute else self.values)
+
+    def backward(self, a: Coefficients) -> Coefficients:
+        return a.with_values(a.values * a.pick(self.values))
+
+
+@dataclass(frozen=True)
+class Factor:
+    """Multiplication by matrices (examples, stack, rows, columns), from the left or the right."""
+
+    matrices: Tensor
+    on_left: bool
+
+    def forward(self, x: Tensor, absolute: bool = False) -> Tensor:
+        matrices = self.matrices.abs() if absolute else self.matrices
+        return self._product(matrices, x[:, :, None].expand(-1, len(matrices), 1))[:, :, 0]
+
+    def backward(self, a: Coefficients) -> Coefficients:
+        return Coefficients(
+            self._product(self.matrices[a.examples].mT, a.whole().values), a.examples
+        )
+
+    def _product(self, matrices: Tensor, x: Tensor) -> Tensor:
+        stack, rows, columns = matrices.shape[1:]
+        if self.on_left:
+            product = torch.einsum(
+                "psik,skjpt->sijpt", matrices, x.unflatten(0, (stack, columns, -1))
+            )
+        else:
+            product = torch.einsum("pskj,sikpt->sijpt", matrices, x.unflatten(0, (stack, -1, rows)))
+        return product.flatten(0, 2).contiguous()
+
+
+@dataclass(frozen=True)
+class Relaxation:
+    """Each output lies within `spread + tilt * input` of `Σ slope(input) + middle`, and in `range`.
+
+    Attributes:
+        slopes: One for each input, or none for flat planes.
+        tilt: For an elementwise function of one input, whose two lines need not be parallel.
     """
 
-    lower_slope: np.ndarray | float
-    lower_intercept: np.ndarray | float
-    upper_slope: np.ndarray | float
-    upper_intercept: np.ndarray | float
-    least: np.ndarray
-    most: np.ndarray
+    slopes: tuple[Slope, ...]
+    middle: Tensor
+    spread: Tensor
+    range: Range
+    tilt: Tensor | None = None
+
+    @classmethod
+    def flat(cls, outputs: Range) -> "Relaxation":
+        return cls((), outputs.middle, outputs.spread, outputs)
+
+    @classmethod
+    def between(
+        cls,
+        lower_slope: Tensor,
+        lower_shift: Tensor,
+        upper_slope: Tensor,
+        upper_shift: Tensor,
+        outputs: Range,
+    ) -> "Relaxation":
+        slope = Diagonal((upper_slope + lower_slope) / 2)
+        tilt = (upper_slope - lower_slope) / 2
+        middle = (upper_shift + lower_shift) / 2
+        return cls((slope,), middle, (upper_shift - lower_shift) / 2, outputs, tilt)
+
+    def untilted(self, z: Range) -> "Relaxation":
+        """Parallel lines around these, on the input's range."""
+        if self.tilt is None:
+            return self
+        widest = (self.tilt * z.low).maximum(self.tilt * z.high)
+        rounding = 8 * EPS * (self.tilt.abs() * z.magnitude + self.spread.abs())
+        return replace(self, spread=self.spread + widest + rounding, tilt=None)
+
+    def backward(self, a: Coefficients) -> list[Coefficients]:
+        """Coefficients on the inputs, from the lower line where a > 0 and the upper elsewhere."""
+        results = [slope.backward(a) for slope in self.slopes]
+        if self.tilt is not None:
+            results[0].values.addcmul_(a.magnitudes, a.pick(self.tilt), value=-1)
+        return results
 
 
-Relaxation = Callable[[np.ndarray, np.ndarray], Lines]
+Rule = Callable[..., Relaxation]  # From a `Range` for each input.
 
 
-def identity(low: np.ndarray, high: np.ndarray) -> Lines:
-    return Lines(1.0, 0.0, 1.0, 0.0, low, high)
+def chord_slope(z: Range) -> Tensor:
+    """That of a ReLU between the ends of its range: 0 if it is inactive, and 1 if active."""
+    above = z.high.clamp(min=0)
+    slope = above / (above - z.low.clamp(max=0)).clamp(min=_TINY)
+    return slope.maximum((z.low >= 0) & (z.high > 0))
 
 
-def relu(low: np.ndarray, high: np.ndarray) -> Lines:
+def relu(z: Range) -> Relaxation:
     """The chord above, and below whichever of 0 and z leaves less room (Zhang et al., 2018)."""
-    below, above = np.minimum(low, 0), np.maximum(high, 0)
-    slope = above / np.maximum(above - below, np.finfo(float).tiny)
-    return Lines((above > -below) * 1.0, 0.0, slope, -slope * below, np.maximum(low, 0), above)
+    chord = chord_slope(z)
+    lower_slope = (z.high > -z.low).to(chord)
+    half_height = chord_height(z, chord) / 2
+    slope = Diagonal((chord + lower_slope) / 2)
+    outputs = Range(z.low.relu(), z.high.relu())
+    return Relaxation((slope,), half_height, half_height, outputs, (chord - lower_slope) / 2)
 
 
-def smooth(curve: Smooth) -> Relaxation:
-    def relax(low: np.ndarray, high: np.ndarray) -> Lines:
-        ends = (torch.from_numpy(end).split(_SMOOTH_BLOCK) for end in (low, high))
-        blocks = [
-            (*curve.lines(a, b, EPS), *curve.range(a, b, EPS)) for a, b in zip(*ends, strict=True)
-        ]
-        return Lines(*(torch.cat(part).numpy() for part in zip(*blocks, strict=True)))
-
-    return relax
+def parallel_relu(z: Range) -> Relaxation:
+    """The chord above, and its parallel through 0 below (Wong and Kolter, 2018)."""
+    chord = chord_slope(z)
+    half_height = chord_height(z, chord) / 2
+    outputs = Range(z.low.relu(), z.high.relu())
+    return Relaxation((Diagonal(chord),), half_height, half_height, outputs)
 
 
-def boxed(node: Node, shape: torch.Size) -> Relaxation:
-    """Flat lines from the node's interval rule. The rows hold its inputs, one after another."""
-
-    def relax(low: np.ndarray, high: np.ndarray) -> Lines:
-        ends = (torch.from_numpy(end).view(-1, *shape) for end in (low, high))
-        inputs = [Interval.between(*pair).widened(2 * EPS) for pair in zip(*ends, strict=True)]
-        box = node.bound(*inputs, unit=EPS).widened(4 * EPS)
-        least, most = (np.resize(end.numpy(), len(low)) for end in (box.low, box.high))
-        if not isinstance(node, Normalize):
-            return Lines(0.0, least, 0.0, most, least, most)
-        # Each output is its input times one factor, which a small region barely changes.
-        factor, size = node.factor(inputs[0], EPS), np.maximum(-low, high)
-        slope, doubt = (
-            part.expand(shape).flatten().numpy() for part in (factor.middle, factor.spread)
-        )
-        return Lines(slope, -doubt * size, slope, doubt * size, least, most)
-
-    return relax
+def chord_height(z: Range, slope: Tensor) -> Tensor:
+    """How far the ReLU lies above slope * z. Both ends count, as the slope is rounded."""
+    return (-slope * z.low.clamp(max=0)).maximum((1 - slope) * z.high.relu())
 
 
-def relaxation_of(node: Node, shape: torch.Size) -> Relaxation:
-    if isinstance(node, Activation) and isinstance(node.curve, Smooth):
-        return smooth(node.curve)
-    return boxed(node, shape)
+def curve_lines(curve: Curve, z: Range) -> list[Tensor]:
+    """A lower slope and shift, then upper ones. A curve that has no `lines` gets flat ones."""
+    if not hasattr(curve, "lines"):
+        least, most = curve.range(z.low, z.high, EPS)
+        return [torch.zeros_like(least), least, torch.zeros_like(most), most]
+    ends = (end.flatten().split(_CURVE_BLOCK if end.is_cpu else 2**20) for end in z)
+    blocks = [curve.lines(low, high, EPS) for low, high in zip(*ends, strict=True)]
+    return [torch.cat(part).view_as(z.low) for part in zip(*blocks, strict=True)]
+
+
+def curved(curve: Curve, z: Range) -> Relaxation:
+    lower_slope, lower_shift, upper_slope, upper_shift = curve_lines(curve, z)
+    outputs = Range(*curve.range(z.low, z.high, EPS))
+    return Relaxation.between(lower_slope, lower_shift, upper_slope, upper_shift, outputs)
+
+
+def product(x: Range, y: Range) -> Relaxation:
+    """The mean of McCormick's two lower planes, and that of his two upper ones.
+
+    Around the middles (a, b), xy = bx + ay − ab + (x − a)(y − b), and the last term is small.
+    """
+    corners = torch.stack([p * q for p in x for q in y])
+    rounding = 2 * EPS * corners.abs().amax(0)
+    outputs = Range(corners.amin(0) - rounding, corners.amax(0) + rounding)
+    slopes = (Diagonal(y.middle), Diagonal(x.middle))
+    return Relaxation(slopes, -x.middle * y.middle, x.spread * y.spread, outputs)
+
+
+def matrix_product(stack: int, inner: int, x: Range, y: Range) -> Relaxation:
+    """(stack, rows, inner) @ (stack, inner, columns), with the planes of `product` on each term."""
+
+    def times(right: Tensor) -> Factor:
+        return Factor(right.T.unflatten(1, (stack, inner, -1)), on_left=False)
+
+    by_y = times(y.middle)
+    by_x = Factor(x.middle.T.unflatten(1, (stack, -1, inner)), on_left=True)
+    center = by_y.forward(x.middle)
+    rounding = (inner + 8) * EPS * times(y.magnitude).forward(x.magnitude)
+    spread = times(y.spread).forward(x.spread) + rounding
+    reach = by_y.forward(x.spread, True) + by_x.forward(y.spread, True) + spread + rounding
+    return Relaxation((by_y, by_x), -center, spread, Range(center - reach, center + reach))
+
+
+def as_interval(z: Range, shape: torch.Size) -> Interval:
+    """As the nodes' interval rules take it, with the examples along a new first dimension."""
+    return Interval(z.middle.T.reshape(-1, *shape), z.spread.T.reshape(-1, *shape))
+
+
+def as_columns(values: Tensor) -> Tensor:
+    return values.reshape(len(values), -1).T.contiguous()
+
+
+def boxed(node: Node, shapes: list[torch.Size], *inputs: Range) -> Relaxation:
+    """Flat planes, from the node's interval rule."""
+    box = node.bound(*map(as_interval, inputs, shapes), unit=EPS).widened(4 * EPS)
+    return Relaxation.flat(Range(as_columns(box.low), as_columns(box.high)))
+
+
+def normalized(node: Normalize, shape: torch.Size, x: Range) -> Relaxation:
+    """Each output is its input times one factor, which a small region barely changes."""
+    factor = node.factor(as_interval(x, shape), EPS)
+    slope = as_columns(factor.middle.expand(-1, *shape))
+    spread = as_columns(factor.spread.expand(-1, *shape)) * x.magnitude
+    outputs = boxed(node, [shape], x).range
+    return Relaxation((Diagonal(slope),), torch.zeros_like(slope), spread, outputs)

@@ -1,0 +1,250 @@
+"""Proofs of one example by splitting its inputs, which pays where those are few."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_robust.core.deadline import Deadline
+from lightning_robust.networks.verification.branch import halfspaces
+from lightning_robust.networks.verification.branch.duality import BARELY
+from lightning_robust.networks.verification.branch.frontier import Frontier, pick, twice
+from lightning_robust.networks.verification.branch.halfspaces import Box, HalfSpaces
+from lightning_robust.networks.verification.branch.problem import Problem
+from lightning_robust.networks.verification.branch.work import Pace, cost_of_boxes
+from lightning_robust.networks.verification.linear.bounds import Bounds
+from lightning_robust.networks.verification.linear.coefficients import Coefficients
+from lightning_robust.networks.verification.linear.program import Nonlinear
+from lightning_robust.networks.verification.linear.relaxations import Range
+from lightning_robust.networks.verification.linear.steps import Linear, Step
+from lightning_robust.networks.verification.linear.substitution import walk
+from lightning_robust.networks.verification.memory import in_parts, values_at_once
+from lightning_robust.threat.enclosure import Enclosure
+
+_NARROWEST = 1e-10  # Of an input's range. A box that is this narrow all round is left open.
+_FEWEST = 64
+_SLOPE_WEIGHT = 0.2
+_WIDTH_WEIGHT = 0.0
+
+
+class Boxes(NamedTuple):
+    """One row for each. Together they hold every counterexample.
+
+    Attributes:
+        bound: The least of its margins.
+        margins: (G,). What is proved of each group in it.
+        low, high: Its ends, in the inputs that can move.
+        hidden_low, hidden_high: The ranges of all nonlinear steps in it, one after another.
+        choice: The input to split next.
+    """
+
+    bound: Tensor
+    depth: Tensor
+    margins: Tensor
+    low: Tensor
+    high: Tensor
+    hidden_low: Tensor
+    hidden_high: Tensor
+    choice: Tensor
+
+
+class InputSplitting:
+    """What it finds goes to the problem. Its boxes last from one `run` to the next.
+
+    Attributes:
+        exhausted: Whether more work cannot lead to a proof.
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        self._problem = problem
+        self._program = problem.program
+        self._enclosure = problem.enclosure
+        self._moving = (problem.enclosure.high > problem.enclosure.low)[0].nonzero()[:, 0]
+        self._widths = (problem.enclosure.high - problem.enclosure.low)[:, self._moving]
+        self._hidden_sizes = [step.inputs[0].size for step in self._program.nonlinear]
+        self._frontier: Frontier[Boxes] | None = None
+        self._pace = Pace()
+        self.exhausted = False
+
+    @property
+    def bytes(self) -> int:
+        return 0 if self._frontier is None else self._frontier.bytes
+
+    def release(self) -> None:
+        self._frontier = None
+        self._pace = Pace()
+
+    def remaining(self, spent: float) -> float:
+        """The work that a proof is likely to need still. The bound rises fast near its end."""
+        return min(self._pace.remaining, 4 * spent)
+
+    def run(self, work: float, deadline: Deadline) -> float:
+        """It returns the work done."""
+        problem, spent = self._problem, 0.0
+        if self._frontier is None:
+            root = self._root()
+            self._frontier = Frontier(root)
+            self._frontier.add(root)
+        frontier = self._frontier
+        size = self._program.size + len(problem.offsets) * self._program.source.size
+        most = max(16, 4 * values_at_once(problem.offsets) // size)
+        while len(frontier) and spent < work:
+            if problem.is_decided or deadline.expired or self.exhausted:
+                break
+            parents = frontier.take(frontier.worst(most, frontier.slots.bound))
+            worst = None if frontier.crowded else parents.bound[0].item()
+            children = self._halves(parents)
+            count = len(children.bound)
+            for _, boxes in in_parts(
+                lambda s, c=children: self._bounded(c, s, deadline), count, count
+            ):
+                frontier.add(pick(boxes, boxes.bound <= 0))
+            cost = cost_of_boxes(self._program, count)
+            self._pace.record(cost, worst)
+            spent += cost
+        # What was closed or clipped away has margins above 0, but by how much is not kept.
+        margins = frontier.slots.margins[frontier.slots.bound < math.inf]
+        least = torch.cat([margins, torch.full_like(problem.margins, BARELY)[None]]).amin(0)
+        problem.margins = problem.margins.maximum(least)
+        return spent
+
+    def _root(self) -> Boxes:
+        margins = self._problem.margins[None].clone()
+        low, high = (end[:, self._moving] for end in self._enclosure[:2])
+        hidden = margins.new_full((1, sum(self._hidden_sizes)), math.inf)
+        zero = self._moving.new_zeros(1)
+        return Boxes(margins.amin(1), zero, margins, low, high, -hidden, hidden, zero)
+
+    def _halves(self, parents: Boxes) -> Boxes:
+        children = twice(parents)
+        count, choice = len(parents.bound), parents.choice[:, None]
+        middle = (parents.low.gather(1, choice) + parents.high.gather(1, choice)) / 2
+        children.high[:count].scatter_(1, choice, middle)
+        children.low[count:].scatter_(1, choice, middle)
+        return children._replace(depth=children.depth + 1)
+
+    def _bounded(self, all_boxes: Boxes, part: slice, deadline: Deadline) -> Boxes:
+        problem = self._problem
+        boxes = Boxes(*(values[part] for values in all_boxes))
+        box = Box(boxes.low, boxes.high)
+        enclosure = Enclosure(self._inputs(box.low), self._inputs(box.high))
+        bounds = Bounds(self._program, enclosure, deadline, self._known(boxes))
+        rows = self._over_inputs(bounds)
+        ball = self._tangent(box)
+        found = halfspaces.decide(rows, problem.groups, len(problem.margins), ball, box)
+        margins = boxes.margins.maximum(found.bounds).maximum(problem.margins)
+        clipped = halfspaces.hull(found.boxes, margins <= 0, box)
+
+        group = margins.argmin(1)
+        weights = found.weights * (problem.groups == group[:, None])
+        slopes = (weights[:, :, None] * rows.slopes).sum(1)
+        self._attack(clipped, slopes, margins.amin(1))
+        scores = self._scores(bounds, weights @ problem.weights, slopes, clipped)
+        ranges = [bounds.ranges[step][0] for step in self._program.nonlinear]
+        hidden = (torch.cat([box.low.T[:0], *ends]).T for ends in zip(*ranges, strict=True))
+        hidden_low, hidden_high = hidden if ranges else (boxes.hidden_low, boxes.hidden_high)
+        is_narrow = (clipped.high - clipped.low <= _NARROWEST * self._widths).all(1)
+        was_narrow = (box.high - box.low <= _NARROWEST * self._widths).all(1)
+        self.exhausted |= bool((is_narrow & was_narrow & (margins.amin(1) <= 0)).any())
+        return Boxes(
+            margins.amin(1),
+            boxes.depth,
+            margins,
+            *clipped,
+            hidden_low,
+            hidden_high,
+            scores.argmax(1),
+        )
+
+    def _inputs(self, moving: Tensor) -> Tensor:
+        """(B, d), from the inputs that can move."""
+        return self._enclosure.low.repeat(len(moving), 1).index_copy_(1, self._moving, moving)
+
+    def _known(self, boxes: Boxes) -> dict[Step, Range]:
+        ends = (end.T.contiguous().split(self._hidden_sizes) for end in boxes[5:7])
+        return dict(zip(self._program.nonlinear, map(Range, *ends), strict=True))
+
+    def _over_inputs(self, bounds: Bounds) -> HalfSpaces:
+        """Planes below the rows in each box."""
+        problem = self._problem
+        count = bounds.inputs.low.shape[1]
+        weights = problem.weights.expand(count, -1, -1)
+        start = Coefficients(weights.permute(2, 0, 1).contiguous(), self._indices(count))
+        slopes, constants = bounds.over_inputs(self._program.output.step, start)
+        middle, doubt = bounds.row_constants(weights, problem.offsets.expand(count, -1))
+        constants = constants + middle - doubt
+        if slopes is None:
+            return HalfSpaces(weights.new_zeros(*constants.shape, len(self._moving)), constants)
+        values = slopes.whole().values.permute(1, 2, 0)
+        fixed = self._enclosure.low[0].index_fill(0, self._moving, 0)
+        return HalfSpaces(values[:, :, self._moving], constants + values @ fixed)
+
+    def _indices(self, count: int) -> Tensor:
+        return torch.arange(count, device=self._moving.device)
+
+    def _tangent(self, box: Box) -> HalfSpaces | None:
+        center, axes = self._enclosure.center, self._enclosure.axes
+        if center is None or axes is None:
+            return None
+        return halfspaces.tangent(center[:, self._moving], axes[:, self._moving], box)
+
+    def _attack(self, box: Box, slopes: Tensor, bounds: Tensor) -> None:
+        """Try the worst corner and the middle of each box that is still open."""
+        is_open = bounds <= 0
+        corners = box.low.where(slopes > 0, box.high)
+        points = torch.cat([corners[is_open], ((box.low + box.high) / 2)[is_open]])
+        if not len(points):
+            return
+        points = self._inputs(points)
+        center, axes = self._enclosure.center, self._enclosure.axes
+        if center is not None and axes is not None:
+            lengths = ((points - center) / axes).nan_to_num(0).norm(dim=1, keepdim=True)
+            points = center + (points - center) / lengths.clamp(min=1)
+        self._problem.look_at(points)
+
+    def _scores(self, bounds: Bounds, weights: Tensor, slopes: Tensor, box: Box) -> Tensor:
+        """(B, moving inputs): about what a split of each would gain.
+
+        What a neuron's planes lose is shared among the inputs by how far each one moves it.
+        """
+        widths = (box.high - box.low).T
+        moves = self._moves(bounds, widths)
+        scores = _SLOPE_WEIGHT * slopes.T.abs() * widths
+        start = Coefficients(weights.T[:, :, None].contiguous(), self._indices(len(weights)))
+        planes = bounds.parallel_planes()
+        for step, a in walk(self._program, self._program.output.step, start, planes):
+            if isinstance(step, Nonlinear):
+                loss = a.whole().magnitudes[:, :, 0] * planes[step].spread
+                reach = moves[step]
+                scores += (reach * (loss / (reach.sum(1) + 1e-300))[:, None]).sum(0)
+        # Where nothing tells them apart, the widest is split.
+        shares = widths / self._widths.T
+        scores = scores.nan_to_num(0, 0, 0)
+        return (
+            scores
+            + (_WIDTH_WEIGHT * scores.sum(0) + 1e-300) * shares / shares.amax(0).clamp(min=1e-300)
+        ).T
+
+    def _moves(self, bounds: Bounds, widths: Tensor) -> dict[Step, Tensor]:
+        """(n, moving inputs, B): how far each input moves the operands of each nonlinear step."""
+        planes = bounds.parallel_planes()
+        count = len(widths)
+        start = widths.new_zeros(self._program.source.size, *widths.shape)
+        start[self._moving, self._indices(count)] = widths
+        values, moves = {self._program.source: start}, {}
+        for step in self._program.steps[1:]:
+            inputs = [values[read] for read in step.inputs]
+            if isinstance(step, Linear):
+                flat = step.evaluate(*(x.flatten(1) for x in inputs))
+                values[step] = flat.unflatten(1, widths.shape)
+                continue
+            parts = [
+                torch.stack([slope.forward(column) for column in x.unbind(1)], 1)
+                for slope, x in zip(planes[step].slopes, inputs, strict=False)
+            ]
+            overall = inputs[0].abs().mean(0).expand(step.size, -1, -1)
+            values[step] = sum(parts[1:], parts[0]) if parts else overall
+            is_curve = isinstance(step, Nonlinear) and step.curve is not None
+            moves[step] = inputs[0].abs() if is_curve else sum(map(torch.abs, parts), overall / 8)
+        return moves

@@ -1,0 +1,154 @@
+"""Proofs of one example by splitting neurons: one system, and a search for each open group."""
+
+import math
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from lightning_robust.core.deadline import Deadline
+from lightning_robust.networks.verification.branch.ascent import Objective, Parameters
+from lightning_robust.networks.verification.branch.folding import Folded, fold
+from lightning_robust.networks.verification.branch.problem import Problem
+from lightning_robust.networks.verification.branch.refinement import refine
+from lightning_robust.networks.verification.branch.search import ROOT_STEPS, GroupSearch
+from lightning_robust.networks.verification.branch.system import Goals
+from lightning_robust.networks.verification.branch.tree import Tree
+from lightning_robust.networks.verification.branch.work import cost_of_passes, cost_of_planes
+from lightning_robust.networks.verification.linear.bounds import Bounds
+from lightning_robust.networks.verification.linear.relaxations import Range
+from lightning_robust.networks.verification.linear.steps import Step
+
+_NEGLECT = 1e-4
+_FIRST_STEPS = 12
+_ROWS_AT_ONCE = 64
+_FEW_NEURONS = 40  # A tree over so few ends soon, however slowly its bound rises until then.
+# The shares of the work that go to the hidden ranges, while that pays and while it does not.
+_REFINING, _TRYING = 0.7, 0.1
+_WORTH_A_FOLD = 0.93  # Ranges that shrink to this share are worth a new system, and new trees.
+
+
+class NeuronSplitting:
+    """What it finds goes to the problem. Its trees last from one `run` to the next.
+
+    Attributes:
+        exhausted: Whether more work cannot lead to a proof.
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        self._problem = problem
+        self._known: dict[Step, Range] = {}
+        self._neglect = _NEGLECT
+        self._refining = 0.0
+        self._folded: Folded | None = None
+        self._searches: dict[int, GroupSearch] = {}
+        self._groups = problem.groups[:0]
+        self._importance = problem.margins[:0]
+        self.exhausted = False
+
+    @property
+    def bytes(self) -> int:
+        if self._folded is None:
+            return 0
+        terms = len(self._folded.system.entries.values)
+        return 100 * terms + sum(4 * terms + search.bytes for search in self._searches.values())
+
+    def release(self) -> None:
+        """Give up the system and the trees for their memory. The hidden ranges stay."""
+        self._folded = None
+        self._searches = {}
+
+    def remaining(self, spent: float) -> float:
+        """The work that a proof is likely to need still."""
+        likely = sum(search.pace.remaining for search in self._searches.values())
+        is_small = self._folded is not None and self._folded.system.size <= _FEW_NEURONS
+        return min(
+            likely, spent * (1 if is_small else 3 if self._refining == _REFINING else math.inf)
+        )
+
+    def run(self, work: float, deadline: Deadline) -> float:
+        """It returns about the work done, which is at least that of one root."""
+        problem = self._problem
+        share = 0.0
+        if self._folded is None:
+            self._fold(deadline)
+        elif len(self._folded.system.layers) > 1:
+            share = self._refining or 2 * _TRYING
+            self._refine(self._folded, share * work, deadline)
+        if self._folded is None:
+            return work
+        system = self._folded.system
+        root = ROOT_STEPS * (cost_of_planes(system) + cost_of_passes(system, 2, 1))
+        work = max(work, 2 * root)
+        turn = deadline.share(steps=(1 - share) * work)
+        while self._folded is not None and not (problem.is_decided or turn.expired):
+            group = problem.worst_group(self._groups)
+            if group is None:  # These groups are proved, and the next ones need their own rows.
+                self.release()
+            else:
+                self._search(self._folded, group, turn, deadline)
+        return work
+
+    def _search(self, folded: Folded, group: int, turn: Deadline, deadline: Deadline) -> None:
+        if group not in self._searches:
+            rows = folded.rows.pick((self._groups == group).nonzero()[:, 0])
+            look_at = partial(self._look_at, folded, rows)
+            self._searches[group] = GroupSearch(folded.system, rows, look_at)
+        search = self._searches[group]
+        search.run(turn, deadline)
+        self._problem.raise_group(group, search.bound)
+        if search.bound > 0:
+            del self._searches[group]
+        elif search.stuck:
+            self.exhausted = folded.whole or not self._neglect
+            self._neglect = 0
+            self.release()
+
+    def _fold(self, deadline: Deadline) -> None:
+        """Fold the network for the worst groups, and give all their rows a first ascent."""
+        problem = self._problem
+        self.release()
+        bounds = Bounds(problem.program, problem.enclosure, deadline, self._known)
+        self._known = {step: z[0] for step, z in bounds.ranges.items()}
+        problem.raise_rows(bounds.row_bounds(problem.weights[None], problem.offsets[None])[0])
+        if problem.is_decided or deadline.expired:
+            return
+        if not problem.margins.min().isfinite():  # The bounds have overflowed.
+            self.exhausted = True
+            return
+        rows = problem.rows_of_worst_groups(_ROWS_AT_ONCE)
+        folded = fold(bounds, problem.weights[rows], problem.offsets[rows], self._neglect)
+        if folded is None:
+            return
+        system = folded.system
+        start = Parameters.first(system, problem.offsets.new_zeros(0, len(rows)))
+        objective = Objective(folded.rows, folded.rows.pick(slice(0)))
+        tree = Tree(system, objective, start, _FIRST_STEPS)
+        problem.raise_rows(
+            torch.full_like(problem.offsets, -math.inf).index_copy(0, rows, tree.bounds)
+        )
+        self._importance = tree.latest.importance()
+        self._groups = problem.groups[rows]
+        self._folded = folded
+
+    def _refine(self, folded: Folded, work: float, deadline: Deadline) -> None:
+        system = folded.system
+        neurons = system.neurons
+        refine(system, self._importance, work, deadline)
+        for layer in system.layers:
+            known = self._known[layer.step]
+            known.low[layer.places] = neurons.low[layer.neurons]
+            known.high[layer.places] = neurons.high[layer.neurons]
+        left = float(self._importance @ system.slack_left()[:, 0].float() / self._importance.sum())
+        self._refining = _REFINING if left < _WORTH_A_FOLD else _TRYING
+        if left < _WORTH_A_FOLD:
+            self._fold(deadline)
+
+    def _look_at(self, folded: Folded, rows: Goals, points: Tensor) -> bool:
+        """The system picks the likeliest of these points, and the network judges it."""
+        if folded.system.unit.low is not None:
+            points = points / points.norm(dim=0).clamp(min=1)
+        values = folded.system.evaluate(points.float()).double()
+        margins = (rows.coefficients.T @ values + rows.floor[:, None]).amax(0)
+        least, column = margins.nan_to_num(math.inf).min(0)
+        return bool(least <= 0) and self._problem.look_at(folded.point(points[:, column])[None])

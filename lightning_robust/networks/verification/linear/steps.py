@@ -1,0 +1,255 @@
+"""The linear maps that a network is lowered to, forwards on values and backwards on coefficients.
+
+A step sees one example's values as one flat column. None adds a constant: `Value` carries those.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from lightning_robust.networks.verification.linear.coefficients import (
+    Coefficients,
+    Image,
+    Pair,
+    Window,
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """`size` values, computed from those of other steps. The network's input has none."""
+
+    inputs: tuple["Step", ...]
+    size: int
+
+    @cached_property
+    def image(self) -> Image | None:
+        """Its shape, if a convolution wrote it and each value has stayed in its place."""
+        return None
+
+    @property
+    def fan_in(self) -> int:
+        """The multiplications that each of its values takes."""
+        return 1
+
+    def evaluate(self, *inputs: Tensor) -> Tensor:
+        """(size, k) from its inputs' values, up to rounding."""
+        raise NotImplementedError
+
+
+class Linear(Step):
+    """A linear map of the sum of its inputs."""
+
+    def evaluate(self, *inputs: Tensor) -> Tensor:
+        return self.forward(sum(inputs[1:], inputs[0]))
+
+    def forward(self, x: Tensor, absolute: bool = False) -> Tensor:
+        """(size, k) from (n, k). With `absolute`, each weight is replaced by its magnitude."""
+        raise NotImplementedError
+
+    def backward(self, a: Coefficients) -> Coefficients:
+        """The same functions, written over its input."""
+        raise NotImplementedError
+
+
+class Sum(Linear):
+    @cached_property
+    def image(self) -> Image | None:
+        return self.inputs[0].image or self.inputs[-1].image
+
+    def forward(self, x: Tensor, absolute: bool = False) -> Tensor:
+        return x
+
+    def backward(self, a: Coefficients) -> Coefficients:
+        return a
+
+
+@dataclass(frozen=True, eq=False)
+class Scale(Linear):
+    factors: Tensor  # (size, 1)
+
+    @cached_property
+    def image(self) -> Image | None:
+        return self.inputs[0].image
+
+    def forward(self, x: Tensor, absolute: bool = False) -> Tensor:
+        return x * (self.factors.abs() if absolute else self.factors)
+
+    def backward(self, a: Coefficients) -> Coefficients:
+        return a.with_values(a.values * a.pick(self.factors))
+
+
+@dataclass(frozen=True, eq=False)
+class Gather(Linear):
+    """Value i is the input's value `places[i]`, or 0 where that is one past the input's end."""
+
+    places: Tensor
+
+    def forward(self, x: Tensor, absolute: bool = False) -> Tensor:
+        return torch.cat([x, torch.zeros_like(x[:1])]).index_select(0, self.places)
+
+    def backward(self, a: Coefficients) -> Coefficients:
+        values = a.whole().values.flatten(1)
+        sums = values.new_zeros(self.inputs[0].size + 1, values.shape[1])
+        sums.scatter_add_(0, self.places[:, None].expand_as(values), values)
+        return Coefficients(sums[:-1].unflatten(1, a.values.shape[1:]), a.examples)
+
+
+@dataclass(frozen=True, eq=False)
+class Dense(Linear):
+    """A matrix, applied to each run of as many values as it has columns."""
+
+    weight: Tensor
+
+    @property
+    def fan_in(self) -> int:
+        return self.weight.shape[1]
+
+    @cached_property
+    def _magnitudes(self) -> Tensor:
+        return self.weight.abs()
+
+    def forward(self, x: Tensor, absolute: bool = False) -> Tensor:
+        return _on_runs(self._magnitudes if absolute else self.weight, x)
+
+    def backward(self, a: Coefficients) -> Coefficients:
+        values = _on_runs(self.weight.T, a.whole().values.flatten(1))
+        return Coefficients(values.unflatten(1, a.values.shape[1:]), a.examples)
+
+
+def _on_runs(matrix: Tensor, x: Tensor) -> Tensor:
+    if len(x) == matrix.shape[1]:
+        return matrix @ x
+    runs = x.unflatten(0, (-1, matrix.shape[1]))
+    return torch.bmm(matrix.expand(len(runs), -1, -1), runs).flatten(0, 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Convolution(Linear):
+    """In two dimensions. It is made of matrix products, whose rounding we can bound.
+
+    Attributes:
+        weight: (output channels, input channels of a group, height, width).
+        padding: The zeros above and to the left. Below 0, it skips that much of the input.
+    """
+
+    weight: Tensor
+    reads: Image
+    writes: Image
+    stride: Pair = (1, 1)
+    padding: Pair = (0, 0)
+    dilation: Pair = (1, 1)
+
+    @cached_property
+    def image(self) -> Image | None:
+        return self.writes
+
+    @property
+    def fan_in(self) -> int:
+        return math.prod(self.weight.shape[1:])
+
+    @cached_property
+    def _kernel_rows(self) -> Tensor:
+        """(kernel's height, groups, its width × a group's inputs, a group's outputs)."""
+        groups = self.reads.channels // self.weight.shape[1]
+        grouped = self.weight.unflatten(0, (groups, -1))
+        return grouped.permute(3, 0, 4, 2, 1).flatten(2, 3).contiguous()
+
+    def forward(self, x: Tensor, absolute: bool = False) -> Tensor:
+        kernel = self._kernel_rows.abs() if absolute else self._kernel_rows
+        groups, count = kernel.shape[1], x.shape[1]
+        x = x.reshape(groups, -1, *self.reads[1:], count)
+        rows, columns = self._taps(self.writes[1:], self.reads[1:], self.padding)
+        result = x.new_zeros(groups, kernel.shape[3], self.size // self.writes.channels * count)
+        for weights, (output_rows, input_rows) in zip(kernel, rows, strict=True):
+            read = x.new_zeros(groups, len(columns), x.shape[1], *self.writes[1:], count)
+            for tap, (output_columns, input_columns) in enumerate(columns):
+                read[:, tap, :, output_rows, output_columns] = x[:, :, input_rows, input_columns]
+            result.baddbmm_(weights.mT, read.view(groups, kernel.shape[2], -1))
+        return result.view(self.size, count)
+
+    def backward(self, a: Coefficients) -> Coefficients:
+        if a.window is None or a.window.image != self.writes:
+            values = self._spread(a.whole().values, self.writes[1:], self.reads[1:], self.padding)
+            return Coefficients(values, a.examples)
+        window = self._read_by(a.window)
+        values = self._spread(a.values, a.window.size, window.size, (0, 0))
+        values.unflatten(0, (self.reads.channels, -1)).mul_(window.inside[:, :, None].to(values))
+        patches = Coefficients(values, a.examples, window)
+        return patches if len(values) < self.inputs[0].size else patches.whole()
+
+    def _read_by(self, window: Window) -> Window:
+        stride, corner, size = [], [], []
+        for axis, taps in enumerate(self.weight.shape[2:]):
+            step = self.stride[axis]
+            stride.append(window.stride[axis] * step)
+            corner.append(window.corner[axis] * step - self.padding[axis])
+            size.append((window.size[axis] - 1) * step + (taps - 1) * self.dilation[axis] + 1)
+        return Window(self.reads, window.places, *map(_pair, (stride, corner, size)))
+
+    def _spread(self, values: Tensor, outputs: Pair, inputs: Pair, padding: Pair) -> Tensor:
+        """The transposed convolution, one row of the kernel at a time."""
+        groups, count = self._kernel_rows.shape[1], values.shape[1] * values.shape[2]
+        flat = values.reshape(groups, self._kernel_rows.shape[3], -1)
+        rows, columns = self._taps(outputs, inputs, padding)
+        result = values.new_zeros(groups, self.weight.shape[1], *inputs, count)
+        for weights, (output_rows, input_rows) in zip(self._kernel_rows, rows, strict=True):
+            products = torch.bmm(weights, flat).view(groups, len(columns), -1, *outputs, count)
+            sources = products[:, :, :, output_rows].unbind(1)
+            target = result[:, :, input_rows]
+            for source, (output_columns, input_columns) in zip(sources, columns, strict=True):
+                target[:, :, :, input_columns].add_(source[:, :, :, output_columns])
+        return result.view(-1, *values.shape[1:])
+
+    def _taps(self, outputs: Pair, inputs: Pair, padding: Pair) -> list[list[tuple[slice, slice]]]:
+        """For each axis and each tap along it, the outputs that read an input, and those inputs."""
+        axes: list[list[tuple[slice, slice]]] = [[], []]
+        for axis, taps in enumerate(self.weight.shape[2:]):
+            stride = self.stride[axis]
+            for tap in range(taps):
+                shift = tap * self.dilation[axis] - padding[axis]
+                first = max(0, -(shift // stride))
+                count = max(0, min(outputs[axis], (inputs[axis] - 1 - shift) // stride + 1) - first)
+                start = first * stride + shift
+                read = slice(start, start + count * stride, stride)
+                axes[axis].append((slice(first, first + count), read))
+        return axes
+
+
+def _pair(values: list[int]) -> Pair:
+    return values[0], values[1]
+
+
+@dataclass(frozen=True, eq=False)
+class Mapped(Linear):
+    """Any other linear function of torch. Autograd gives its transpose.
+
+    Attributes:
+        function, absolute: The map, and the map with the magnitudes of its weights. They treat
+            each entry along the first dimension alone.
+        entry: The shape of such an entry.
+    """
+
+    function: Callable[[Tensor], Tensor]
+    absolute: Callable[[Tensor], Tensor]
+    entry: tuple[int, ...]
+    terms: int = 1
+
+    @property
+    def fan_in(self) -> int:
+        return self.terms
+
+    def forward(self, x: Tensor, absolute: bool = False) -> Tensor:
+        function = self.absolute if absolute else self.function
+        return function(x.T.reshape(-1, *self.entry)).reshape(x.shape[1], -1).T.contiguous()
+
+    def backward(self, a: Coefficients) -> Coefficients:
+        values = a.whole().values.flatten(1)
+        with torch.enable_grad():
+            x = values.new_zeros(self.inputs[0].size, values.shape[1], requires_grad=True)
+            [transposed] = torch.autograd.grad(self.forward(x), x, values)
+        return Coefficients(transposed.contiguous().unflatten(1, a.values.shape[1:]), a.examples)
