@@ -1,15 +1,14 @@
 """One call's rows, and what a method must know to work on them."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from lightning_robust.core.errors import NoProofError
 from lightning_robust.core.progress import progress_bar
 from lightning_robust.estimators.precision import Precision, choose_fallbacks
-from lightning_robust.estimators.preprocessing import Feature, Lineage, Shape
+from lightning_robust.estimators.preprocessing import Lineage
 from lightning_robust.estimators.real import RealEstimator
 from lightning_robust.search.evidence import Evidence
 from lightning_robust.search.model import Search
@@ -100,26 +99,3 @@ class Job:
         region.down[:, frozen] = 0
         region.up[:, frozen] = 0
         self.moving[frozen] = False
-
-    def features(self, most: Shape) -> list[Feature]:
-        """The final classifier's features. Those of a moving column must have such a shape."""
-        if self.lineage.obstacle:
-            raise NoProofError(f"{self.lineage.obstacle}.")
-        for feature in self.lineage.features:
-            if self.moving[feature.column] and feature.slope and feature.shape > most:
-                raise NoProofError(
-                    f"we cannot yet follow {self.region.columns.title(feature.column)} through "
-                    f"{feature.cause}. A threat in which that column does not move can be proved."
-                )
-        return self.lineage.features
-
-    def category_features(self, read: Callable[[Any], np.ndarray]) -> dict[int, np.ndarray]:
-        """For each column that can switch, (categories, F): the features under each category."""
-        found = {}
-        for column, codes in self.region.choices.items():
-            if len(codes):
-                rows = np.zeros(len(codes), np.int64)
-                points = self.region.values[rows]
-                points[:, column] = codes
-                found[column] = read(self.inputs(rows, points))
-        return found

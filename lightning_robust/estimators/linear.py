@@ -1,24 +1,29 @@
-"""Linear classifiers, whose worst point in a region has a closed form.
+"""Linear classifiers and regressors, whose worst point in a region has a closed form.
 
 Every bound allows for the model's own rounding, in the precision in which it really computes.
 """
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from scipy.sparse import csr_array
+from sklearn.base import is_regressor
 
 from lightning_robust.core.errors import NoProofError
+from lightning_robust.estimators import black_box
 from lightning_robust.estimators.affine import EPS, AffineFeatures
+from lightning_robust.estimators.bracketing import Methods, bracket
 from lightning_robust.estimators.copies import EstimatorCopy, Scores, clear_winners
 from lightning_robust.estimators.fitted import dense, per_class
 from lightning_robust.estimators.job import Job
+from lightning_robust.estimators.mixing import best_mixtures
 from lightning_robust.threat.columns import as_table
+from lightning_robust.threat.specification import Rows
 
 METHOD = "closed form"
 PRECISION = 1e-10  # of a radius, relative to itself
@@ -55,6 +60,20 @@ class _Conditions:
     def __getitem__(self, index: Any) -> "_Conditions":
         return _Conditions(*(values[index] for values in vars(self).values()))
 
+    @property
+    def has_alternatives(self) -> bool:
+        """Whether some group has several functions, of which each point may need another."""
+        return bool((np.diff(np.sort(self.groups, axis=0), axis=0) == 0).any())
+
+    def mixed(self, mixtures: np.ndarray) -> "_Conditions":
+        """One function for each row: the sum of its K, with the factors (N, K)."""
+        return _Conditions(
+            weights=np.einsum("nk,knf->nf", mixtures, self.weights),
+            offsets=np.einsum("nk,kn->n", mixtures, self.offsets),
+            rounding=np.einsum("nk,knf->nf", mixtures, self.rounding),
+            groups=self.groups[0],
+        )
+
     def of_groups(self, margins: np.ndarray) -> np.ndarray:
         """(K, N): each margin where it is the best of its group, and infinity elsewhere."""
         places = self.groups, np.arange(margins.shape[1])
@@ -63,13 +82,22 @@ class _Conditions:
         return np.where(margins < best[places], math.inf, margins)
 
 
-class LinearCopy(EstimatorCopy):
-    """Scores are weights (C, F) times the features, plus biases (C,)."""
+class LinearScores:
+    """A model's C scores: weights (C, F) times the features, plus biases (C,).
 
-    def __init__(self, job: Job) -> None:
-        super().__init__(job)
-        model = job.fitted.final
-        self.features = AffineFeatures(job)
+    A classifier's single score is the lead of class 1. A regressor's are its outputs, or their
+    logarithms if `is_logarithmic`.
+
+    Attributes:
+        feature_rounding: (C, F). What rounding may add to a score, for a unit of a feature's size.
+        bias_rounding: (C,). The same for the biases.
+    """
+
+    def __init__(self, features: AffineFeatures, model: Any) -> None:
+        self.features = features
+        self.is_regressor = is_regressor(model)
+        self.is_logarithmic = _is_logarithmic(model)
+        self._model = model
         self.weights = np.atleast_2d(dense(model.coef_))
         self.biases = np.broadcast_to(dense(model.intercept_), len(self.weights))
         terms = self.weights.shape[1] + 2
@@ -78,24 +106,116 @@ class LinearCopy(EstimatorCopy):
             # An SVC adds a product for each support vector, and those largely cancel.
             sizes = np.abs(dense(model.dual_coef_)) @ np.abs(dense(model.support_vectors_))
             terms += model.dual_coef_.shape[1]
-        classes = len(np.asarray(job.fitted.classes))
-        if classes == 2 and len(self.weights) == 1:
-            self.weights = np.pad(self.weights, ((1, 0), (0, 0)))
-            self.biases = np.pad(self.biases, (1, 0))
-            sizes = np.pad(sizes, ((1, 0), (0, 0)))
-        if len(self.weights) != classes or classes < 2:
-            raise NoProofError("we can only read a linear model with one score for each class.")
+        if not self.is_regressor:
+            classes = len(model.classes_)
+            if classes == 2 and len(self.weights) == 1:
+                self.weights = np.pad(self.weights, ((1, 0), (0, 0)))
+                self.biases = np.pad(self.biases, (1, 0))
+                sizes = np.pad(sizes, ((1, 0), (0, 0)))
+            if len(self.weights) != classes or classes < 2:
+                raise NoProofError("we can only read a linear model with one score for each class.")
+        if self.weights.shape[1] != features.own.shape[1]:
+            raise NoProofError("we can only read a linear model with one weight for each feature.")
         # A sum of n terms errs by at most n half-units of their total size. Ours are in float64.
-        summing = terms * (self._eps() / 2 + 2 * EPS)
-        self._rounding = sizes * (self.features.relative_error + summing)
-        self._bias_rounding = np.abs(self.biases) * summing
+        eps = self._eps()
+        summing = terms * (eps / 2 + 2 * EPS)
+        self.feature_rounding = sizes * (features.relative_error + summing)
+        self.bias_rounding = np.abs(self.biases) * summing
+        if self.is_logarithmic:
+            # The model's exponential, and our logarithm of a number that a float can hold.
+            self.bias_rounding = self.bias_rounding + 8 * eps + 4 * 750 * EPS
+
+    @property
+    def slopes(self) -> np.ndarray:
+        """(C, d): each score's slope in each raw column. It is 0 unless the column is straight."""
+        return self.weights @ self.features.jacobian
+
+    @property
+    def bent(self) -> np.ndarray:
+        """(d,), bool: the moving columns whose terms are not affine."""
+        return self.features.bent
+
+    def real(self, table: Any) -> np.ndarray:
+        """(n, C): the model's own scores for rows in the user's container."""
+        outputs = self._outputs(table)
+        if not self.is_regressor:
+            return per_class(outputs)
+        outputs = outputs.astype(np.float64).reshape(len(outputs), -1)
+        with np.errstate(divide="ignore"):
+            return np.log(outputs) if self.is_logarithmic else outputs
+
+    def at(self, rows: np.ndarray, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """(n, C) twice: the scores at points around these rows, and the rounding allowed there."""
+        values = self.features.at(rows, points) @ self.weights.T + self.biases
+        sizes = self.features.sizes(rows, points)
+        return values, sizes @ self.feature_rounding.T + self.bias_rounding
+
+    def rounding(self, rows: np.ndarray) -> np.ndarray:
+        """(n, C): the rounding allowed anywhere within the threat's radius."""
+        radius = np.full(len(rows), self.features.job.region.threat.radius)
+        sizes = self.features.sizes_within(rows, radius)
+        return sizes @ self.feature_rounding.T + self.bias_rounding
+
+    def term_range(
+        self, row: int, columns: np.ndarray, low: np.ndarray, high: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """(C, m) twice: bounds on each score's change, if one of m bent columns moves alone.
+
+        Each goes from the row's value to anywhere from `low` to `high`. Columns may repeat.
+        """
+        least = np.empty((len(self.weights), len(columns)))
+        most = np.empty_like(least)
+        for column in np.unique(columns).tolist():
+            at = columns == column
+            ends = self.features.term_range(row, self.weights, column, low[at], high[at])
+            least[:, at], most[:, at] = ends
+        return least, most
+
+    def _outputs(self, table: Any) -> np.ndarray:
+        method = self._model.predict if self.is_regressor else self._model.decision_function
+        return np.asarray(self.features.job.fitted.through_steps(method, table))
+
+    def _eps(self) -> float:
+        """The precision of the model's product, for the rows as they are passed."""
+        job = self.features.job
+        row = job.real.given(np.zeros(1, np.int64))
+        inputs = np.asarray(as_table(job.fitted.transform(row))).dtype
+        product = np.result_type(inputs if inputs.kind in "fiub" else bool, self._model.coef_.dtype)
+        kinds = product, self._outputs(row).dtype
+        return float(max(np.finfo(kind).eps for kind in kinds if kind.kind == "f"))
+
+
+def _is_logarithmic(model: Any) -> bool:
+    """Whether it is a generalised linear model that answers with the exponential of its score."""
+    link = getattr(getattr(model, "_base_loss", None), "link", None)
+    return is_regressor(model) and type(link).__name__ == "LogLink"
+
+
+def _on_logarithms(wanted: Rows) -> Rows:
+    """Limits on positive outputs, as limits on their logarithms."""
+    signs = wanted.weights.sum(dim=-1)
+    if not ((signs.abs() == 1) & (wanted.weights.count_nonzero(dim=-1) == 1)).all():
+        raise NoProofError("behind a logarithmic link we can only prove an OutputRange.")
+    limits = -signs * wanted.offsets
+    return replace(wanted, offsets=-signs * limits.clamp(min=0).log())
+
+
+class LinearCopy(EstimatorCopy):
+    """The job's final model, with the search for its worst points."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self.features = AffineFeatures(job)
+        self.scores = LinearScores(self.features, job.fitted.final)
+        self.weights = self.scores.weights
 
     def real_scores(self, table: Any) -> np.ndarray:
-        return per_class(self.job.fitted.call("decision_function", table))
+        return self.scores.real(table)
 
     def own_scores(self, rows: np.ndarray, points: np.ndarray) -> Scores:
-        values = self.features.at(rows, points) @ self.weights.T + self.biases
-        allowed = self.features.sizes(rows, points) @ self._rounding.T + self._bias_rounding
+        values, allowed = self.scores.at(rows, points)
+        if self.scores.is_regressor:
+            return Scores(values, allowed)
         return Scores(values, allowed, clear_winners(values, 2 * allowed.max(axis=1)))
 
     def solve(self, rows: np.ndarray) -> None:
@@ -110,13 +230,54 @@ class LinearCopy(EstimatorCopy):
         corners = job.rounded(rows, job.region[rows].project(points[worst, each]))
         self.check(rows, corners)
         job.evidence.offer(rows, corners)
-        job.evidence.raise_margins(rows, margins[worst, each], METHOD)
+        self._record_margins(rows, margins[worst, each])
         safe = margins[worst, each] > 0
         job.evidence.prove(rows[safe], job.evidence.radius, METHOD)
+        is_exact = self.features.is_exact and not conditions.has_alternatives
         if job.measures and not safe.all():
-            self._measure(rows[~safe], conditions[:, ~safe], margins[:, ~safe])
+            self._measure(rows[~safe], conditions[:, ~safe], margins[:, ~safe], is_exact)
+        if not is_exact:
+            bracket(job, self._further_methods(conditions), rows)
 
-    def _measure(self, rows: np.ndarray, conditions: _Conditions, margins: np.ndarray) -> None:
+    def _record_margins(self, rows: np.ndarray, margins: np.ndarray) -> None:
+        if not self.scores.is_logarithmic:  # There they are not in the outputs' units.
+            self.job.evidence.raise_margins(rows, margins, METHOD)
+
+    def _further_methods(self, conditions: _Conditions) -> Methods:
+        """For the rows whose bound no point reaches."""
+        last_attack = partial(black_box.attack, self.job, rounds=8)
+        is_one_group = (conditions.groups == conditions.groups[:1]).all()
+        if conditions.has_alternatives and is_one_group and np.isfinite(conditions.offsets).all():
+            return Methods(name=METHOD, attack=self._mix, proves=self._mix, last_attack=last_attack)
+        return Methods(attack=self._try_corners, last_attack=last_attack)
+
+    def _try_corners(self, rows: np.ndarray, radius: np.ndarray) -> None:
+        if len(rows):
+            margins, points = self._margins(rows, self._conditions(rows), radius)
+            worst = points[margins.argmin(axis=0), np.arange(len(rows))]
+            self.job.offer(rows, self.job.region[rows].project(worst, radius))
+
+    def _mix(self, rows: np.ndarray, radius: np.ndarray) -> np.ndarray:
+        """(n,), bool: where a mixture of the one group's conditions proves the row."""
+        if not len(rows):
+            return np.zeros(0, bool)
+        conditions = self._conditions(rows)
+
+        def respond(at: np.ndarray, mixtures: np.ndarray) -> tuple[np.ndarray, ...]:
+            part = conditions[:, at]
+            bounds, points = self._margins(rows[at], part.mixed(mixtures), radius[at])
+            points = self.job.region[rows[at]].project(points, radius[at])
+            values = (part.weights * self.features.at(rows[at], points)).sum(axis=-1)
+            return bounds, points, (values + part.offsets).T
+
+        bounds = best_mixtures(self.job, rows, radius, len(conditions.weights), respond)
+        whole = radius == self.job.evidence.radius
+        self._record_margins(rows[whole], bounds[whole])
+        return bounds > 0
+
+    def _measure(
+        self, rows: np.ndarray, conditions: _Conditions, margins: np.ndarray, is_exact: bool
+    ) -> None:
         """Shrink each radius to where a violated condition begins to hold, until all of them do."""
         job = self.job
         each = np.arange(len(rows))
@@ -150,21 +311,24 @@ class LinearCopy(EstimatorCopy):
             left = left[~job.offer(rows[left], job.region[rows[left]].project(points, reach))]
             if not len(left):
                 break
-        job.evidence.raise_lower(rows, lower, METHOD, solved=True)
+        job.evidence.raise_lower(rows, lower, METHOD, solved=is_exact)
 
     def _conditions(self, rows: np.ndarray) -> _Conditions:
         """The specification's rows through the model, without those that always hold."""
         wanted = self.job.specification[rows].rows(len(self.weights))
+        if self.scores.is_logarithmic:
+            wanted = _on_logarithms(wanted)
         always = wanted.offsets == math.inf
-        kept = always.int().argsort(dim=1, stable=True)[:, : int((~always).sum(1).max())].T
+        count = max(1, int((~always).sum(1).max()))
+        kept = always.int().argsort(dim=1, stable=True)[:, :count].T
         places = torch.arange(len(rows)), kept
         mix = csr_array(wanted.weights[places].flatten(0, 1).numpy())
         shape = tuple(kept.shape)
-        biases = mix @ self.biases - abs(mix) @ self._bias_rounding
+        biases = mix @ self.scores.biases - abs(mix) @ self.scores.bias_rounding
         return _Conditions(
             weights=(mix @ self.weights).reshape(*shape, -1),
             offsets=wanted.offsets[places].numpy() + biases.reshape(shape),
-            rounding=(abs(mix) @ self._rounding).reshape(*shape, -1),
+            rounding=(abs(mix) @ self.scores.feature_rounding).reshape(*shape, -1),
             groups=wanted.groups[kept].numpy(),
         )
 
@@ -172,13 +336,8 @@ class LinearCopy(EstimatorCopy):
         self, rows: np.ndarray, conditions: _Conditions, radius: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """A lower bound on each condition within a radius, and the point that reaches it."""
-        features = self.features
-        part = self.job.region[rows]
-        points = features.best(rows, -conditions.weights, radius)
-        values = (conditions.weights * features.at(rows, points)).sum(axis=-1)
-        largest = np.abs(part.values) + np.maximum(part.down, part.up) * radius[:, None]
-        largest = np.minimum(largest, np.maximum(np.abs(part.floor), np.abs(part.ceiling)))
-        rounding = (conditions.rounding * features.sizes(rows, largest)).sum(axis=-1)
+        values, points = self.features.least(rows, conditions.weights, radius)
+        rounding = (conditions.rounding * self.features.sizes_within(rows, radius)).sum(axis=-1)
         return values + conditions.offsets - rounding, points
 
     def _root(
@@ -191,6 +350,7 @@ class LinearCopy(EstimatorCopy):
         """
         region = self.job.region
         stepwise = region.integer | np.isin(np.arange(region.columns.count), list(region.choices))
+        stepwise |= self.features.bent
         low = np.zeros(len(rows))
         at_low, _ = self._margins(rows, condition, low)
         at_high, points = self._margins(rows, condition, unsafe)
@@ -201,7 +361,7 @@ class LinearCopy(EstimatorCopy):
             return (low + (high - low) * share.clip(0, 1)) * (1 + shift)
 
         def last_step(before: bool) -> np.ndarray:
-            """Whole numbers and categories make the margin jump."""
+            """Whole numbers, bins and categories make the margin jump."""
             reach = region[rows].reach(points)[:, stepwise].max(axis=1)
             return np.nextafter(reach, 0) if before else reach
 
@@ -222,14 +382,3 @@ class LinearCopy(EstimatorCopy):
             at_high[at[~safe]] = margins[~safe]
             points[at[~safe]] = moved[~safe]
         return low, high
-
-    def _eps(self) -> float:
-        """The precision of the model's product, for the rows as they are passed."""
-        fitted = self.job.fitted
-        row = self.job.real.given(np.zeros(1, np.int64))
-        inputs = np.asarray(as_table(fitted.transform(row))).dtype
-        product = np.result_type(
-            inputs if inputs.kind in "fiub" else bool, fitted.final.coef_.dtype
-        )
-        scores = np.asarray(fitted.call("decision_function", row)).dtype
-        return float(max(np.finfo(kind).eps for kind in (product, scores) if kind.kind == "f"))

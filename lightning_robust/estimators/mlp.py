@@ -1,4 +1,4 @@
-"""scikit-learn's perceptron, as a network for our verifier."""
+"""scikit-learn's perceptrons, as networks for our verifier."""
 
 from functools import partial
 from typing import Any
@@ -17,7 +17,7 @@ from lightning_robust.estimators.job import Job
 from lightning_robust.networks.verification.prover import Prover
 from lightning_robust.networks.verification.task import Task
 from lightning_robust.threat.enclosure import Enclosure
-from lightning_robust.threat.specification import KeepsLabel
+from lightning_robust.threat.specification import Specification
 
 _ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "logistic": nn.Sigmoid, "identity": nn.Identity}
 
@@ -27,14 +27,13 @@ def verify_perceptron(job: Job) -> str:
     copy = PerceptronCopy(job)
     features = copy.features
     prover = Prover(copy.net, job.search.method)
-    gradient = partial(_gradient, copy.net)
-    classes = job.specification.classes
+    gradient = partial(_gradient, copy.net, job.specification)
 
     def proves(rows: np.ndarray, radius: np.ndarray) -> np.ndarray:
         owners, sets = features.enclosures(rows, radius)
         task = Task(
             (sets.low + sets.high) / 2,
-            KeepsLabel(classes[rows[owners]]),
+            job.specification[rows[owners]],
             partial(_some, sets),
             deadline=job.deadline,
         )
@@ -50,13 +49,13 @@ def verify_perceptron(job: Job) -> str:
 
     methods = Methods(
         name=prover.name,
-        attack=partial(features.ascend, gradient),
+        attack=partial(features.ascend, gradient, goals=np.arange(len(job.region))),
         proves=proves,
         last_attack=partial(black_box.attack, job, rounds=8),
     )
     for rows in job.chunks("Perceptron", features.own.shape[1], most=256):
         copy.check_regions(rows)
-        slopes = gradient(features.own[rows], classes[rows])
+        slopes = gradient(features.own[rows], rows)
         corners = features.best(rows, slopes, np.full(len(rows), job.evidence.radius))
         copy.check(rows, job.rounded(rows, job.region[rows].project(corners)))
         bracket(job, methods, rows)
@@ -71,12 +70,16 @@ class PerceptronCopy(EstimatorCopy):
         model = job.fitted.final
         if model.activation not in _ACTIVATIONS:
             raise NoProofError(f"we cannot yet bound the activation {model.activation!r}.")
+        self._is_regressor = job.fitted.is_regressor
+        if self._is_regressor and model.out_activation_ != "identity":
+            raise NoProofError(f"we cannot yet bound a perceptron with loss={model.loss!r}.")
         self.features = AffineFeatures(job)
-        self.net = _network(model)
+        self.net = _network(model, classifies=not self._is_regressor)
         self._eps = float(np.finfo(model.coefs_[0].dtype).eps) + EPS
 
     def real_scores(self, table: Any) -> np.ndarray:
-        return np.asarray(self.job.fitted.call("predict_proba", table), np.float64)
+        scores = self.job.fitted.call("predict" if self._is_regressor else "predict_proba", table)
+        return np.asarray(scores, np.float64).reshape(len(scores), -1)
 
     def own_scores(self, rows: np.ndarray, points: np.ndarray) -> Scores:
         values = torch.from_numpy(self.features.at(rows, points))
@@ -89,6 +92,8 @@ class PerceptronCopy(EstimatorCopy):
             values = layer(values)
             # No activation is steeper than 1.
             error += 4 * self._eps * values.abs()
+        if self._is_regressor:
+            return Scores(values.numpy(), error.numpy())
         logits = values.numpy()
         # Nor does a probability move further than the logits do.
         allowed = error.amax(1).numpy() + (logits.shape[1] + 8) * self._eps
@@ -105,11 +110,11 @@ def _some(sets: Enclosure, rows: Tensor, precision: torch.dtype) -> Enclosure:
     return sets.map(lambda part: part[rows])
 
 
-def _network(model: Any) -> nn.Sequential:
-    """The same logits, in float64. A single one is the lead of class 1."""
+def _network(model: Any, classifies: bool) -> nn.Sequential:
+    """The same outputs, in float64. A single logit is the lead of class 1."""
     layers: list[nn.Module] = []
     for turn, (weight, bias) in enumerate(zip(model.coefs_, model.intercepts_, strict=True), 1):
-        if turn == len(model.coefs_) and len(bias) == 1:
+        if classifies and turn == len(model.coefs_) and len(bias) == 1:
             weight = np.pad(weight, ((0, 0), (1, 0)))
             bias = np.pad(bias, (1, 0))
         with torch.inference_mode(False):
@@ -124,9 +129,11 @@ def _constant(values: np.ndarray) -> nn.Parameter:
     return nn.Parameter(torch.tensor(values, dtype=torch.float64), requires_grad=False)
 
 
-def _gradient(net: nn.Module, features: np.ndarray, classes: np.ndarray) -> np.ndarray:
-    """(N, F): the direction in which the least margin falls."""
+def _gradient(
+    net: nn.Module, specification: Specification, features: np.ndarray, rows: np.ndarray
+) -> np.ndarray:
+    """(n, F): the direction in which each row's least margin falls."""
     with torch.inference_mode(False), torch.enable_grad():
         points = torch.tensor(features, requires_grad=True)
-        margins = KeepsLabel(classes).margins(net(points)).amin(1)
+        margins = specification[rows].margins(net(points)).amin(1)
         return -torch.autograd.grad(margins.sum(), points)[0].numpy()

@@ -11,6 +11,7 @@ from lightning_robust.estimators.cells import Cells
 from lightning_robust.estimators.conversion import Conversion
 from lightning_robust.estimators.copies import EstimatorCopy, Scores, clear_winners
 from lightning_robust.estimators.fitted import dense, per_class
+from lightning_robust.estimators.followed import followed_features
 from lightning_robust.estimators.job import Job
 from lightning_robust.estimators.preprocessing import Feature, Shape, require_traced
 from lightning_robust.trees.walks import totals
@@ -77,21 +78,22 @@ class TreeCopy(EstimatorCopy):
         columns = cells.columns[cells.categories :]
         sides = np.concatenate([cells.greatest[cuts], cells.least[cuts + 1]])
         points[:, columns] = np.where(np.isnan(points[:, columns]), np.nan, sides)
-        for column, codes in region.choices.items():
-            free = np.isin(points[:, column], codes)
-            points[free, column] = generator.choice(codes, free.sum())
+        for switch in region.switching:
+            if len(switch.options):
+                chosen = generator.integers(len(switch.options), size=len(points))
+                switch.put(points, chosen, switch.index(points) >= 0)
         return rows, points
 
 
 def _features(job: Job, conversion: Conversion) -> list[Feature]:
     """The features that the trees test. Columns that they read as categories stop moving."""
-    features = job.lineage.features
+    features = followed_features(job)
     if conversion.order is not None and len(conversion.order) == len(features):
         features = [features[at] for at in conversion.order]
     nodes = conversion.ensemble.nodes
     coded = {*nodes.feature[list(nodes.categories)].tolist(), *conversion.categorical}
-    job.freeze({feature.column for at, feature in enumerate(features) if at in coded})
-    job.features(Shape.RISING)
+    codes = [feature for at, feature in enumerate(features) if at in coded]
+    job.freeze({feature.column for feature in codes if feature.shape <= Shape.RISING})
     return features
 
 
