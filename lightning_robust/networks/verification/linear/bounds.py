@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial, reduce
 from typing import NamedTuple
 
@@ -125,8 +126,7 @@ class Bounds:
             if step is self.program.source:
                 return own, constants
             if isinstance(step, Nonlinear):
-                constants += own.dot(self.planes[step].middle)
-                constants -= own.absolute_dot(self.planes[step].spread)
+                constants += self.planes[step].least(own)
         return None, constants
 
     def _through(self, step: Linear) -> _Box:
@@ -158,7 +158,7 @@ class Bounds:
             spread += slope.forward(rounding, absolute=True)
             if planes.tilt is not None:
                 spread += planes.tilt * value.offset + planes.tilt.abs() * rounding
-        return Relaxation(planes.slopes, middle, spread, planes.range, planes.tilt)
+        return replace(planes, middle=middle, spread=spread)
 
     def _relu_range(self, value: Value, z: Range) -> Range:
         """Only a ReLU whose sign is open gains from a tighter range."""

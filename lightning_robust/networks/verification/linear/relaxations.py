@@ -135,6 +135,10 @@ class Relaxation:
         rounding = 8 * EPS * (self.tilt.abs() * z.magnitude + self.spread.abs())
         return replace(self, spread=self.spread + widest + rounding, tilt=None)
 
+    def least(self, a: Coefficients) -> Tensor:
+        """(P, T): a lower bound on what these functions keep, beside their part on the inputs."""
+        return a.dot(self.middle) - a.absolute_dot(self.spread)
+
     def backward(self, a: Coefficients) -> list[Coefficients]:
         """Coefficients on the inputs, from the lower line where a > 0 and the upper elsewhere."""
         results = [slope.backward(a) for slope in self.slopes]
