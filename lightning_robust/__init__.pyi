@@ -61,6 +61,8 @@ from .results.rounding import rounded_up as rounded_up
 from .results.verdicts import Verdicts as Verdicts
 from .results.vote_risks import VoteRisks as VoteRisks
 from .threat.model import Threat as Threat
+from .threat.specification import NeverClass as NeverClass
+from .threat.specification import OutputRange as OutputRange
 from .tracking.logger import mlflow_logger as mlflow_logger
 from .tracking.tracked_run import TrackedRun as TrackedRun
 from .workflows.certify_network import certify_network as certify_network

@@ -133,6 +133,14 @@ def test_a_drawn_vote_and_its_certificate():
     assert (again.bound, again.kl) == pytest.approx((stored.bound, stored.kl))
 
 
+def test_a_certificate_of_format_3_names_its_question():
+    certificate = Certificate.load(FIXTURES / "certificate_v3.json")
+    assert str(certificate.condition) == "the answer is never class 1"
+    assert certificate.own_boxes
+    older = Certificate.load(FIXTURES / "certificate_v2.json")
+    assert (older.condition, older.own_boxes) == (None, False)
+
+
 def test_an_estimator():
     model = EstimatorModule.load_from_checkpoint(FIXTURES / "estimator_v1.ckpt")
     assert model.predict([[0.4], [0.6]]).tolist() == [0, 1]

@@ -24,6 +24,7 @@ from lightning_robust.results.radii import Radii
 from lightning_robust.results.verdicts import Verdicts
 from lightning_robust.search.model import RobustModel
 from lightning_robust.threat import Threat, require_network_norm
+from lightning_robust.threat.question import Wanted, check_wanted
 from lightning_robust.threat.region import Normalization
 from lightning_robust.trainer.batches import Forward, Key, on_batch, unpack
 from lightning_robust.trainer.lightning_state import (
@@ -45,6 +46,10 @@ class AttackCallback(BatchCallback):
 
     Args:
         attack: A Threat for the default attack, an attack, or a dict that names several of these.
+        specification: What must hold, if not that the label is kept: `NeverClass` or
+            `OutputRange`, or a function of the batch's targets, such as
+            `lambda y: OutputRange(y - 5, y + 5)`. The keys are then `in_range_clean`, `_upper` and
+            `_lower`, or `never_class_3_clean` and so on.
         verify: How to prove a network astute: "intervals", "linear" or "branch". True is "linear".
             A network that cannot be proved is refused on the first batch, before any training.
         time_budget: Seconds for each evaluation. What is open by then stays undecided.
@@ -72,6 +77,7 @@ class AttackCallback(BatchCallback):
         # jsonargparse alters a YAML value while it tries each type. This order survives that.
         attack: Attack | Mapping[str, Attack] | Threat | Mapping[str, Attack | Threat],
         *,
+        specification: Wanted | None = None,
         verify: bool | str = False,
         time_budget: float | None = None,
         curve: bool = False,
@@ -85,6 +91,7 @@ class AttackCallback(BatchCallback):
     ) -> None:
         super().__init__(input_key, target_key, forward, normalized, outputs)
         self._trials = trials_of(attack, self.normalized)
+        self.specification = check_wanted(specification)
         self.verify = verify
         self.time_budget = check_seconds(time_budget)
         self.curve = curve
@@ -116,6 +123,8 @@ class AttackCallback(BatchCallback):
         names = ("time_budget", "curve", "every_n_epochs", "max_examples")
         attacks = {name: each for trial in self._trials for name, each in trial.attacks.items()}
         own = {"attack": attacks, "verify": self._verifier.name if self._verifier else False}
+        if self.specification is not None:
+            own["specification"] = self.specification
         return super().settings() | own | {name: getattr(self, name) for name in names}
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -229,6 +238,7 @@ class AttackCallback(BatchCallback):
         ends |= trainer.state.fn != "fit" or 0 <= trainer.max_steps <= trainer.global_step
         return Plan(
             trials=self._trials,
+            wanted=self.specification,
             verifier=self._verifier,
             time_budget=self.time_budget,
             max_examples=self.max_examples,
@@ -243,7 +253,7 @@ class AttackCallback(BatchCallback):
             return True
         # ModelCheckpoint and EarlyStopping fail on a key that has no value yet.
         watched = (getattr(callback, "monitor", None) for callback in trainer.callbacks)
-        ours = re.compile(r"val/(accuracy|(.+/)?astuteness_)")
+        ours = re.compile(r"val/(accuracy|(.+/)?(astuteness|in_range|never_class|specification)_)")
         return any(
             isinstance(key, str) and ours.match(key) and key not in trainer.callback_metrics
             for key in watched

@@ -49,6 +49,18 @@ class Trial:
     normalized: Normalization | None
     attacks: dict[str, Threat | Attack]
 
+    def under(self, threat: Threat) -> "Trial":
+        """The same attacks under a threat with other boxes."""
+        if threat is self.threat:
+            return self
+        attacks: dict[str, Threat | Attack] = dict.fromkeys(self.attacks, threat)
+        for name, each in self.attacks.items():
+            if isinstance(each, Attack):
+                attack = copy.copy(each)
+                attack.threat = threat
+                attacks[name] = attack
+        return Trial(threat, self.normalized, attacks)
+
     def attacks_on(self, model: RobustModel) -> dict[str, Attack]:
         """Those to hand to the model. With none, it picks its own or needs none."""
         given = self.attacks.items()

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.data import SequentialSampler
 
 from lightning_robust.callbacks.attacking import Trial
 from lightning_robust.callbacks.reports import pictures_of
@@ -22,6 +23,9 @@ from lightning_robust.networks.pacing import paced
 from lightning_robust.networks.verification.verifiers import Verifier
 from lightning_robust.results.verdicts import Verdicts
 from lightning_robust.search.model import RobustModel, Search
+from lightning_robust.threat.boxes import for_rows, has_own_boxes, require_a_box_each, with_boxes
+from lightning_robust.threat.question import Wanted, follows_places, for_batch
+from lightning_robust.threat.specification import Specification
 from lightning_robust.tracking.artifacts import is_mlflow
 from lightning_robust.tracking.status import best_effort
 from lightning_robust.trainer.lightning_state import evaluation_loaders
@@ -36,6 +40,7 @@ class Plan:
     """What an evaluation is to find, and in how many seconds."""
 
     trials: list[Trial]
+    wanted: Wanted | None
     verifier: Verifier | None
     time_budget: float | None
     max_examples: int | None
@@ -61,7 +66,13 @@ class Examples(NamedTuple):
 def rehearse(plan: Plan, examples: Examples) -> None:
     """Count nothing, but refuse a bad batch or a network that cannot be proved, before any work."""
     x, y, model_for = examples
+    if isinstance(plan.wanted, Specification):  # Where this batch stands in its data set is open.
+        y = plan.wanted[:1][torch.zeros(len(x), dtype=torch.int64)]
+    elif plan.wanted is not None:
+        y = for_batch(plan.wanted, y, torch.arange(len(x)), len(x))
     for trial in plan.trials:
+        if has_own_boxes(trial.threat, x.shape[1:]):
+            trial = trial.under(replace(trial.threat, bounds=None))
         model = model_for(trial, torch.arange(len(x)))
         if not model.takes_verifier:
             continue
@@ -84,6 +95,7 @@ class Evaluation:
         self._ranks = Ranks(trainer.world_size > 1)
         self._draws_pictures = any(map(is_mlflow, trainer.loggers))
         loaders = evaluation_loaders(trainer)
+        self._loaders = loaders
         ranks = self._ranks.count
         self._places = [real_places(loader) if ranks > 1 else None for loader in loaders]
         self._quota = math.inf
@@ -109,6 +121,17 @@ class Evaluation:
             return
         if self._deadline.expired:
             self._late += len(places)
+        wanted = self._plan.wanted
+        shape = examples.x.shape[1:]
+        total = 0
+        if follows_places(wanted) or any(has_own_boxes(each.threat, shape) for each in trials):
+            total = self._ordered_size(loader)
+            for trial in trials:
+                require_a_box_each(trial.threat, shape, total)
+        y = examples.y[: len(places)]
+        if wanted is not None:
+            y = for_batch(wanted, y, places, total)
+        examples = Examples(examples.x[: len(places)], y, examples.model_for)
         turns = len(trials) * (1 + self._batches_after(loader, batch, size))
         for index, trial in enumerate(trials):
             self._measure(
@@ -137,28 +160,48 @@ class Evaluation:
     def _measure(
         self, examples: Examples, places: Tensor, trial: Trial, share: float, tally: Tally
     ) -> None:
-        x = examples.x[: len(places)]
-        y = examples.y[: len(places)]
+        x = examples.x
+        y = examples.y
         model_on = partial(examples.model_for, trial)
         model = model_on(torch.arange(len(x)))
-        search = replace(self._plan.search(trial, model), positions=places)
+        whole = trial.under(for_rows(trial.threat, x.shape[1:], places))
+        search = replace(self._plan.search(whole, model), positions=places)
+        condition = y.condition if isinstance(y, Specification) else None
 
         def ask(rows: Tensor, search: Search) -> Verdicts:
             if len(rows) == len(x):
-                return model.verdicts(x, y, trial.threat, search)
-            search = replace(search, positions=places[rows])
-            return model_on(rows).verdicts(x[rows], y[rows], trial.threat, search)
+                return model.verdicts(x, y, whole.threat, search)
+            part = whole.under(for_rows(whole.threat, x.shape[1:], rows))
+            search = replace(search, positions=places[rows], attacks=part.attacks_on(model))
+            return model_on(rows).verdicts(x[rows], y[rows], part.threat, search)
 
         curve = self._plan.curve or (model.gives_radii and self._draws_pictures)
         own = self._deadline.share(share)
         radii = None
         verdicts = paced(ask, len(x), search, self._deadline, share / 2 if curve else share)
+        # What the model was given holds only this batch's boxes.
+        stated = with_boxes(verdicts.threat, trial.threat.bounds)
+        verdicts = replace(verdicts, threat=stated, condition=condition)
         if curve:
-            radii = model.radii(x, y, trial.threat, replace(search, deadline=own))
+            radii = model.radii(x, y, whole.threat, replace(search, deadline=own))
+            radii = replace(radii, threat=stated, bounds=stated.bounds, condition=condition)
         tally.add(places, verdicts, radii)
-        if self._draws_pictures and len(tally.pictures) < SHOWN_WITNESSES:
+        if self._draws_pictures and condition is None and len(tally.pictures) < SHOWN_WITNESSES:
             with best_effort("the attack's pictures"):
                 tally.show(pictures_of(x, verdicts, trial, model_on))
+
+    def _ordered_size(self, index: int) -> int:
+        """The size of a data set whose examples have values of their own, found by their places."""
+        loader = self._loaders[index]
+        sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
+        in_order = isinstance(sampler, SequentialSampler) and self._ranks.count == 1
+        if len(self._loaders) > 1 or not (in_order or self._places[index] is not None):
+            raise ValueError(
+                "a box or a specification for each example needs one dataloader, which serves its "
+                "Dataset in order. Turn shuffle off, or give specification= as a function of the "
+                "batch's targets."
+            )
+        return len(loader.dataset)
 
     def _take(self, loader: int, size: int) -> Tensor:
         """The places in the data set of the next batch's examples, as far as they count."""

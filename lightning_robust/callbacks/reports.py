@@ -101,7 +101,7 @@ def pictures_of(
     attacked = verdicts.witness[rows]
     predicted = model_on(rows).predict(attacked).tolist()
     if trial.normalized is not None:
-        region = Region(clean, trial.threat, trial.normalized)
+        region = Region(clean, Threat("linf", 0), trial.normalized)
         clean, attacked = (region.to_raw(p.flatten(1)).view(p.shape) for p in (clean, attacked))
     labels = verdicts.labels[rows.numpy()].tolist()
     return list(zip(clean.float(), attacked.float(), labels, predicted, strict=True))

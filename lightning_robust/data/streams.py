@@ -1,7 +1,7 @@
 """Examples in any form, read chunk by chunk as often as needed."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -39,12 +39,16 @@ _NOT_DATA_SETS = (Iterator, Mapping, str, Tensor, np.ndarray)
 
 @dataclass(frozen=True)
 class Chunk:
-    """Some inputs and labels, the inputs as numbers, and the batch that held them."""
+    """Some inputs and labels, the inputs as numbers, and the batch that held them.
+
+    `places` say where each example stands among the `total` of its stream, once that is open.
+    """
 
     x: Any
     y: Any
     values: Tensor
     batch: Any
+    places: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.values)
@@ -54,16 +58,22 @@ class Chunk:
         if len(rows) == len(self):
             return self
         batch = select_rows(self.batch, rows, len(self))
-        return Chunk(take_rows(self.x, rows), take_rows(self.y, rows), self.values[rows], batch)
+        places = None if self.places is None else self.places[rows]
+        x = take_rows(self.x, rows)
+        return Chunk(x, take_rows(self.y, rows), self.values[rows], batch, places)
 
 
 @dataclass(frozen=True)
 class Stream:
-    """`count` examples, which each call of `chunks` reads again. Messages call them `name`."""
+    """`count` examples, which each call of `chunks` reads again. Messages call them `name`.
+
+    `total` is how many there were before `groups` kept one of each.
+    """
 
     count: int
     chunks: Callable[[], Iterator[Chunk]]
     name: str
+    total: int = 0
 
 
 def open_stream(
@@ -101,7 +111,7 @@ def open_stream(
         )
     if stream.count == 0:
         raise ValueError(f"{name} is empty.")
-    return stream
+    return replace(stream, chunks=partial(reader.placed, stream), total=reader.total)
 
 
 def changed(name: str) -> ValueError:
@@ -112,7 +122,7 @@ def changed(name: str) -> ValueError:
     )
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Reader:
     """The arguments of `open_stream`, and a method for each kind of source."""
 
@@ -121,6 +131,17 @@ class _Reader:
     whole_job: bool
     name: str
     as_sample: bool
+    total: int = 0
+    kept: Tensor | None = None
+
+    def placed(self, stream: Stream) -> Iterator[Chunk]:
+        start = 0
+        for chunk in stream.chunks():
+            places = torch.arange(start, start + len(chunk))
+            start += len(chunk)
+            if start > stream.count:
+                raise changed(self.name)
+            yield replace(chunk, places=places if self.kept is None else self.kept[places])
 
     def frame(self, frame: Any) -> Stream:
         label = self.keys[1]
@@ -208,9 +229,13 @@ class _Reader:
         return Stream(int(kept.sum()), chunks, self.name)
 
     def _one_row_each(self, rows: Tensor, count: int) -> Tensor:
+        """`rows` is sorted."""
+        self.total = len(rows)
         if self.groups is None:
             return rows
-        return rows[one_row_each(group_codes(self.groups, count)[rows], len(rows))].sort().values
+        chosen = one_row_each(group_codes(self.groups, count)[rows], len(rows))
+        self.kept = torch.arange(len(rows))[chosen].sort().values
+        return rows[self.kept]
 
     def _chunk(self, batch: Any) -> Chunk:
         x, y = unpack(batch, *self.keys, text_labels=True)

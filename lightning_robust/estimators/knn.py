@@ -23,12 +23,13 @@ from lightning_robust.neighbors.arrays import MAX_VALUES
 from lightning_robust.neighbors.classifier import WeightedVote
 from lightning_robust.neighbors.index import chunks
 from lightning_robust.neighbors.model import Voter, pose
+from lightning_robust.neighbors.radii.closed_form import fewest_to_win
 from lightning_robust.neighbors.radii.dispatch import search_radii
 from lightning_robust.neighbors.radii.problem import Problem
 from lightning_robust.neighbors.weights import KNNWeights
 from lightning_robust.threat import NORM_ORDERS
 from lightning_robust.threat.balls import Balls, lengths
-from lightning_robust.threat.specification import KeepsLabel
+from lightning_robust.threat.specification import NeverClass
 
 METHOD = "geometry"
 CHUNK_WORK = 2**27  # rows × training values, between two looks at the deadline
@@ -163,6 +164,22 @@ def _search_boxes(job: Job, copy: NeighborsCopy) -> None:
         rounding=copy.rounding,
     )
 
+    avoids = isinstance(job.specification, NeverClass)
+    asked = nearest
+    if avoids:
+        enough = fewest_to_win(copy.k, copy.vote.classes) if copy.uniform else 1
+        asked = replace(nearest, needed=copy.k - enough + 1, avoids=True)
+
+    def is_safe(row: int, box: Box, ball: Ellipsoid | None) -> bool:
+        label = job.specification.classes[row]
+        if asked.is_safe(box, label, ball):
+            return True
+        if not avoids:
+            return False
+        # A class is avoided too where another one keeps the majority.
+        [answer] = copy.vote.predict(box.center[None])
+        return answer != label and nearest.is_safe(box, answer, ball)
+
     def proves(rows: np.ndarray, radius: np.ndarray) -> np.ndarray:
         owners, sets = features.enclosures(rows, radius)
         low = sets.low.numpy()
@@ -176,13 +193,12 @@ def _search_boxes(job: Job, copy: NeighborsCopy) -> None:
                 ball = None
                 if sets.axes is not None:
                     ball = Ellipsoid(features.own[row], sets.axes[at].numpy())
-                label = job.specification.classes[row]
-                safe[owner] = nearest.is_safe(Box(low[at], high[at]), label, ball)
+                safe[owner] = is_safe(row, Box(low[at], high[at]), ball)
         return safe
 
     methods = Methods(
         name=METHOD,
-        attack=partial(features.ascend, nearest.towards_rivals),
+        attack=partial(features.ascend, asked.towards_rivals),
         proves=proves,
         last_attack=partial(black_box.attack, job, rounds=4),
     )
@@ -201,7 +217,8 @@ def _search_cells(job: Job, copy: NeighborsCopy) -> None:
     limits = (np.broadcast_to(end, region.values.shape) for end in (region.floor, region.ceiling))
     balls = Balls(np.ascontiguousarray(region.values), region.threat.norm, *limits)
     vote = copy.vote
-    voter = Voter("k-NN", vote.predict, balls, KeepsLabel(job.specification.classes))
+    by_index = type(job.specification)(job.specification.classes)
+    voter = Voter("k-NN", vote.predict, balls, by_index)
     search = replace(job.search, journal=None)
     problem = pose(vote, voter, job.evidence.correct, region.threat, search, not job.measures)
     problem.evidence.seconds[:] = job.evidence.seconds

@@ -48,6 +48,7 @@ class NearestPoints:
 
     So a rival point does no harm if `needed` own points are nearer all over a box: whenever it is
     among the k nearest, so are they. The box is safe if at most k - `needed` others are left.
+    With `avoids`, a label names the rivals, and the points of all other classes are own.
     """
 
     points: np.ndarray
@@ -56,6 +57,7 @@ class NearestPoints:
     needed: int
     order: float
     rounding: Rounding
+    avoids: bool = False
 
     def is_safe(self, box: Box, label: int, ball: Ellipsoid | None = None) -> bool:
         """Whether the label wins on the part of a box that lies in the ellipsoid."""
@@ -67,9 +69,10 @@ class NearestPoints:
         limit = np.partition(distances, self.k - 1)[self.k - 1] + 2 * reach
         slack = float(self.rounding.slack(size, limit))
         limit += 2 * slack ** (1 / self.rounding.power)
-        own = np.flatnonzero((distances <= limit) & (self.labels == label))
+        is_own = (self.labels == label) != self.avoids
+        own = np.flatnonzero((distances <= limit) & is_own)
         own = self.points[own[np.argsort(distances[own])[: 2 * self.k + 14]]]
-        rivals = self.points[(distances <= limit) & (self.labels != label)]
+        rivals = self.points[(distances <= limit) & ~is_own]
         if len(own) < self.needed or rivals.size * len(own) > CHUNK_DISTANCES:
             return len(rivals) <= harmless
 
@@ -99,7 +102,7 @@ class NearestPoints:
         for start in range(0, len(features), step):
             rows = slice(start, start + step)
             distances = self._distances(features[rows])
-            own = self.labels == labels[rows, None]
+            own = (self.labels == labels[rows, None]) != self.avoids
             found[rows] -= self._mean_of_nearest(np.where(own, distances, np.inf), self.k)
             found[rows] += self._mean_of_nearest(np.where(own, np.inf, distances), self.k // 2 + 1)
         return found

@@ -26,7 +26,13 @@ from lightning_robust.search.model import RobustModel, Search, TrainingRows
 from lightning_robust.threat import Threat
 from lightning_robust.threat.balls import Balls
 from lightning_robust.threat.columns import Columns, is_frame, is_other_frame, take_rows
-from lightning_robust.threat.specification import KeepsLabel
+from lightning_robust.threat.specification import (
+    AboutClasses,
+    KeepsLabel,
+    NeverClass,
+    Specification,
+    about_classes,
+)
 
 # Scores are compared for one example in so many, since each costs passes over the training set.
 CHECK_EVERY = 64
@@ -40,7 +46,7 @@ class Voter:
     title: str
     predict: Callable[[np.ndarray], np.ndarray]
     balls: Balls
-    specification: KeepsLabel
+    specification: AboutClasses
 
     def violates(self, rows: np.ndarray, points: np.ndarray) -> np.ndarray:
         return ~self.specification[rows].holds(self.predict(points))
@@ -60,10 +66,16 @@ def pose(
     decide: bool,
 ) -> Problem:
     """The search for a vote's radii, with evidence whose witnesses `voter` confirms."""
+    y = voter.specification.classes
+    avoids = isinstance(voter.specification, NeverClass)
+    if avoids and vote.classes == 2:  # The methods for a label are tighter.
+        y = 1 - y
+        avoids = False
     return Problem(
         vote=vote,
         balls=voter.balls,
-        y=voter.specification.classes,
+        y=y,
+        avoids=avoids,
         evidence=Evidence(voter, voter.balls.centers, correct, threat, search),
         deadline=search.deadline,
         decide=decide,
@@ -128,7 +140,8 @@ class NeighborsModel(RobustModel):
     def _solve(self, x: Any, y: Any, threat: Threat, search: Search, decide: bool) -> Problem:
         vote = self.vote
         points = vote.inputs(x)
-        specification = KeepsLabel(as_labels(y, len(points)))
+        wanted = y if isinstance(y, Specification) else KeepsLabel(as_labels(y, len(points)))
+        specification = about_classes(wanted, len(points), vote.classes, self.subject)
         balls = Balls.around(points, threat, x)
         if isinstance(vote.weighting, KernelWeights) and not vote.weighting.non_increasing:
             warnings.warn(
@@ -178,7 +191,7 @@ class NeighborsModel(RobustModel):
         return _like(x, found)
 
 
-def _search(problem: Problem, specification: KeepsLabel, progress: bool) -> None:
+def _search(problem: Problem, specification: Specification, progress: bool) -> None:
     """Fill the evidence, while comparing the geometry with the model's own scores."""
     evidence = problem.evidence
     balls = problem.balls

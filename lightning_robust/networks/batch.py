@@ -22,6 +22,7 @@ from lightning_robust.networks.verification.task import Progress, Task
 from lightning_robust.search.evidence import Evidence
 from lightning_robust.search.model import Adversary, Search
 from lightning_robust.threat import Threat, check_inputs
+from lightning_robust.threat.boxes import attack_for_rows
 from lightning_robust.threat.region import Normalization, Region
 from lightning_robust.threat.specification import KeepsLabel, Specification
 
@@ -85,6 +86,7 @@ class NetworkBatch:
         part = self.target[rows]
         wanted = part.y if isinstance(self.specification, KeepsLabel) else part.specification
         options = {"deadline": deadline} if deadline.timed else {}
+        attack = attack_for_rows(attack, self.x.shape[1:], rows)
         return attack(net, self.x[rows], wanted, **options)  # type: ignore[arg-type]
 
 

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from lightning_robust.networks.attacks.margin import MarginAttack
 from lightning_robust.networks.batch import Inquiry, NetworkBatch
-from lightning_robust.networks.calling.target import BatchNet, Net, read_as, undisturbed
+from lightning_robust.networks.calling.outputs import Use
+from lightning_robust.networks.calling.target import BatchNet, Net, read_as, undisturbed, used_for
 from lightning_robust.networks.radii import find_witnesses, prove_radii
 from lightning_robust.networks.verification.prover import Prover
 from lightning_robust.networks.verification.verifiers import resolve_verifier
@@ -148,7 +149,7 @@ class NetworkModel(RobustModel):
         if isinstance(self._net, BatchNet):
             return
         try:
-            self._net(x.clone())
+            used_for(self._net, Use.VALUES)(x.clone())
         except RuntimeError:
             call: Net = self._call
             self._net = read_as(lambda points: call(points.to(dtype)), self._outputs)

@@ -10,8 +10,9 @@ from lightning_robust.core.files import replacing
 from lightning_robust.core.printing import printable
 from lightning_robust.results.wording import assumptions, describe
 from lightning_robust.threat import Threat, threat_to_dict
+from lightning_robust.threat.condition import Condition
 
-FORMAT = 2
+FORMAT = 3
 MAX_FILE_BYTES = 10**6
 
 
@@ -53,6 +54,9 @@ class Certificate:
         vote_fingerprint: A fingerprint of their weights.
         kl_budget: The limit on `kl` that was declared before training, if any.
         log_ratio: Without a budget, ln posterior/prior at the drawn weights.
+        condition: What must hold, if not that the label is kept. An error is a breach of it.
+        own_boxes: Whether the attacker also stays in each example's own box. Those boxes are
+            data, so `threat` leaves them out.
     """
 
     bound: float
@@ -85,6 +89,9 @@ class Certificate:
     vote_fingerprint: str | None = None
     kl_budget: float | None = None
     log_ratio: float | None = None
+    # Files of formats 1 and 2 lack these, and were all about labels under one box.
+    condition: Condition | None = None
+    own_boxes: bool = False
 
     def __post_init__(self) -> None:
         if self.form not in BOUNDS:
@@ -121,7 +128,9 @@ class Certificate:
 
     def _values(self) -> dict[str, Any]:
         baseline = self.baseline and self.baseline._values()
-        return vars(self) | {"threat": threat_to_dict(self.threat), "baseline": baseline}
+        condition = self.condition and dict(vars(self.condition))
+        threat = threat_to_dict(self.threat)
+        return vars(self) | {"threat": threat, "baseline": baseline, "condition": condition}
 
     def save(self, path: str | Path) -> None:
         """Write versioned JSON. The file is replaced whole or not at all."""
@@ -152,4 +161,6 @@ class Certificate:
         fields = {k: v for k, v in values.items() if k not in ("format", "assumptions")}
         fields["threat"] = Threat(**values["threat"])
         fields["baseline"] = values["baseline"] and cls._from_values(values["baseline"])
+        if fields.get("condition") is not None:
+            fields["condition"] = Condition(**fields["condition"])
         return cls(**fields)

@@ -10,6 +10,7 @@ from torch import Tensor
 from lightning_robust.results.radii import Radii
 from lightning_robust.results.verdicts import Verdicts
 from lightning_robust.threat.columns import join_rows, take_rows
+from lightning_robust.threat.condition import in_common
 
 Record = TypeVar("Record", Verdicts, Radii)
 
@@ -36,6 +37,7 @@ def joined(parts: Sequence[Record], order: Tensor | None = None) -> Record:
     names = [each.name for each in fields(parts[0])]
     columns = {name: join([getattr(part, name) for part in parts]) for name in names}
     columns["obstacle"] = next((part.obstacle for part in parts if part.obstacle), None)
+    columns["condition"] = in_common(part.condition for part in parts)
     if "method" in columns:
         columns["method"] = in_words(getattr(part, "method", "none") for part in parts)
     return replace(parts[0], **columns)

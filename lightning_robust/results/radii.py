@@ -11,6 +11,7 @@ from torch import Tensor
 from lightning_robust.core.printing import printable
 from lightning_robust.results.storage import example_frame, read_record, write_record
 from lightning_robust.threat import Threat
+from lightning_robust.threat.condition import Condition
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -44,6 +45,8 @@ class Radii:
         methods: (N,). The method that gave each lower end, or "none".
         seconds: (N,), float64. The time spent on each point.
         obstacle: Why no proof could be made, or None.
+        condition: What holds up to each radius, in words, if a specification took the labels'
+            place. "Misclassified" then means that it is broken.
     """
 
     lower: Tensor
@@ -57,6 +60,7 @@ class Radii:
     methods: np.ndarray | None = None
     seconds: Tensor | None = None
     obstacle: str | None = None
+    condition: Condition | None = None
 
     @classmethod
     def under(
@@ -117,9 +121,10 @@ class Radii:
     def __repr__(self) -> str:
         low, high = _four_digits(self.lower, ROUND_FLOOR), _four_digits(self.upper, ROUND_CEILING)
         chance = f", each end with probability {1 - self.alpha:.10g}" if self.alpha else ""
+        asked = f"{self.condition}, " if self.condition else ""
         return printable(
-            f"Radii({self._threat.family}, {len(self)} points, {int(self.exact.sum())} exact, "
-            f"mean between {low} and {high}{chance})"
+            f"Radii({self._threat.family}, {asked}{len(self)} points, "
+            f"{int(self.exact.sum())} exact, mean between {low} and {high}{chance})"
         )
 
     @property

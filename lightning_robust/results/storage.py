@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lightning_robust.core.files import replacing
 from lightning_robust.threat import Threat, threat_to_dict
+from lightning_robust.threat.condition import Condition
 
 
 def example_frame(inputs: Any, **columns: Any) -> Any:
@@ -57,6 +58,8 @@ def _encode(value: Any) -> tuple[str, Any]:
         return "plain", value.detach().cpu().clone()
     if isinstance(value, Threat):
         return "threat", threat_to_dict(value)
+    if isinstance(value, Condition):
+        return "condition", dict(vars(value))
     if isinstance(value, Mapping):
         return "mapping", {name: _encode(each) for name, each in value.items()}
     if isinstance(value, np.ndarray) and value.dtype.hasobject:
@@ -76,6 +79,8 @@ def _decode(encoded: tuple[str, Any]) -> Any:
     form, value = encoded
     if form == "threat":
         return Threat(**value)
+    if form == "condition":
+        return Condition(**value)
     if form == "mapping":
         return {name: _decode(each) for name, each in value.items()}
     if form == "objects":

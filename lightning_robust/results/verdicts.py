@@ -15,6 +15,7 @@ from lightning_robust.core.printing import printable
 from lightning_robust.results.rounding import rounded_down, rounded_up
 from lightning_robust.results.storage import example_frame, read_record, write_record
 from lightning_robust.threat import Threat
+from lightning_robust.threat.condition import Condition
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -49,6 +50,8 @@ class Verdicts:
         methods: (N,). The method that gave each example's best bound, or "none".
         seconds: (N,), float64. The time spent on each example.
         obstacle: Why no proof could be made, or None.
+        condition: What was asked, in words, if a specification took the labels' place. "Right"
+            then means that it is met, a margin is the room that it has, and `labels` is unused.
     """
 
     proved: Tensor
@@ -65,6 +68,7 @@ class Verdicts:
     methods: np.ndarray | None = None
     seconds: Tensor | None = None
     obstacle: str | None = None
+    condition: Condition | None = None
 
     def __post_init__(self) -> None:
         if len(both := (self.proved & self.refuted).nonzero()):
@@ -105,10 +109,11 @@ class Verdicts:
     def to_frame(self) -> "pd.DataFrame":
         """A row for each example: `label`, `correct`, `verdict`, `margin`, `method`, `seconds`.
 
-        A verdict is "proved", "refuted" or "undecided". The index is that of the inputs.
+        A verdict is "proved", "refuted" or "undecided". The index is that of the inputs. Under a
+        specification there is no `label`.
         """
         decided = [self.proved.numpy(force=True), self.refuted.numpy(force=True)]
-        return example_frame(
+        frame = example_frame(
             self.witness,
             label=self.labels,
             correct=self.correct,
@@ -117,6 +122,7 @@ class Verdicts:
             method=self.method if self.methods is None else self.methods,
             seconds=self.seconds,
         )
+        return frame.drop(columns="label") if self.condition else frame
 
     def save(self, path: str | Path) -> None:
         """Write a versioned file with no pickled code. It is replaced whole or not at all."""
@@ -131,26 +137,33 @@ class Verdicts:
         return len(self.proved)
 
     def __repr__(self) -> str:
+        asked = f"{self.condition}, " if self.condition else ""
         return printable(
-            f"Verdicts({self.threat}, {int(self.proved.sum())} proved, "
+            f"Verdicts({self.threat}, {asked}{int(self.proved.sum())} proved, "
             f"{int(self.refuted.sum())} refuted, {int(self.undecided.sum())} undecided)"
         )
 
     def __str__(self) -> str:
         if len(self) == 0:
             return repr(self)
-        classes = np.unique(self.labels).tolist()
+        classes = [] if self.condition else np.unique(self.labels).tolist()
         titles = {"all": None} | {f"class {label}": label for label in classes[:_SHOWN_CLASSES]}
         width = max(12, *map(len, titles))
-        figures = f"{'astuteness':>12}" if self._exact else f"{'proved ≥':>10}{'unbroken ≤':>12}"
+        headline = f"Astuteness of the {self.subject} under {self.threat}"
+        clean = "accuracy"
+        share = "astuteness"
+        if self.condition:
+            headline = f"How often {self.condition}, for the {self.subject} under {self.threat}"
+            clean = "unmoved"
+            share = "share"
+        figures = f"{share:>12}" if self._exact else f"{'proved ≥':>10}{'unbroken ≤':>12}"
         lines = [
-            f"Astuteness of the {self.subject} under {self.threat} (proofs: {self.method}).",
-            f"{'':<{width}}{'examples':>9}{'accuracy':>10}{figures}"
-            "   on new data (95% Clopper-Pearson)",
+            f"{headline} (proofs: {self.method}).",
+            f"{'':<{width}}{'examples':>9}{clean:>10}{figures}   on new data (95% Clopper-Pearson)",
             *(self._line(title.ljust(width), label) for title, label in titles.items()),
         ]
         if self._exact:
-            lines.append("Every example is decided, so the astuteness on them is exact.")
+            lines.append(f"Every example is decided, so the {share} on them is exact.")
         else:
             lines.append(f"Undecided: {int(self.undecided.sum()):,}. Bounds are rounded outwards.")
         if self.obstacle:

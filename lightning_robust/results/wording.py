@@ -20,6 +20,8 @@ def assumptions(c: Any) -> tuple[str, ...]:
         f"The {c.priors} candidate(s) counted in T were fixed before they were seen, and no other "
         "model, setting or seed was compared on them.",
     ]
+    if c.condition or c.own_boxes:
+        stated.append("What is asked of an example follows from it alone, by a rule fixed before.")
     if c.method == "drawn_vote":
         chosen = "seed and size" if c.kl_budget is None else "seed, size and budget"
         stated.append(
@@ -30,10 +32,11 @@ def assumptions(c: Any) -> tuple[str, ...]:
 
 
 def describe(c: Any) -> str:
+    boxes = " within each example's own box" if c.own_boxes else ""
     headline = (
         f"With probability at least {1 - c.delta:.10g}, the {c.subject}'s "
         f"{c.risk.replace('_', '-')} risk is at most {rounded_up(c.bound)}"
-        f"{' (vacuous: this says nothing)' if c.vacuous else ''}, under {c.threat}."
+        f"{' (vacuous: this says nothing)' if c.vacuous else ''}, under {c.threat}{boxes}."
     )
     lines = [_scope(c)]
     if c.vacuous:
@@ -67,6 +70,11 @@ def describe(c: Any) -> str:
 
 
 def _scope(c: Any) -> str:
+    if c.condition:
+        return (
+            f"What is asked is that {c.condition}. The risk is the chance that this fails anywhere "
+            "in the region, so it holds against any attack."
+        )
     if c.risk == "worst_case":
         return (
             "That is the chance of an error anywhere in the region, so it holds against any attack."

@@ -16,9 +16,10 @@ from lightning_robust.smoothing.procedures import ABSTAIN, predict
 from lightning_robust.smoothing.settings import Smoothing
 from lightning_robust.smoothing.votes import NoisyBatch, Votes, count_classes
 from lightning_robust.threat import Threat
+from lightning_robust.threat.boxes import for_rows, require_a_box_each
 from lightning_robust.threat.model import check_inputs
 from lightning_robust.threat.region import Region
-from lightning_robust.threat.specification import KeepsLabel
+from lightning_robust.threat.specification import AboutClasses
 
 # A chunk holds at most so many examples, and about so many input values.
 _CHUNK_ROWS = 128
@@ -50,6 +51,7 @@ class Examples:
         self._positions = torch.arange(len(x)) if positions is None else positions.cpu()
         self._threat = threat
         check_inputs(x)  # All of them, since a deadline may leave some out of every batch.
+        require_a_box_each(threat, x.shape[1:], len(x))
         self.classes = 0
         self.classes = count_classes(self.batch(np.arange(1)))
 
@@ -58,10 +60,11 @@ class Examples:
         return (slice(start, start + size) for start in range(0, count, size))
 
     def batch(self, rows: np.ndarray) -> NoisyBatch:
+        threat = for_rows(self._threat, self.x.shape[1:], rows)
         return NoisyBatch(
             logits=self._logits,
             classes=self.classes,
-            region=Region(self.x[rows].to(self._device), self._threat, self.settings.normalized),
+            region=Region(self.x[rows].to(self._device), threat, self.settings.normalized),
             positions=self._positions[rows],
             settings=self.settings,
             deadline=self.deadline,
@@ -79,12 +82,12 @@ class SmoothedAnswers:
     Attributes:
         centers: (N, d). The examples, flat, in at least float32.
         asked: (N,), bool. The example itself was tested.
-        right: (N,), bool. That test showed that its label wins.
+        right: (N,), bool. That test showed a winner that meets the specification.
     """
 
     title = "smoothed classifier"
 
-    def __init__(self, examples: Examples, specification: KeepsLabel, attempts: int) -> None:
+    def __init__(self, examples: Examples, specification: AboutClasses, attempts: int) -> None:
         x = examples.x
         precision = torch.promote_types(x.dtype, torch.float32)
         self.examples = examples
@@ -102,7 +105,7 @@ class SmoothedAnswers:
         classes[~own] = self._predict(rows[~own], points[~own], "witness", alpha / self._attempts)
         holds = self.specification[rows].holds(classes)
         self.asked[rows[own]] = True
-        self.right[rows[own]] = holds[own]
+        self.right[rows[own]] = (holds & (classes != ABSTAIN))[own]
         return ~holds & (classes != ABSTAIN)
 
     def distances(self, rows: np.ndarray, points: np.ndarray) -> np.ndarray:

@@ -12,6 +12,8 @@ from lightning_robust.networks.attacks.gradient import IFGSM
 from lightning_robust.search.model import Adversary
 from lightning_robust.smoothing.votes import NoisyBatch
 from lightning_robust.threat import Threat
+from lightning_robust.threat.boxes import attack_for_rows
+from lightning_robust.threat.specification import KeepsLabel, Specification
 
 UNNAMED = ""
 _COPIES = 16
@@ -29,7 +31,7 @@ def chosen_attacks(
     return attacks
 
 
-def attack_points(batch: NoisyBatch, y: Tensor, attack: Adversary) -> np.ndarray:
+def attack_points(batch: NoisyBatch, wanted: Specification, attack: Adversary) -> np.ndarray:
     """(n, d): a point of the region for each of the first n examples, as many as there is time for.
 
     The attack climbs the mean softmax over a few noisy copies (Salman et al., 2019).
@@ -49,7 +51,11 @@ def attack_points(batch: NoisyBatch, y: Tensor, attack: Adversary) -> np.ndarray
             break
         x = region.center[rows].to(region.dtype).reshape(-1, *region.shape)
         ids = batch.positions[rows]
-        found = attack(soft_logits, x, y[rows].to(x.device), ids=ids, outputs="logits")
+        part = wanted[rows]
+        # A user's own attack may know only labels.
+        y = part.classes_on(x.device) if isinstance(part, KeepsLabel) else part
+        adversary = attack_for_rows(attack, region.shape, rows)
+        found = adversary(soft_logits, x, y, ids=ids, outputs="logits")
         points.append(region[rows].project(found.reshape(len(x), -1)).to(region.center))
     return torch.cat(points).numpy(force=True)
 

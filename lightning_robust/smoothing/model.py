@@ -32,13 +32,15 @@ from lightning_robust.smoothing.settings import Smoothing
 from lightning_robust.smoothing.statistics import RadiusTest
 from lightning_robust.smoothing.votes import Votes
 from lightning_robust.threat import Threat, require_ball, require_network_norm
+from lightning_robust.threat.boxes import attack_for_rows
 from lightning_robust.threat.model import l2_per_radius
-from lightning_robust.threat.specification import KeepsLabel
+from lightning_robust.threat.specification import KeepsLabel, Specification, about_classes
 
 VERDICT_METHOD = "sequential test"
 RADIUS_METHOD = "Clopper-Pearson"
 # The shares of the threat's radius at which a radius is attacked, until one has a witness.
 _ATTACKED_SHARES = (1 / 16, 1 / 8, 1 / 4, 3 / 8, 1 / 2, 5 / 8, 3 / 4, 7 / 8, 1)
+_SELECTION_SAMPLES = 64
 _NO_THREAT = Threat("l2", 0.0)
 
 
@@ -153,15 +155,19 @@ class _Run:
     def __init__(
         self, examples: Examples, y: Any, threat: Threat, search: Search, points_per_attack: int
     ) -> None:
-        labels = class_indices(y, len(examples.x)).cpu()
-        check_logits(torch.zeros(1, examples.classes).expand(len(labels), -1), labels)
+        count = len(examples.x)
+        if not isinstance(y, Specification):
+            labels = class_indices(y, count).cpu()
+            check_logits(torch.zeros(1, examples.classes).expand(count, -1), labels)
+            y = KeepsLabel(labels.numpy())
+        self._specification = about_classes(y, count, examples.classes, SmoothedAnswers.title)
         self._examples = examples
         self._search = search
-        self.y = labels.numpy()
+        self.y = self._specification.classes
         attempts = points_per_attack * max(1, len(search.attacks))
-        self.answers = SmoothedAnswers(examples, KeepsLabel(self.y), attempts)
+        self.answers = SmoothedAnswers(examples, self._specification, attempts)
         # No row is known to be wrong yet. One that is gets itself as its witness.
-        not_wrong = np.ones(len(labels), bool)
+        not_wrong = np.ones(count, bool)
         self.evidence = Evidence(self.answers, self.answers.centers, not_wrong, threat, search)
         # Only now, since a saved witness would be lost if the replay of its test were cut short.
         examples.deadline = search.deadline
@@ -183,7 +189,8 @@ class _Run:
     def decide(self, rows: np.ndarray, test: RadiusTest, attack: bool) -> None:
         evidence = self.evidence
         # Also where no proofs are asked for, since a proof costs less than an attack.
-        for places in prove(Votes(self._examples.batch(rows), "proof"), self.y[rows], test):
+        votes = Votes(self._examples.batch(rows), "proof")
+        for places in prove(votes, self._to_keep(rows), test):
             evidence.prove(rows[places], evidence.radius, VERDICT_METHOD)
         rows = rows[~evidence.proved[rows]]
         rows = rows[~self.test_inputs(rows)]
@@ -200,7 +207,8 @@ class _Run:
         votes = Votes(self._examples.batch(rows), "radius")
         enough = evidence.radius * scale
         tolerance = (self._search.tolerance or 0.0) * scale
-        for radii in lower_radii(votes, self.y[rows], self._examples.settings, enough, tolerance):
+        kept = self._to_keep(rows)
+        for radii in lower_radii(votes, kept, self._examples.settings, enough, tolerance):
             evidence.raise_lower(rows, radii / scale, RADIUS_METHOD)
         self.test_inputs(rows[evidence.lower[rows] == 0])
         for attack in self._attacks(rows).values():
@@ -217,6 +225,19 @@ class _Run:
             refuted[rows[wrong]] = True
         return wrong
 
+    def _to_keep(self, rows: np.ndarray) -> np.ndarray:
+        """The classes to prove. `NeverClass` holds as far as the likeliest other class is kept.
+
+        That class is picked on noise of its own, so the test of it keeps its level.
+        """
+        if isinstance(self._specification, KeepsLabel):
+            return self.y[rows]
+        places = np.arange(len(rows))
+        votes = Votes(self._examples.batch(rows), "selection")
+        votes.extend(places, _SELECTION_SAMPLES, on_time=False)
+        votes.counts[places, self.y[rows]] = -1
+        return votes.counts.argmax(1)
+
     def _attacks(self, rows: np.ndarray) -> dict[str, Adversary]:
         if not len(rows) or self._search.deadline.expired:
             return {}
@@ -227,7 +248,8 @@ class _Run:
         """The rows for which it finds a witness."""
         if not len(rows) or self._search.deadline.expired:
             return rows[:0]
-        points = attack_points(self._examples.batch(rows), torch.from_numpy(self.y[rows]), attack)
+        attack = attack_for_rows(attack, self._examples.x.shape[1:], rows)
+        points = attack_points(self._examples.batch(rows), self._specification[rows], attack)
         rows = rows[: len(points)]
         # Either test can err, so a point inside a proved radius is not put to a second one.
         outside = self.answers.distances(rows, points) >= self.evidence.lower[rows]

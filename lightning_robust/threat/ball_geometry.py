@@ -21,7 +21,8 @@ class BallGeometry(Geometry):
         self.radius: float | Tensor = threat.radius  # or (N, 1), float64
         self.box = None
         if threat.bounds is not None:
-            self.box = tuple(map(units.from_raw, feature_bounds(threat, units.shape)))
+            # Each end is (d,), or (N, d) with a box for each example.
+            self.box = tuple(map(units.from_raw, feature_bounds(threat, units.shape, len(center))))
             self._require_inside(threat)
         self._ends: tuple[Tensor, Tensor] | None = None
 
@@ -35,8 +36,11 @@ class BallGeometry(Geometry):
         part.center = self.center[rows]
         if self._ends is not None:
             part._ends = (self.low[rows], self.high[rows])
+        on_cpu = rows.cpu() if isinstance(rows, Tensor) else rows
         if isinstance(self.radius, Tensor):
-            part.radius = self.radius[rows.cpu() if isinstance(rows, Tensor) else rows]
+            part.radius = self.radius[on_cpu]
+        if self.box is not None:
+            part.box = tuple(end[on_cpu] if end.ndim == 2 else end for end in self.box)
         return part
 
     def at(self, radii: Tensor) -> Self:

@@ -27,10 +27,10 @@ def lengths(vectors: np.ndarray, norm: str) -> np.ndarray:
 def require_inside(points: np.ndarray, threat: Threat, given: Any) -> tuple[np.ndarray, np.ndarray]:
     """The threat's flat bounds. `given` is the user's input, if `points` is a flat copy of it."""
     shape = np.shape(points if given is None else given)[1:]
-    floor, ceiling = feature_bounds(threat, shape)
+    floor, ceiling = feature_bounds(threat, shape, len(points))
     if threat.bounds is not None and len(points):
-        ends = torch.from_numpy(np.stack([points.min(axis=0), points.max(axis=0)]))
-        inputs = given if torch.is_tensor(given) else ends.reshape(2, *shape)
+        checked = points if floor.ndim == 2 else np.stack([points.min(axis=0), points.max(axis=0)])
+        inputs = given if torch.is_tensor(given) else torch.tensor(checked).reshape(-1, *shape)
         # Scaling to the box, or float32, can leave a value one rounding error outside it.
         sizes = np.nan_to_num(np.abs([floor, ceiling]), posinf=0).max(axis=0)
         check_inputs(inputs, threat, np.finfo(np.float32).eps * sizes)

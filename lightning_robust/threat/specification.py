@@ -462,14 +462,19 @@ class NeverClass(AboutClasses):
         return places + (places >= self.classes_on(device)[:, None])
 
 
-def about_classes(wanted: Specification, count: int, classes: int, who: str) -> AboutClasses:
-    """What a user asks of a model that answers with class indices and has no other outputs."""
+def require_classes(wanted: Specification, who: str) -> AboutClasses:
+    """Refuse another specification on behalf of a model that only answers with a class."""
     if not isinstance(wanted, AboutClasses):
         raise ValueError(
             f"a {who} answers with a class, so {type(wanted).__name__} does not apply. Pass "
             "labels, or NeverClass."
         )
-    sized = wanted.for_examples(count)
+    return wanted
+
+
+def about_classes(wanted: Specification, count: int, classes: int, who: str) -> AboutClasses:
+    """The specification for so many examples, of such a model with so many class indices."""
+    sized = require_classes(wanted, who).for_examples(count)
     return sized.among(classes) if isinstance(sized, NeverClass) else sized
 
 

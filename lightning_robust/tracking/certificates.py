@@ -44,6 +44,10 @@ def _unused_name(logger: Any, certificate: Certificate) -> str:
     """The prefix of its metrics, and its files' name. A repeat is `certificate2/…`, and so on."""
     form = "" if certificate.form in ("kl", "clopper_pearson") else f"/{certificate.form}"
     kind = certificate.risk + form
+    if certificate.condition:
+        kind = f"{certificate.condition.key}/{kind}"
+    if certificate.own_boxes:
+        kind = f"own_boxes/{kind}"
     stem = threat_prefix(logger, certificate.threat) + "certificate"
     logged = {}
     if writes_to_mlflow(logger):

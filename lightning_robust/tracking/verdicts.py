@@ -28,7 +28,8 @@ def log_verdicts(logger: Any, verdicts: Verdicts, stage: str = "test") -> None:
 
 def clean_figures(verdicts: Verdicts) -> dict[str, float]:
     """The figures that hold whatever the threat is."""
-    figures = {"accuracy": _share(verdicts.correct)}
+    name = f"{verdicts.condition.key}_clean" if verdicts.condition else "accuracy"
+    figures = {name: _share(verdicts.correct)}
     if verdicts.alpha:
         figures["alpha"] = verdicts.alpha
     return figures
@@ -39,10 +40,11 @@ def bracket_figures(
 ) -> dict[str, float]:
     """The bracket's ends, by one named attack or by all."""
     prefix = f"{attack}/" if attack else ""
+    prefix += verdicts.condition.key if verdicts.condition else "astuteness"
     refuted = verdicts.refuted_by.get(attack, verdicts.refuted) if attack else verdicts.refuted
-    figures = {f"{prefix}astuteness_upper": _share(~refuted)}
+    figures = {f"{prefix}_upper": _share(~refuted)}
     if lower:
-        figures[f"{prefix}astuteness_lower"] = _share(verdicts.proved)
+        figures[f"{prefix}_lower"] = _share(verdicts.proved)
     return figures
 
 

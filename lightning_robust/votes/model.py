@@ -1,18 +1,21 @@
 """A drawn vote behind the common interface, alone or inside a user's module."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lightning_robust.networks.batch import NetworkBatch
 from lightning_robust.networks.calling.target import BatchNet, Net
 from lightning_robust.networks.graph.tracing import refusal
 from lightning_robust.networks.model import NetworkModel
 from lightning_robust.networks.verification.prover import Prover
 from lightning_robust.search.model import Search
 from lightning_robust.threat.region import Normalization
+from lightning_robust.threat.specification import Specification, require_classes
 from lightning_robust.votes.prover import Panel, VoteProver
 from lightning_robust.votes.vote import DrawnVote
 
@@ -47,6 +50,11 @@ class VoteModel(NetworkModel):
     @cached_property
     def _vote(self) -> DrawnVote:
         return self._holder.drawn_vote()
+
+    def _batch(self, x: Any, y: Any) -> AbstractContextManager[NetworkBatch]:  # type: ignore[override]
+        if isinstance(y, Specification):  # Attacks see its scores, which are not its outputs.
+            require_classes(y, self.subject)
+        return super()._batch(x, y)
 
     def _attacked(self, *args: Any) -> Any:
         scores = self._through(self._vote.scores, *args)

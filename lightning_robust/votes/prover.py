@@ -15,10 +15,11 @@ from lightning_robust.networks.verification.prover import Prover
 from lightning_robust.networks.verification.task import Findings, Task
 from lightning_robust.networks.verification.verifiers import Intervals, Verifier
 from lightning_robust.threat.enclosure import Enclosure
-from lightning_robust.threat.specification import KeepsLabel
+from lightning_robust.threat.specification import KeepsLabel, NeverClass
 
 # Far above the rounding of a float64 mean, and far below the share of one ballot.
 _ROUNDING = 1e-9
+_POLLED_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,8 @@ class Panel:
 class VoteProver(Prover):
     """Proves that the label holds more than half of the vote on a whole region.
 
-    Its one margin is a lower bound on that share, minus one half.
+    Its one margin is a lower bound on that share, minus one half. `NeverClass` is proved by
+    showing the same of the likeliest other class.
     """
 
     def __init__(self, panel: Panel, method: Any = None) -> None:
@@ -42,7 +44,7 @@ class VoteProver(Prover):
         self._panel = panel
 
     def solve(self, task: Task) -> Findings:
-        _require_labels(task)
+        task = self._as_labels(task)
         unknown = torch.full((len(task.x), 1), -0.5 - _ROUNDING, dtype=torch.float64)
         findings = Findings(task, unknown, self.name)
         with findings.stage(Intervals.name):
@@ -58,7 +60,7 @@ class VoteProver(Prover):
         return VoteProver(self._panel)
 
     def check(self, task: Task) -> None:
-        _require_labels(task)
+        _require_classes(task)
         super().check(task)
 
     def compare(self, task: Task, rows: Tensor, points: Tensor) -> tuple[np.ndarray, ...]:
@@ -75,6 +77,30 @@ class VoteProver(Prover):
 
         at_points = Task(task.x, task.specification, enclose, rows, checked=task.checked)
         return VoteProver(self._panel, Intervals()).solve(at_points).proved[rows]
+
+    def _as_labels(self, task: Task) -> Task:
+        _require_classes(task)
+        if isinstance(task.specification, KeepsLabel):
+            return task
+        assert isinstance(task.specification, NeverClass)
+        forbidden = task.specification.classes_on("cpu")
+        kept = (forbidden == 0).long()  # Any other class is sound.
+        for rows in task.chosen.split(_POLLED_AT_ONCE) if len(task.chosen) else ():
+            if task.deadline.expired:
+                break
+            shares = self._shares(task, rows)
+            kept[rows] = shares.scatter(1, forbidden[rows, None], -1.0).argmax(1)
+        return replace(task, specification=KeepsLabel(kept))
+
+    def _shares(self, task: Task, rows: Tensor) -> Tensor:
+        """(n, C), on the CPU: the sum of the voters' softmaxes at these examples."""
+        extra = (rows.to(task.x.device),) if self._panel.takes_rows else ()
+        shares = []
+        with torch.inference_mode(False), torch.no_grad():
+            for net in self._panel.nets():
+                logits = Logits(net, "logits")(task.x[rows], *extra)
+                shares.append(logits.float().softmax(1).nan_to_num(0).cpu())
+        return torch.stack(shares).sum(0)
 
     def _voters(self, verifier: Verifier) -> Iterator[Prover]:
         for index, net in enumerate(self._panel.nets()):
@@ -102,6 +128,6 @@ class VoteProver(Prover):
                     findings.raise_to(rows, (total[rows] / size - 0.5 - _ROUNDING)[:, None])
 
 
-def _require_labels(task: Task) -> None:
-    if not isinstance(task.specification, KeepsLabel):
-        raise NoProofError("a vote can only be proved to keep its label.")
+def _require_classes(task: Task) -> None:
+    if not isinstance(task.specification, KeepsLabel | NeverClass):
+        raise NoProofError("a vote can only be proved to keep its label, or to avoid a class.")

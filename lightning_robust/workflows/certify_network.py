@@ -1,10 +1,12 @@
 """The hold-out certificate of one fixed model."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from pytorch_lightning.loggers import Logger
 from torch import Tensor
 
@@ -22,7 +24,12 @@ from lightning_robust.results.holdout import holdout_certificate
 from lightning_robust.results.verdicts import Verdicts
 from lightning_robust.search.model import Search
 from lightning_robust.threat import Threat
+from lightning_robust.threat.boxes import example_shape, has_own_boxes
+from lightning_robust.threat.columns import row_count
+from lightning_robust.threat.condition import in_common
+from lightning_robust.threat.question import Wanted, check_wanted
 from lightning_robust.threat.region import Normalization, plain_normalization
+from lightning_robust.threat.specification import Specification
 from lightning_robust.tracking.certificates import log_certificate
 from lightning_robust.tracking.logger import tracked
 from lightning_robust.trainer.batches import Forward, Key
@@ -37,6 +44,7 @@ def certify_network(
     threat: Threat,
     delta: float = 0.05,
     *,
+    specification: Wanted | None = None,
     method: str = "linear",
     time_budget: float | None = None,
     resume: str | Path | None = None,
@@ -64,6 +72,9 @@ def certify_network(
             the labels too.
         threat: Any threat that the model supports.
         delta: The probability that the bound fails.
+        specification: What must hold, if not that the label is kept: `NeverClass` or
+            `OutputRange`, or a function of the targets that treats each row alone, such as
+            `lambda y: OutputRange(y - 5, y + 5)`. A pair `(x, specification)` says the same.
         method: A network's verifier: "intervals", "linear" or "branch". Other models bring their
             own proofs.
         time_budget: Seconds for the whole call, beyond the read that checks the data. The
@@ -89,8 +100,11 @@ def certify_network(
     deadline = Deadline(check_seconds(time_budget))
     verifier = resolve_verifier(method)
     ranks = Ranks(across_ranks)
+    held_out, wanted = _without_specification(held_out, check_wanted(specification))
     candidate = Candidate(
         net=net,
+        threat=threat,
+        wanted=wanted,
         input_key=input_key,
         forward=forward,
         normalized=plain_normalization(normalized),
@@ -102,14 +116,22 @@ def certify_network(
         stream = open_stream(held_out, (input_key, target_key), groups, ranks.count > 1)
         overlap = candidate.overlap_check()
         other_entries = []
+        questions = []
+        conditions = set()
+        shapes = set()
 
         def inspect(chunk: Chunk) -> None:
             overlap.add(chunk.x)
+            shapes.add(example_shape(chunk.x))
+            asked = candidate.specification(chunk, stream.total)
+            if asked is not None:
+                questions.append(content_fingerprint(asked))
+                conditions.add(asked.condition)
             if resume is not None and forward is not None:  # It may read all of a batch.
                 other_entries.append(content_fingerprint(chunk.batch))
 
-        sample = HeldOut(candidate.checked(stream, threat), inspect)
-        if len(set(ranks.gather(sample.fingerprint))) > 1:
+        sample = HeldOut(candidate.checked(stream), inspect)
+        if len(set(ranks.gather((sample.fingerprint, *questions)))) > 1:
             raise ValueError(
                 "the ranks hold different examples. Give each the whole Dataset, or a loader with "
                 "a DistributedSampler, or pass across_ranks=False."
@@ -121,7 +143,7 @@ def certify_network(
             resume,
             sharing,
             model=(net, forward, candidate.normalized, outputs),
-            data=(sample.fingerprint, sample.layout, other_entries),
+            data=(sample.fingerprint, sample.layout, other_entries + questions),
             threat=threat,
         ) as journal:
             search = Search(
@@ -131,12 +153,13 @@ def certify_network(
                 progress=progress and ranks.rank == 0,
             )
             proofs = ProofCounter(
-                chunks=partial(_chunks, candidate, sample, threat),
+                chunks=partial(_chunks, candidate, sample, stream.total),
                 count=sample.count,
                 radius=threat.radius,
                 search=search,
                 ranks=sharing,
             ).run()
+        own_boxes = any(has_own_boxes(threat, shape) for shape in shapes)
         certificate = holdout_certificate(
             proofs.unproved,
             m=sample.count,
@@ -147,19 +170,32 @@ def certify_network(
             verifier=proofs.method,
             grouped=groups is not None,
             risk="worst_case",
-            threat=threat,
+            threat=replace(threat, bounds=None) if own_boxes else threat,
+            own_boxes=own_boxes,
+            condition=in_common(conditions),
             data=sample.fingerprint,
         )
         log_certificate(logger, certificate)
     return certificate
 
 
-def _chunks(
-    candidate: Candidate, sample: HeldOut, threat: Threat
-) -> Iterator[tuple[Tensor, Prove]]:
+def _without_specification(held_out: Any, wanted: Wanted | None) -> tuple[Any, Wanted | None]:
+    """Inputs that come with a specification and no targets get targets that nothing reads."""
+    is_pair = isinstance(held_out, tuple | list) and len(held_out) == 2
+    if is_pair and isinstance(held_out[1], Specification):
+        if wanted is not None:
+            raise ValueError("give the specification in the pair or as specification=, not both.")
+        x, wanted = held_out
+    elif isinstance(wanted, Specification) and isinstance(held_out, Tensor | np.ndarray):
+        x = held_out
+    else:
+        return held_out, wanted
+    return (x, np.zeros(row_count(x), np.int64)), wanted
+
+
+def _chunks(candidate: Candidate, sample: HeldOut, total: int) -> Iterator[tuple[Tensor, Prove]]:
     def prove(chunk: Chunk, rows: Tensor, search: Search) -> Verdicts:
-        part = chunk.rows(rows)
-        return candidate.on(part).proofs(part.x, part.y, threat, search)
+        return candidate.proofs(chunk, rows, total, search)
 
     for places, chunk in sample.again():
         yield places, partial(prove, chunk)

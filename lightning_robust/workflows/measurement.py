@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 from pytorch_lightning.utilities import move_data_to_device
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
 
 from lightning_robust.adapt import adapt
 from lightning_robust.core.content import content_fingerprint
@@ -16,7 +17,17 @@ from lightning_robust.data.streams import open_stream
 from lightning_robust.results.joining import joined
 from lightning_robust.search.model import RobustModel, Search
 from lightning_robust.threat import Threat
+from lightning_robust.threat.boxes import (
+    attack_for_rows,
+    example_shape,
+    for_rows,
+    require_a_box_each,
+    with_boxes,
+)
 from lightning_robust.threat.columns import join_rows, row_count, take_rows
+from lightning_robust.threat.condition import in_common
+from lightning_robust.threat.question import check_wanted, for_batch
+from lightning_robust.threat.specification import Specification
 from lightning_robust.trainer.batches import Key, on_batch, select_rows
 from lightning_robust.workflows.resume import open_journal
 
@@ -38,12 +49,16 @@ class _Part:
         if len(rows) == len(self):
             return self
         batch = select_rows(self.batch, rows, len(self))
-        return _Part(take_rows(self.x, rows), take_rows(self.y, rows), batch)
+        y = self.y[rows] if isinstance(self.y, Specification) else take_rows(self.y, rows)
+        return _Part(take_rows(self.x, rows), y, batch)
 
 
 @dataclass(frozen=True)
 class Measurement:
-    """The arguments of `verify` that say what is asked. `y` is None if `x` holds the labels."""
+    """The arguments of `verify` that say what is asked.
+
+    If `x` holds the labels, `y` is None, a specification, or a function from labels to one.
+    """
 
     model: Any
     x: Any
@@ -57,6 +72,9 @@ class Measurement:
         robust = adapt(self.model, **self.access)
         _check_options_apply(robust, search)
         parts = self._parts(whole_job=ranks.count > 1)
+        total = sum(map(len, parts))
+        for part in parts:
+            require_a_box_each(self.threat, example_shape(part.x), total)
         data = [vars(part) for part in parts]
         if not self._is_shared(data, ranks):
             resume = f"{resume}.of-rank-{ranks.rank}" if resume and ranks.rank else resume
@@ -71,7 +89,7 @@ class Measurement:
         with open_journal(resume, ranks, **question, kind_of_result=answer) as journal:
             search = replace(search, journal=journal, progress=search.progress and not ranks.rank)
             results = []
-            positions = torch.arange(sum(map(len, parts)))
+            positions = torch.arange(total)
             for part in parts:
                 # What one part leaves unused goes to the later ones.
                 deadline = search.deadline.share(len(part) / max(1, len(positions)))
@@ -79,26 +97,41 @@ class Measurement:
                 results += ranks.run(partial(self._own_share, answer, part, of_part, ranks))
                 positions = positions[len(part) :]
         results = [result for result in results if result is not None]
-        return results[0] if len(results) == 1 else joined(results)
+        result = results[0] if len(results) == 1 else joined(results)
+        conditions = [part.y.condition for part in parts if isinstance(part.y, Specification)]
+        # A part knows only its own examples' boxes and ranges.
+        threat = with_boxes(result.threat, self.threat.bounds)
+        result = replace(result, threat=threat, condition=in_common(conditions))
+        return replace(result, bounds=self.threat.bounds) if answer == "radii" else result
 
     def _parts(self, whole_job: bool) -> list[_Part]:
         reads_batch = self.access["forward"] is not None
         keys = (self.input_key, self.target_key)
-        if self.y is not None:
-            if row_count(self.x) != len(self.y):
-                raise ValueError(f"there are {row_count(self.x)} inputs but {len(self.y)} labels.")
+        is_data_set = isinstance(self.x, Dataset | DataLoader)
+        is_specification = isinstance(self.y, Specification)
+        if not (self.y is None or callable(self.y) or (is_specification and is_data_set)):
+            count = row_count(self.x)
+            y = self.y.for_examples(count) if is_specification else self.y
+            if count != len(y):
+                raise ValueError(f"there are {count} inputs but {len(y)} labels.")
             if keys != (0, 1):
                 raise ValueError("input_key= and target_key= do not apply where y is given.")
-            return [_Part(self.x, self.y, (self.x, self.y) if reads_batch else None)]
+            return [_Part(self.x, y, (self.x, y) if reads_batch else None)]
         # The result holds a witness for each input, so the inputs may be held too.
-        chunks = list(
-            open_stream(self.x, keys, None, whole_job, name="x", as_sample=False).chunks()
-        )
+        stream = open_stream(self.x, keys, None, whole_job, name="x", as_sample=False)
+        chunks = list(stream.chunks())
+        wanted = check_wanted(self.y)
+
+        def part(x: Any, y: Any, places: Any, batch: Any) -> _Part:
+            asked = y if wanted is None else for_batch(wanted, y, places, stream.total)
+            return _Part(x, asked, batch if reads_batch else None)
+
         if reads_batch or len({chunk.x.shape[1:] for chunk in chunks}) > 1:
-            return [_Part(each.x, each.y, each.batch if reads_batch else None) for each in chunks]
+            return [part(each.x, each.y, each.places, each.batch) for each in chunks]
         # As one part, a search can spend its time where it pays most.
         inputs = join_rows([chunk.x for chunk in chunks])
-        return [_Part(inputs, join_rows([chunk.y for chunk in chunks]))]
+        labels = join_rows([chunk.y for chunk in chunks])
+        return [part(inputs, labels, torch.arange(stream.total), None)]
 
     def _is_shared(self, data: Any, ranks: Ranks) -> bool:
         if ranks.count == 1:
@@ -112,9 +145,13 @@ class Measurement:
         if ranks.rank and not len(rows):
             return None
         assert search.positions is not None
-        search = replace(search, positions=search.positions[rows])
+        places = search.positions[rows]
+        shape = example_shape(part.x)
+        attacks = {name: attack_for_rows(a, shape, places) for name, a in search.attacks.items()}
+        search = replace(search, positions=places, attacks=attacks)
+        threat = for_rows(self.threat, shape, places)
         own = part.rows(rows)
-        return getattr(self._adapted(own), answer)(own.x, own.y, self.threat, search)
+        return getattr(self._adapted(own), answer)(own.x, own.y, threat, search)
 
     def _adapted(self, part: _Part) -> RobustModel:
         forward = self.access["forward"]

@@ -51,7 +51,9 @@ def verify(
         x: The inputs, one example a row, as you pass them to the model: a tensor, an array, a
             sparse matrix, or a pandas or polars frame. Or a Dataset or loader, which holds the
             labels too: `verify(model, loader, threat)`. Results follow the Dataset's order.
-        y: The labels: class indices, or an estimator's own.
+        y: The labels: class indices, or an estimator's own. Or another question in their place:
+            `OutputRange` or `NeverClass`. After a Dataset or loader that may also be a function of
+            its targets, such as `lambda y: OutputRange(y - 5, y + 5)`.
         threat: What an attacker may do to an input.
         method: A network's verifier: "intervals", "linear" (the default) or "branch". "attack"
             asks for no proofs.

@@ -78,7 +78,7 @@ def test_a_failed_write_leaves_the_old_file(certificate, monkeypatch):
         (lambda text: "[]", "not a certificate"),
         (lambda text: text.replace('"bound"', '"bond"'), "damaged"),
         (lambda text: json.dumps(json.loads(text) | {"bound": -1}), "damaged"),
-        (lambda text: json.dumps(json.loads(text) | {"format": 3}), "newer format 3"),
+        (lambda text: json.dumps(json.loads(text) | {"format": 4}), "newer format 4"),
         (lambda text: text * 2000, "bytes"),
     ],
 )

@@ -26,7 +26,7 @@ def walk_to_rivals(problem: Problem, rows: np.ndarray, halvings: int = 16) -> No
             return
         batch = rows[part]
         distances = index.distances(problem.x[batch])
-        distances[problem.y[batch, None] == labels] = np.inf
+        distances[~problem.is_error(labels, problem.y[batch, None])] = np.inf
         ranks = RIVAL_RANKS[len(points) > RIVAL_RANKS]
         rivals = np.array([smallest(row, ranks[-1] + 1)[ranks] for row in distances])
         _draw_in(problem, batch, points[rivals] - problem.x[batch, None], halvings)
@@ -41,7 +41,7 @@ def walk_to_rivals(problem: Problem, rows: np.ndarray, halvings: int = 16) -> No
         landmarks = landmarks.clip(low.min(axis=0), high.max(axis=0))
         predicted = problem.vote.predict(landmarks)
         for row in lost:
-            steps = landmarks[predicted != problem.y[row]] - problem.x[row]
+            steps = landmarks[problem.is_error(predicted, problem.y[row])] - problem.x[row]
             if len(steps) and not problem.deadline.expired:
                 nearest = steps[smallest(problem.balls.lengths(steps), 8)]
                 _draw_in(problem, np.array([row]), nearest[None], 16)
@@ -100,7 +100,7 @@ def _normal(
     k = weighting.k if isinstance(weighting, KNNWeights) else 1
     local = smallest(distances, 512 if isinstance(weighting, KernelWeights) else 32 + 4 * k)
     distances = distances[local]
-    own = problem.vote.labels[local] == problem.y[row]
+    own = ~problem.is_error(problem.vote.labels[local], problem.y[row])
     blur = problem.evidence.distances[row] * BLURS[turn % len(BLURS)] + 1e-300
     scores = -np.abs(distances - distances[min(k, len(local)) - 1]) / blur
     if isinstance(weighting, KernelWeights):  # the log of the kernel's slope

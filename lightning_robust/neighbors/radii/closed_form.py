@@ -30,7 +30,7 @@ def closed_form_bounds(
             if problem.deadline.expired:
                 break
             if isinstance(weighting, KNNWeights):
-                reach[at] = _knn_reach(weighting.k, distances, labels, y, problem.slack[batch[at]])
+                reach[at] = _knn_reach(problem, weighting.k, distances, batch[at])
             else:
                 reach[at] = _kernel_reach(weighting, distances, labels, y, problem.deadline)
         problem.raise_lower(batch[reach > 0], reach[reach > 0] / stretch, METHOD)
@@ -59,11 +59,23 @@ def kernel_wins(logs: np.ndarray, labels: np.ndarray, y: int) -> np.ndarray:
     return (own > rival * CLEAR_LEAD) | ((rival == 0) & (y == 0))
 
 
-def _knn_reach(k: int, distances: np.ndarray, labels: np.ndarray, y: int, slack: float) -> float:
+def fewest_to_win(k: int, classes: int) -> int:
+    """No class wins with fewer of k equal votes, however the others are spread and ties go."""
+    return math.ceil(k / classes)
+
+
+def _knn_reach(problem: Problem, k: int, distances: np.ndarray, row: int) -> float:
     """How far, in the metric, the input can move before enough rivals may be its neighbours."""
-    spare, need = losing_counts(k, wins_ties=y == labels.min())
-    own = distances[labels == y]
-    rivals = distances[labels != y]
+    labels = problem.vote.labels
+    slack = problem.slack[row]
+    if problem.avoids:
+        need = fewest_to_win(k, problem.vote.classes)
+        spare = k - need
+    else:
+        spare, need = losing_counts(k, wins_ties=problem.y[row] == labels.min())
+    is_rival = problem.is_error(labels, problem.y[row])
+    own = distances[~is_rival]
+    rivals = distances[is_rival]
     if len(rivals) < need:
         return math.inf
     if len(own) <= spare:

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -18,6 +19,8 @@ from lightning_robust.neighbors.radii.kernels import KernelSearch
 from lightning_robust.neighbors.radii.one_nn import one_nn_radii
 from lightning_robust.neighbors.radii.problem import Problem
 from lightning_robust.neighbors.weights import KernelWeights, KNNWeights
+from lightning_robust.search.evidence import Evidence
+from lightning_robust.search.model import Search
 
 FEW_DIMENSIONS = 3  # boxes close the bracket
 SOME_DIMENSIONS = 10  # boxes narrow it, given time
@@ -54,19 +57,69 @@ def search_radii(
                 stage(batch)
                 _try_the_edge(problem, batch)
             yield batch
-    if problem.deadline.timed and not problem.deadline.expired:
+    if problem.deadline.expired:
+        return
+    if problem.avoids:
+        yield from _keep_the_answers(problem, still_open(), progress)
+    elif problem.deadline.timed:
         yield from _narrow(problem, still_open(), progress)
+
+
+@dataclass(frozen=True)
+class _OwnAnswers:
+    """The `RealModel` for the question whether the vote keeps these answers."""
+
+    problem: Problem
+    answers: np.ndarray
+    title: str
+
+    def violates(self, rows: np.ndarray, points: np.ndarray) -> np.ndarray:
+        return self.problem.vote.predict(points) != self.answers[rows]
+
+    def distances(self, rows: np.ndarray, points: np.ndarray) -> np.ndarray:
+        return self.problem.evidence.model.distances(rows, points)
+
+
+def _keep_the_answers(problem: Problem, rows: np.ndarray, progress: bool) -> Iterator[np.ndarray]:
+    """A class is avoided as far as another one is kept, which every method can bound.
+
+    That search has evidence of its own, since its witnesses may be of any class.
+    """
+    evidence = problem.evidence
+    if len(rows) == 0 or _provable(problem) is None:
+        return
+    answers = problem.y.copy()
+    answers[rows] = problem.vote.predict(problem.x[rows])
+    is_other = answers != problem.y
+    model = _OwnAnswers(problem, answers, evidence.model.title)
+    kept = Evidence(model, problem.x, is_other, evidence.threat, Search())
+    keeping = replace(problem, y=answers, evidence=kept, avoids=False)
+    for batch in search_radii(keeping, rows[is_other[rows]], lambda batch: None, progress):
+        found = batch[kept.distances[batch] < evidence.distances[batch]]
+        evidence.offer(found, kept.points[found])
+        lower = np.minimum(kept.lower[batch], kept.distances[batch])
+        bounded = batch[lower > 0]
+        evidence.raise_lower(bounded, lower[lower > 0], kept.methods[bounded])
+        yield batch
 
 
 def _stages(problem: Problem) -> dict[str, Stage]:
     weighting = _provable(problem)
-    if isinstance(weighting, HistogramWeights):
-        return {"Robust radii": partial(histogram_radii, problem, weighting)}
     euclidean = _euclidean_knn(problem)
     if euclidean and euclidean.k == 1:
         return {"Robust radii": partial(one_nn_radii, problem, euclidean)}
 
     stages: dict[str, Stage] = {}
+    if problem.avoids:
+        if isinstance(weighting, KNNWeights):
+            stages["Lower bounds"] = partial(closed_form_bounds, problem, weighting)
+        stages["Attacking"] = partial(attack.walk_to_rivals, problem)
+        turns = range(ATTACK_ROUNDS)
+        stages["Following boundaries"] = partial(attack.follow_boundary, problem, turns=turns)
+        return stages
+    if isinstance(weighting, HistogramWeights):
+        return {"Robust radii": partial(histogram_radii, problem, weighting)}
+
     few_dimensions = problem.x.shape[1] <= FEW_DIMENSIONS
     smooth = _smooth_kernel(problem)
     if smooth:

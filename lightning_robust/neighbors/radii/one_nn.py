@@ -48,7 +48,8 @@ def _solve_batch(problem: Problem, weighting: KNNWeights, rows: np.ndarray) -> N
 
     @cache
     def sides(label: int) -> tuple[np.ndarray, np.ndarray]:
-        return np.flatnonzero(labels == label), np.flatnonzero(labels != label)
+        is_rival = problem.is_error(labels, label)
+        return np.flatnonzero(~is_rival), np.flatnonzero(is_rival)
 
     def search(at: int) -> tuple[Query, Nearest]:
         row = rows[at]

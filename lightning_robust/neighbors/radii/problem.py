@@ -20,7 +20,7 @@ class Problem:
     """A vote, the balls around N inputs, and the evidence that the methods add to.
 
     Attributes:
-        y: (N,). The class that must win around each input.
+        y: (N,). The class that must win around each input, or with `avoids`, that must not.
         decide: Whether a witness inside the threat's ball finishes an input, however far it is.
         tolerance: The width at which a bracket is closed.
         slack: (N,). A Euclidean k-NN may take a point for the nearer of two although its squared
@@ -35,6 +35,7 @@ class Problem:
     decide: bool
     tolerance: float
     slack: np.ndarray
+    avoids: bool = False
 
     @property
     def x(self) -> np.ndarray:
@@ -48,6 +49,10 @@ class Problem:
     def cutoff(self) -> float:
         """A bound that reaches this stays above the threat's radius when it is rounded down."""
         return self.evidence.radius * (1 + 1e-9) + 1e-12 * self.extent
+
+    def is_error(self, classes: np.ndarray, y: np.ndarray | int) -> np.ndarray:
+        """Where these answers, or the labels of these training points, go against entries of y."""
+        return (classes == y) if self.avoids else (classes != y)
 
     def offer(self, rows: np.ndarray, points: np.ndarray) -> np.ndarray:
         """Offer points as witnesses, clipped to the box, and say which are errors."""

@@ -33,7 +33,9 @@ class UnitCubeModel(nn.Module):
         unit = ((region.to_raw(region.center) - self.low) / self.width).to(dtype).clamp(0, 1)
         unit = unit.to(region.center.device)
         # torchattacks knows one range for all features. So wide a region is each one's bounds.
-        self.box = region[:1].at(torch.tensor([2 * self.width]))
+        widest = region.at(torch.full((len(region),), 2 * self.width))
+        self.floor = widest.low.amin(0)
+        self.ceiling = widest.high.amax(0)
         shape, slots = _canvas(target.shape, attack)
         self.slots = slots.to(unit.device)
         blank = unit.new_full((len(unit), math.prod(shape)), 0.5)
@@ -46,7 +48,7 @@ class UnitCubeModel(nn.Module):
         raw = unit.to(float64_device(unit.device)).double() * self.width + self.low
         points = self.region.from_raw(raw).to(self.region.center.dtype).to(unit.device)
         # The gradient passes, so that a point can come back.
-        return points.clamp(self.box.low, self.box.high).detach() + (points - points.detach())
+        return points.clamp(self.floor, self.ceiling).detach() + (points - points.detach())
 
     def forward(self, images: Tensor) -> Tensor:
         if images.requires_grad and torch.is_grad_enabled():

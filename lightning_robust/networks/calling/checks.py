@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from lightning_robust.threat.specification import KeepsLabel, Specification
+from lightning_robust.threat.specification import KeepsLabel, NeverClass, Specification
 
 
 def check_labels(y: Tensor) -> None:
@@ -58,6 +58,8 @@ def check_clean_outputs(outputs: Tensor, specification: Specification) -> None:
     if isinstance(specification, KeepsLabel):
         check_logits(outputs, specification.classes_on(outputs.device))
         return
+    if isinstance(specification, NeverClass):
+        specification.among(outputs.shape[1])  # It refuses a class that the network lacks.
     specification.row_count(outputs.shape[1])  # It refuses another number of outputs.
     if outputs.isnan().any():
         raise ValueError("the network returns NaN on unperturbed inputs. Check its weights.")

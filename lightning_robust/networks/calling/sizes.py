@@ -7,6 +7,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+# These compute about so many values for each one that they return.
+_FUSED = ("lstm", "gru", "rnn_tanh", "rnn_relu", "multi_head_attention_forward")
+_HIDDEN_VALUES = 16
+
 
 def values_per_example(net: Callable[[Tensor, Tensor], Any], x: Tensor) -> int:
     """About how many values `net(x[rows], rows)` computes for each example."""
@@ -26,5 +30,8 @@ class _Counter(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        self.values += result.numel() if isinstance(result, Tensor) else 0
+        if isinstance(result, Tensor):
+            self.values += result.numel()
+        elif isinstance(result, tuple) and getattr(func, "__name__", "") in _FUSED:
+            self.values += _HIDDEN_VALUES * result[0].numel()
         return result

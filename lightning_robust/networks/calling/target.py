@@ -131,8 +131,7 @@ class Target:
     def of(cls, net: Net, x: Tensor, y: Specification | Tensor) -> "Target":
         if not isinstance(y, Specification):
             y = KeepsLabel(class_indices(y, len(x)).to(x.device, copy=True))
-        if len(y) != len(x):
-            raise ValueError(f"there are {len(x)} inputs, but the specification is for {len(y)}.")
+        y = y.for_examples(len(x))
         net = read_as(net)
         if not y.classifies:
             net = used_for(net, Use.VALUES)
