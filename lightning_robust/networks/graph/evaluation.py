@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_robust.core.seeds import stream
 from lightning_robust.networks.graph import nodes
-from lightning_robust.networks.graph.curves import Hinged
+from lightning_robust.networks.graph.curves import Bent, Hinged, Staircase
 from lightning_robust.networks.graph.graph import Graph
 from lightning_robust.networks.graph.nodes import Interval, Node, propagate
 from lightning_robust.threat.units import float64_device
@@ -66,13 +66,19 @@ def _shaped(graph: Graph, points: Tensor) -> Tensor:
 def _disturbed(graph: Graph, points: Tensor, generator: torch.Generator, alike: bool) -> Tensor:
     def step(node: Node, operands: list[Tensor]) -> Tensor:
         value = node.at(*operands)
-        if isinstance(node, nodes.Move | nodes.Constant):
+        if _is_exact(node):
             return value
         size = _rounding(node, operands, value, graph.coarsest).nan_to_num(0, 0, 0)
         noise = torch.randn(() if alike else value.shape, generator=generator)
         return value + size * noise.to(value)
 
     return propagate(graph.source, _shaped(graph, points), graph.result, step)
+
+
+def _is_exact(node: Node) -> bool:
+    if isinstance(node, nodes.Activation):
+        return isinstance(node.curve, Staircase)
+    return isinstance(node, nodes.Move | nodes.Constant | nodes.Lookup)
 
 
 def _rounding(node: Node, operands: list[Tensor], value: Tensor, dtype: torch.dtype) -> Tensor:
@@ -94,9 +100,13 @@ def _rounding(node: Node, operands: list[Tensor], value: Tensor, dtype: torch.dt
         terms = x.numel() / max(1, value.numel())
         positions = max(x.shape[side] for side in sides) * x.abs().amax(sides, keepdim=True)
         return error + summed / 2 * (_moved(node, operands, terms) + positions)
-    if isinstance(node, nodes.Normalize | nodes.LogSoftmax):
+    if isinstance(node, nodes.MatMul):
+        return error + summed * math.sqrt(x.shape[-1]) / 4 * (x.abs() @ operands[1].abs())
+    if isinstance(node, nodes.Softmax):
+        return error + summed * math.sqrt(x.shape[-1]) * value
+    if isinstance(node, nodes.Normalize | nodes.LogSoftmax | nodes.LogSumExp):
         return error + summed * math.sqrt(x.shape[-1]) * (1 + value.abs())
-    if isinstance(node, nodes.Activation) and not isinstance(node.curve, Hinged):
+    if isinstance(node, nodes.Activation) and not isinstance(node.curve, Hinged | Bent):
         return error + summed  # Forms such as exp(z) − 1 lose their relative precision.
     return error
 

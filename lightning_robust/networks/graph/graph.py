@@ -3,18 +3,27 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_robust.networks.graph import curves, rules
-from lightning_robust.networks.graph.nodes import Activation, LogSoftmax, Move, Node, Scale
+from lightning_robust.networks.graph.nodes import (
+    Activation,
+    Blend,
+    LogSoftmax,
+    Move,
+    Multiply,
+    Node,
+    Scale,
+    Softmax,
+)
 from lightning_robust.networks.graph.precision import ieee
-from lightning_robust.networks.graph.tracing import Tape, Varying, map_leaves, record, refusal
+from lightning_robust.networks.graph.tracing import Tape, record, refusal
+from lightning_robust.networks.graph.translation import Translation, UnsupportedArguments
 
 Net = Callable[[Tensor], Tensor]
-_SATURATING = (curves.SMOOTH["sigmoid"], curves.SMOOTH["tanh"], curves.EXP)
+_SATURATING = tuple(curves.SMOOTH[name] for name in ("sigmoid", "tanh", "erf"))
 _SATURATED_UNITS = 8
 
 
@@ -74,7 +83,7 @@ def trace_for_proof(net: Net, x: Tensor, like: Tensor) -> Graph:
         tape = record(net, x, rules.RULES, guard=True)
         graph = _translate(tape, like, training=False)
         # Whatever is random, keeps state or leaves torch unseen gives other constants here.
-        other = record(net, x.flip(0) * 0.75 + 0.125, rules.RULES, guard=True)
+        other = record(net, _elsewhere(x, tape), rules.RULES, guard=True)
     if not tape.same_as(other):
         raise refusal(
             "forward",
@@ -85,41 +94,35 @@ def trace_for_proof(net: Net, x: Tensor, like: Tensor) -> Graph:
     return graph
 
 
+def _elsewhere(x: Tensor, tape: Tape) -> Tensor:
+    """Other inputs. If some of them index a table, whole numbers stay as valid as they were."""
+    other = x.flip(0)
+    moved = other * 0.75 + 0.125
+    results = (value.tensor for call in tape.calls for value in call.results)
+    if all(tensor.is_floating_point() for tensor in results):
+        return moved
+    return other.where(other == other.round(), moved)
+
+
 def _translate(tape: Tape, like: Tensor, training: bool) -> Graph:
     source = Node(())
-    found: dict[Varying, Node | None] = {tape.source: source}
-    unchanged = {tape.source}
+    translation = Translation(rules.RULES, like, training)
+    translation.start(tape.source, source)
     precision = tape.source.tensor.dtype
-
-    def convert(value: Any) -> Any:
-        if isinstance(value, Varying):
-            node = found[value]
-            if node is None:
-                raise rules.UnsupportedArguments("it reads the place of a maximum")
-            return rules.Value(node, value.tensor)
-        if isinstance(value, Tensor):
-            return value.to(like if value.is_floating_point() else like.device)
-        return value
-
     for call in tape.calls:
-        rule = rules.RULES.get(call.function)
-        if rule is None:
-            raise call.refuse("it is not supported")
         try:
-            args, kwargs = map_leaves(convert, (call.args, call.kwargs))
-            kwargs.pop("inplace", None)
-            result = rule(rules.Site(call, like, training), *args, **kwargs)
-        except rules.UnsupportedArguments as error:
+            translation.add(call)
+        except UnsupportedArguments as error:
             raise call.refuse(str(error)) from error
         except (TypeError, AttributeError) as error:
             raise call.refuse("these arguments are not supported") from error
-        found |= zip(call.results, result if isinstance(result, list) else [result], strict=True)
-        moves = rule in (rules.cast, rules.reshape, rules.permute, rules.copy)
-        if moves and call.args[0] in unchanged:
-            unchanged.add(call.results[0])
-            precision = max(precision, call.results[0].tensor.dtype, key=_spacing)
+        if rules.RULES[call.function] in rules.COPYING and call.args[0] in translation.inputs:
+            for result in call.results:
+                if result.tensor.is_floating_point():
+                    translation.inputs.add(result)
+                    precision = max(precision, result.tensor.dtype, key=_spacing)
 
-    output = found[tape.output]
+    output = translation.nodes[tape.output]
     logits = tape.output.tensor
     if output is None or logits.ndim != 2 or len(logits) != len(tape.source.tensor):
         reason = f"it must return logits of shape (examples, classes), not {tuple(logits.shape)}"
@@ -134,9 +137,17 @@ def _spacing(dtype: torch.dtype) -> float:
 
 
 def _saturated_size(node: Node) -> Tensor | float:
-    """How large a node's values get, if they are a moved or scaled sigmoid, tanh or softmax."""
+    """How large a node's values get, if they are a moved or scaled sigmoid, tanh or softmax.
+
+    Written by hand, those end in an exponential, a logarithm or a quotient. Gates saturate too.
+    """
+    if isinstance(node, Softmax):
+        return 1.0
     if isinstance(node, Activation):
-        return float(any(node.curve is curve for curve in _SATURATING))
+        is_bent = isinstance(node.curve, curves.Bent)
+        return float(is_bent or any(node.curve is curve for curve in _SATURATING))
+    if isinstance(node, Multiply | Blend):
+        return float(any(_saturated_size(x) for x in node.inputs if isinstance(x, Activation)))
     if isinstance(node, Move):
         return sum(_saturated_size(part) for part in node.inputs)
     if isinstance(node, Scale):

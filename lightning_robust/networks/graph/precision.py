@@ -62,6 +62,16 @@ def _override(stack: ExitStack, holder: Any, name: str, value: Any) -> None:
     setattr(holder, name, value)
 
 
+def largest_of(dtype: torch.dtype) -> float:
+    """The size up to which a result is sure not to overflow, with room for rounding."""
+    return torch.finfo(dtype if dtype.is_floating_point else torch.float32).max / 2
+
+
+def smallest_of(dtype: torch.dtype) -> float:
+    """The size down to which a value is sure not to be taken for 0."""
+    return torch.finfo(dtype if dtype.is_floating_point else torch.float32).tiny
+
+
 def proof_like(x: Tensor) -> Tensor:
     """A tensor of the dtype and device in which proofs about x are computed."""
     return torch.zeros((), dtype=torch.float64, device=float64_device(x.device))

@@ -24,15 +24,10 @@ _READS_LAYOUT = {
     *("ndimension", "dtype", "device", "layout", "is_cuda", "is_cpu", "is_floating_point"),
     *("is_complex", "is_nested", "is_sparse", "requires_grad", "is_inference", "grad_fn"),
 }
-# These have no rule, but end an output that is read through its logits. Their shape is certain.
-_SQUASHING = {
-    "exp",
-    "log",
-    "log_sigmoid",
-    "special_expit",
-    "special_softmax",
-    "special_log_softmax",
-}
+# Whole numbers that depend on the input are values to these, wherever they stand, and never sizes.
+_TAKE_WHOLE_NUMBERS = {"add", "radd", "iadd", "sub", "isub", "mul", "imul", "index_select"}
+# TransformerEncoder asks this before it takes the path that drops padded tokens.
+_PADDING_CHECK = "nested_tensor_from_mask_left_aligned"
 # These take only the layout of their first argument. `new_full` takes values from the others.
 _FIRST_IS_TEMPLATE = {
     *("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "new_tensor"),
@@ -95,12 +90,16 @@ class Tape:
         return self._functions(ignore) == other._functions(ignore)
 
     def same_as(self, other: "Tape", ignore: Container[Any] = ()) -> bool:
-        """Whether they also had the same constants."""
+        """Whether they also had the same constants.
+
+        With functions to ignore, `other` may be of a larger batch, and repeat constants for it.
+        """
         if not self.same_functions(other, ignore):
             return False
         ours = self._arguments(ignore)
         theirs = other._arguments(ignore)
-        return len(ours) == len(theirs) and all(map(_same, ours, theirs))
+        same = _same_or_repeated if ignore else _same
+        return len(ours) == len(theirs) and all(map(same, ours, theirs))
 
     def _functions(self, ignore: Container[Any]) -> list[Callable[..., Any]]:
         return [call.function for call in self.calls if call.function not in ignore]
@@ -133,17 +132,33 @@ def record(net: Callable[[Tensor], Any], x: Tensor, known: Container[Any], guard
     if not isinstance(output, Varying):
         reason = "it must return one tensor of logits that torch computed from the input"
         raise refusal("forward", type(net).__name__, reason)
-    needed = {output.call}
-    calls = []
-    for call in reversed(recorder.calls):
+    return Tape(x, source, _leading_to([output], recorder.calls), output)
+
+
+def record_part(
+    function: Callable[[], Any], inputs: list[Tensor]
+) -> tuple[list[Varying], list[Call], list[Any]]:
+    """Run a function of our own that reads these tensors: their records, its calls and results."""
+    recorder = _Recorder((), guard=False, trusted=True)
+    sources = [recorder.track(tensor, None, None) for tensor in inputs]
+    with recorder:
+        returned = function()
+    results = [recorder.read(value, "forward") for value in leaves(returned) if value is not None]
+    return sources, _leading_to(results, recorder.calls), results
+
+
+def _leading_to(outputs: list[Any], calls: list[Call]) -> list[Call]:
+    needed = {output.call for output in outputs if isinstance(output, Varying)}
+    found = []
+    for call in reversed(calls):
         if call in needed:
-            calls.append(call)
+            found.append(call)
             needed.update(value.call for value in call.arguments if isinstance(value, Varying))
-    return Tape(x, source, calls[::-1], output)
+    return found[::-1]
 
 
 class _Recorder(TorchFunctionMode):
-    def __init__(self, known: Container[Any], guard: bool) -> None:
+    def __init__(self, known: Container[Any], guard: bool, trusted: bool = False) -> None:
         super().__init__()
         self.calls: list[Call] = []
         self.storages: set[int] = set()
@@ -151,6 +166,7 @@ class _Recorder(TorchFunctionMode):
         self.refused: UnsupportedOperation | None = None
         self._known = known
         self._guard = guard
+        self._trusted = trusted
         self._varying: dict[int, Varying] = {}
 
     def track(self, tensor: Tensor, call: Call | None, obstacle: Call | None) -> Varying:
@@ -181,6 +197,8 @@ class _Recorder(TorchFunctionMode):
         obstacle = next((value.obstacle for value in varying if value.obstacle), None)
         self.expected = True
         try:
+            if name == _PADDING_CHECK and not self._varies(args[1:]):
+                return _keeps_padded_tokens(func(*args), args[1])
             if self._reads_only_layout(name, args, kwargs):
                 if obstacle and name not in ("dtype", "device"):
                     raise obstacle.refuse("it is not supported")
@@ -211,9 +229,8 @@ class _Recorder(TorchFunctionMode):
         name = _name(func)
         tensors = [value for value in leaves((args, kwargs)) if isinstance(value, Tensor)]
         read = partial(self.read, name=name)
-        call = Call(
-            func, name, map_leaves(read, args), map_leaves(read, kwargs), _running_modules()
-        )
+        modules = [] if self._trusted else _running_modules()
+        call = Call(func, name, map_leaves(read, args), map_leaves(read, kwargs), modules)
         if name == "data":
             raise call.refuse("a write through .data cannot be followed")
         if kwargs.get("out") is not None:
@@ -221,15 +238,51 @@ class _Recorder(TorchFunctionMode):
         constants = [t for t in tensors if id(t) not in self._varying and not t.is_inference()]
         versions = [tensor._version for tensor in constants]
         result = func(*args, **kwargs)
-        if versions != [tensor._version for tensor in constants] and name != "batch_norm":
+        keeps_statistics = name in ("batch_norm", "instance_norm")
+        if versions != [tensor._version for tensor in constants] and not keeps_statistics:
             raise call.refuse("it writes the input into another tensor; do not work in place")
         outputs = list(leaves(result))
+        if name == "multi_head_attention_forward" and outputs[1] is None:  # No weights were asked.
+            outputs.pop()
         if name == "setitem" or not all(isinstance(output, Tensor) for output in outputs):
             raise call.refuse("it takes the input's values out of torch, so we cannot trace it")
-        obstacle = obstacle or (None if func in self._known or name in _SQUASHING else call)
+        if not (obstacle or self._trusted) and (func not in self._known or _sizes_may_vary(call)):
+            obstacle = call
         call.results = [self.track(output, call, obstacle) for output in outputs]
         self.calls.append(call)
         return result
+
+
+def _sizes_may_vary(call: Call) -> bool:
+    """Whether the input's values may decide the shape of a supported function's result."""
+    if call.name == "where":
+        return len(call.arguments) == 1
+    whole = [
+        value
+        for value in call.arguments
+        if isinstance(value, Varying) and not value.tensor.is_floating_point()
+    ]
+    if not whole:
+        return False
+    if any(value.tensor.dtype not in (torch.int32, torch.int64) for value in whole):
+        return True  # It may be a mask.
+    if call.name == "one_hot":
+        return not any(isinstance(value, int) and value > 0 for value in call.arguments)
+    if call.name in _TAKE_WHOLE_NUMBERS or (call.name == "getitem" and whole[0] is call.args[1]):
+        return False
+    later = leaves((call.args[1:], call.kwargs))
+    is_size = any(value is number for value in later for number in whole)
+    return is_size or call.name == "repeat_interleave"
+
+
+def _keeps_padded_tokens(is_aligned: bool, kept: Tensor) -> bool:
+    if is_aligned and not kept.all():
+        reason = (
+            "it writes zeros for padded tokens without gradients, and other values with them. "
+            "Build it with enable_nested_tensor=False"
+        )
+        raise refusal("src_key_padding_mask", _place(_running_modules()), reason)
+    return is_aligned
 
 
 class _Guard(TorchDispatchMode):
@@ -283,6 +336,17 @@ def _same(one: Any, other: Any) -> bool:
     if isinstance(one, Tensor):
         return one.shape == other.shape and bool(((one == other) | (one != one)).all())
     return isinstance(one, Varying) or bool(one == other)
+
+
+def _same_or_repeated(one: Any, other: Any) -> bool:
+    """As a class token or a first hidden state is repeated for each example."""
+    if isinstance(one, Tensor) and isinstance(other, Tensor) and one.ndim == other.ndim:
+        grown = [
+            size for size, theirs in zip(one.shape, other.shape, strict=True) if size != theirs
+        ]
+        if grown == [1]:
+            one = one.expand_as(other)
+    return _same(one, other)
 
 
 def _name(function: Any) -> str:

@@ -41,8 +41,9 @@ def interval_margins(
     outputs = graph.logits.shape[1]
     low, high, center, axes = enclosure.map(lambda part: part.reshape(shape))
     box = Interval.between(low, high).widened(2 * unit)
+    spread = box.spread.where(low != high, 0)  # A fixed input may name a row of a table.
     point = None if center is None else Interval(center, torch.zeros_like(center))
-    inputs = Interval(box.middle, box.spread, point, axes)
+    inputs = Interval(box.middle, spread, point, axes)
 
     def step(node: Node, operands: list[Interval]) -> Interval:
         value = node.bound(*operands, unit=unit)

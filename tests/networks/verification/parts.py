@@ -42,7 +42,44 @@ def of(function, *layers):
     return lambda: Function(function, *(layer() for layer in layers))
 
 
+def on_tokens(function, *layers):
+    """A function of (N, 4, 8): four tokens, or steps in time."""
+    return of(lambda x, *built: function(x.reshape(-1, 4, 8), *built).reshape(x.shape), *layers)
+
+
+def attention_by_hand(x, fc):
+    q, k, v = fc(x).chunk(3, -1)
+    scores = (q @ k.transpose(1, 2) / 3).masked_fill(torch.ones(4, 4).triu(1).to(x) > 0, -torch.inf)
+    return scores.softmax(-1) @ v
+
+
+def encoder_layer(**options):
+    return nn.TransformerEncoderLayer(8, 2, 8, batch_first=True, **options)
+
+
 LAYERS = {
+    "attention": on_tokens(attention_by_hand, lambda: nn.Linear(8, 24)),
+    "fused attention": of(lambda x: functional.scaled_dot_product_attention(x, x.flip(2), -x)),
+    "encoder layer": on_tokens(lambda x, layer: layer(x), encoder_layer),
+    "einsum": of(lambda x: torch.einsum("ncij,nckj->ncki", x, x.tanh())),
+    "log softmax": lambda: nn.LogSoftmax(2),
+    "log sum": of(lambda x: x - x.logsumexp((1, 3), keepdim=True)),
+    "lstm": on_tokens(lambda x, rnn: rnn(x)[0], lambda: nn.LSTM(8, 8, batch_first=True)),
+    "gru": on_tokens(lambda x, rnn: rnn(x)[0], lambda: nn.GRU(8, 8, batch_first=True)),
+    "square": of(lambda x: x**2),
+    "cube": of(lambda x: x.tanh() ** 3),
+    "exp": of(lambda x: (2 * x.tanh()).exp()),
+    "roots": of(lambda x: (x * x + 0.1).sqrt() - (x.abs() + 0.5).rsqrt()),
+    "log": of(lambda x: (x.relu() + 0.1).log()),
+    "quotient": of(lambda x: x / (-1 - x.roll(1, 3).square())),
+    "variance": of(lambda x: x - x.var(3, keepdim=True) + (x.norm(dim=2, keepdim=True) + 1).log()),
+    "unit length": of(lambda x: functional.normalize(x, dim=3)),
+    "rms norm": lambda: shuffled(nn.RMSNorm(4)),
+    "instance norm": lambda: shuffled(nn.InstanceNorm2d(2, affine=True)),
+    "minimum": of(lambda x: torch.minimum(x.erf(), x.amin(3, keepdim=True) + 0.3)),
+    "embedding": of(
+        lambda x, table: x + table((2.6 * x[..., 0].sigmoid()).long()), lambda: nn.Embedding(3, 4)
+    ),
     "conv": conv,
     "grouped conv": lambda: conv(groups=2, bias=False, padding_mode="reflect"),
     "dilated conv": lambda: nn.Conv2d(2, 2, 3, padding=2, dilation=2),
@@ -80,7 +117,7 @@ LAYERS = {
     **{
         name: getattr(nn, name)
         for kind in (
-            ("ReLU", "ReLU6", "ELU", "GELU", "SiLU", "Mish", "Tanh", "Sigmoid"),
+            ("ReLU", "ReLU6", "ELU", "SELU", "GELU", "SiLU", "Mish", "Tanh", "Sigmoid"),
             ("Hardswish", "Hardsigmoid", "Hardtanh", "Dropout", "Dropout2d", "AlphaDropout"),
         )
         for name in kind

@@ -130,7 +130,12 @@ def overwrite(x):
     [
         (nn.Softsign(), "in Softsign '1'"),
         (nn.BatchNorm1d(4, track_running_stats=False), "BatchNorm1d"),
-        (Function(lambda x: 1 / x), "div'"),
+        (Function(lambda x: x.abs() ** x), "both depend"),
+        (Function(lambda x: x.masked_fill(x > 0, 0)), "'gt'"),
+        (Function(lambda x: x + len(torch.where(x.relu())[0])), "'where'"),
+        (Function(lambda x: x + len(x[x.to(torch.bool)])), "'getitem'"),
+        (Function(lambda x: x + functional.one_hot(x.abs().long()).shape[-1]), "'one_hot'"),
+        (Function(lambda x: x + len(x[: x[0, 0].abs().long()])), "'getitem'"),
         (Function(lambda x: torch.div(x, 2, rounding_mode="floor")), "'div'"),
         (Function(lambda x: x.view(torch.int32).float()), "'view'"),
         (Function(lambda x: x * (x > 0)), "'gt'"),

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_robust.core.deadline import Deadline
+from lightning_robust.networks.graph.curves import Staircase
 from lightning_robust.networks.verification.linear.coefficients import Coefficients
 from lightning_robust.networks.verification.linear.program import Nonlinear, Program, Value
 from lightning_robust.networks.verification.linear.relaxations import Range, Relaxation
@@ -139,6 +140,8 @@ class Bounds:
         ranges = [self.interval(value) for value in step.operands]
         if known is not None:
             ranges[0] = ranges[0].within(known)
+        if isinstance(step.curve, Staircase) and step.curve.is_input:
+            ranges[0] = ranges[0].within(self._copied(step.inputs[0]))
         if step.is_relu:
             ranges = [self._relu_range(step.operands[0], ranges[0])]
         else:
@@ -147,6 +150,12 @@ class Bounds:
         planes = step.relax(*ranges)
         self.planes[step] = self._over_steps(step, planes)
         self._boxes[step] = _Box.around(planes.range)
+
+    def _copied(self, step: Step) -> Range:
+        """The range of copies of inputs. An allowance for rounding would move it across a step."""
+        if isinstance(step, Linear):
+            return Range(*map(step.forward, self._copied(step.inputs[0])))
+        return Range(self.inputs.low, self.inputs.high)
 
     def _over_steps(self, step: Nonlinear, planes: Relaxation) -> Relaxation:
         """Take the operands' constants into the planes, and move those apart to cover rounding."""
@@ -192,11 +201,13 @@ class Bounds:
         return affordable
 
     def _intervals_are_exact(self, step: Step) -> bool:
-        """As they are for the first layer over a box."""
+        """As they are for the first layer over a box, and for a curve whose own range is known."""
         mixing = 0
         while isinstance(step, Linear) and len(step.inputs) == 1:
             mixing += not isinstance(step, Scale)
             step = step.inputs[0]
+        if isinstance(step, Nonlinear) and step.curve is not None and not mixing:
+            return True
         return step is self.program.source and mixing <= 1 and self.inputs.axes is None
 
     def _lower_end(self, value: Value, z: Range, wanted: Tensor) -> Range:

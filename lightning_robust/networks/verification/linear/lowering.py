@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from lightning_robust.networks.graph import nodes
-from lightning_robust.networks.graph.curves import RELU, Curve, Hinged
+from lightning_robust.networks.graph.curves import PROBABILITY, RELU, SQUARE, Curve, Hinged
 from lightning_robust.networks.graph.graph import Graph
 from lightning_robust.networks.verification.linear import relaxations, steps
 from lightning_robust.networks.verification.linear.coefficients import Image, Pair
@@ -125,7 +125,7 @@ def _activation(node: nodes.Activation, x: Value) -> Value:
     if curve is RELU:
         return relu(x)
     if not isinstance(curve, Hinged):
-        return nonlinear(partial(relaxations.curved, curve), [x], x.shape, curve)
+        return curved(curve, x)
     parts = [scaled(relu(shifted(x, -knot)), weight) for knot, weight in curve.hinges]
     if isinstance(curve.slope, Tensor) or curve.slope:
         parts.append(scaled(x, curve.slope))
@@ -134,13 +134,78 @@ def _activation(node: nodes.Activation, x: Value) -> Value:
 
 @lower.register
 def _multiply(node: nodes.Multiply, a: Value, b: Value) -> Value:
-    factors = broadcast(a, b)
-    return nonlinear(relaxations.product, factors, factors[0].shape)
+    return product(a, b)
+
+
+@lower.register
+def _blend(node: nodes.Blend, *inputs: Value) -> Value:
+    start, end, share = broadcast(*inputs)
+    return added(start, product(share, added(end, scaled(start, -1.0))))
+
+
+@lower.register
+def _matmul(node: nodes.MatMul, a: Value, b: Value) -> Value:
+    stack = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    factors = [expanded(x, stack + x.shape[-2:]) for x in (a, b)]
+    planes = relaxations.average if node.averages else relaxations.matrix_product
+    rule = partial(planes, stack.numel(), a.shape[-1])
+    return nonlinear(rule, factors, torch.Size([*stack, a.shape[-2], b.shape[-1]]))
 
 
 @lower.register
 def _normalize(node: nodes.Normalize, x: Value) -> Value:
-    return nonlinear(partial(relaxations.normalized, node, x.shape), [x], x.shape)
+    count = x.shape[-1]
+    mean_square = dense(curved(SQUARE, x), x.offset.new_full((1, count), 1 / count))
+    factor = expanded(curved(node.factor, mean_square), x.shape)
+    return nonlinear(partial(relaxations.normalized, node, x.shape), [x, factor], x.shape)
+
+
+@lower.register
+def _lookup(node: nodes.Lookup, index: Value) -> Value:
+    shape = torch.Size([*index.shape, node.table.shape[1]])
+    return nonlinear(partial(relaxations.looked_up, node), [index], shape)
+
+
+@lower.register
+def _log_sum_exp(node: nodes.LogSumExp, x: Value) -> Value:
+    mask = x.offset.new_zeros(x.shape)
+    centered, center = _centered(x, mask)
+    return added(center, _log_sum(centered, mask))
+
+
+@lower.register
+def _log_softmax(node: nodes.LogSoftmax, x: Value) -> Value:
+    return _log_shares(x, x.offset.new_zeros(x.shape))
+
+
+@lower.register
+def _softmax(node: nodes.Softmax, x: Value) -> Value:
+    """exp(z − log Σ exp z), for the entries that the mask does not hide altogether."""
+    mask = x.offset.new_zeros(x.shape) if node.mask is None else node.mask
+    seen = mask != -math.inf
+    logs = shifted(gathered(_log_shares(x, mask), seen.flatten().nonzero()[:, 0]), mask[seen])
+    places = (seen.flatten().cumsum(0) - 1).view(x.shape)
+    return gathered(curved(PROBABILITY, logs), places.where(seen, logs.step.size))
+
+
+def _log_shares(x: Value, mask: Tensor) -> Value:
+    """x − log Σ exp(x + mask)."""
+    centered, _ = _centered(x, mask)
+    return added(centered, expanded(scaled(_log_sum(centered, mask), -1.0), x.shape))
+
+
+def _centered(x: Value, mask: Tensor) -> tuple[Value, Value]:
+    """x less the mean of each row's visible entries, and that mean.
+
+    A softmax ignores what a row's scores share, which ranges of the scores themselves would count.
+    """
+    center = dense(scaled(x, mask.softmax(-1)), x.offset.new_ones(1, x.shape[-1]))
+    return added(x, expanded(scaled(center, -1.0), x.shape)), center
+
+
+def _log_sum(x: Value, mask: Tensor) -> Value:
+    rule = partial(relaxations.log_sum_exp, mask.reshape(-1, x.shape[-1], 1))
+    return nonlinear(rule, [x], torch.Size([*x.shape[:-1], 1]))
 
 
 def nonlinear(
@@ -159,12 +224,13 @@ def maximum(a: Value, b: Value) -> Value:
     return added(b, relu(added(a, scaled(b, -1.0))))
 
 
-def matrix_product(a: Value, b: Value) -> Value:
-    """a @ b, where both have two dimensions or more."""
-    stack = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    factors = [expanded(x, stack + x.shape[-2:]) for x in (a, b)]
-    rule = partial(relaxations.matrix_product, stack.numel(), a.shape[-1])
-    return nonlinear(rule, factors, torch.Size([*stack, a.shape[-2], b.shape[-1]]))
+def curved(curve: Curve, x: Value) -> Value:
+    return nonlinear(partial(relaxations.curved, curve), [x], x.shape, curve)
+
+
+def product(a: Value, b: Value) -> Value:
+    factors = broadcast(a, b)
+    return nonlinear(relaxations.product, factors, factors[0].shape)
 
 
 def through(step: steps.Linear, x: Value, shape: torch.Size) -> Value:

@@ -3,6 +3,7 @@
 A rule may ignore the rounding of a few operations on its slopes and shifts, which `Bounds` covers.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
@@ -11,11 +12,12 @@ import torch
 from torch import Tensor
 
 from lightning_robust.networks.graph.curves import Curve
-from lightning_robust.networks.graph.nodes import Interval, Node, Normalize
+from lightning_robust.networks.graph.nodes import Interval, Lookup, MatMul, Node, Normalize
 from lightning_robust.networks.graph.precision import EPS
 from lightning_robust.networks.verification.linear.coefficients import Coefficients
 
 _TINY = torch.finfo(torch.float64).tiny
+_MOST_ROWS = 256  # A look-up with more rows to choose from is bounded by their box.
 _CURVE_BLOCK = 2**13  # A curve's lines take some forty values for each neuron.
 
 
@@ -95,6 +97,21 @@ class Factor:
 
 
 @dataclass(frozen=True)
+class RowSums:
+    """Each output is a weighted sum of one run of inputs. `weights` is (runs, length, examples)."""
+
+    weights: Tensor
+
+    def forward(self, x: Tensor, absolute: bool = False) -> Tensor:
+        weights = self.weights.abs() if absolute else self.weights
+        return (weights * x.unflatten(0, weights.shape[:2])).sum(1)
+
+    def backward(self, a: Coefficients) -> Coefficients:
+        values = a.whole().values[:, None] * self.weights[:, :, a.examples, None]
+        return Coefficients(values.flatten(0, 1), a.examples)
+
+
+@dataclass(frozen=True)
 class Relaxation:
     """Each output lies within `spread + tilt * input` of `Σ slope(input) + middle`, and in `range`.
 
@@ -145,6 +162,33 @@ class Relaxation:
         if self.tilt is not None:
             results[0].values.addcmul_(a.magnitudes, a.pick(self.tilt), value=-1)
         return results
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choice(Relaxation):
+    """Flat planes around rows of a table (K, E), from `first` to `last`, (look-ups, examples).
+
+    `widest` is the greatest distance between the two.
+    """
+
+    table: Tensor
+    first: Tensor
+    last: Tensor
+    widest: int
+
+    def least(self, a: Coefficients) -> Tensor:
+        """Each look-up takes the row that is worst for the function, which is exact."""
+        if not 0 < self.widest < _MOST_ROWS:
+            return super().least(a)
+        values = a.whole().values.unflatten(0, (len(self.first), -1))
+        first = self.first[:, a.examples]
+        last = self.last[:, a.examples]
+        worst = values.new_tensor(math.inf)
+        for step in range(self.widest + 1):
+            rows = self.table[(first + step).minimum(last)]
+            worst = worst.minimum(torch.einsum("lpe,lept->lpt", rows, values))
+        rounding = self.spread - self.range.spread
+        return worst.sum(0) - a.absolute_dot(rounding)
 
 
 Rule = Callable[..., Relaxation]  # From a `Range` for each input.
@@ -223,6 +267,95 @@ def matrix_product(stack: int, inner: int, x: Range, y: Range) -> Relaxation:
     return Relaxation((by_y, by_x), -center, spread, Range(center - reach, center + reach))
 
 
+def average(stack: int, inner: int, weights: Range, values: Range) -> Relaxation:
+    """As `matrix_product`, where each row of weights is probabilities that sum to 1.
+
+    So a level can be taken off all values and added back. At their average, a common error in
+    the weights cancels.
+    """
+    weights = Range(weights.low.clamp(0, 1), weights.high.clamp(0, 1))
+    planes = matrix_product(stack, inner, weights, values)
+    shares = weights.middle.unflatten(0, (stack, -1, inner))
+    shares = shares / shares.sum(2, keepdim=True).clamp(min=_TINY)
+    middles = values.middle.unflatten(0, (stack, inner, -1))
+    levels = torch.einsum("sike,skje->sije", shares, middles)
+    slopes = (_Leveled(planes.slopes[0], levels, inner), planes.slopes[1])
+    flat_levels = levels.flatten(0, 2)
+    rounding = 4 * EPS * (flat_levels.abs() + planes.middle.abs())
+
+    shapes = [torch.Size(shares.shape[:3]), torch.Size(middles.shape[:3])]
+    outputs = boxed(MatMul((), averages=True), shapes, weights, values).range
+    spread = planes.spread + rounding
+    return Relaxation(slopes, planes.middle + flat_levels, spread, outputs)
+
+
+@dataclass(frozen=True)
+class _Leveled:
+    """A slope on weights, less each row's sum times `levels`, (stack, rows, columns, examples)."""
+
+    slope: Slope
+    levels: Tensor
+    inner: int
+
+    def forward(self, x: Tensor, absolute: bool = False) -> Tensor:
+        sums = x.unflatten(0, (*self.levels.shape[:2], self.inner)).sum(2, keepdim=True)
+        levels = self.levels.abs() if absolute else -self.levels
+        return self.slope.forward(x, absolute) + (sums * levels).flatten(0, 2)
+
+    def backward(self, a: Coefficients) -> Coefficients:
+        a = a.whole()
+        by_row = a.values.unflatten(0, self.levels.shape[:3])
+        common = (by_row * self.levels[..., a.examples, None]).sum(2).flatten(0, 1)
+        values = self.slope.backward(a).values.unflatten(0, (-1, self.inner)) - common[:, None]
+        return Coefficients(values.flatten(0, 1), a.examples)
+
+
+def log_sum_exp(mask: Tensor, z: Range) -> Relaxation:
+    """log Σ exp(z + mask) over each run of z, for a mask (runs, length, 1).
+
+    It is convex, so it lies above its tangent at the middle, whose slopes w are the softmax there.
+    At a distance d it lies above it by log Σ w exp(d) − Σ w d, and log s ≤ log t + s / t − 1.
+    """
+    middle = z.middle.unflatten(0, mask.shape[:2])
+    reach = z.spread.unflatten(0, mask.shape[:2])
+    scores = middle + mask
+    at_middle = scores.logsumexp(1)
+    weights = scores.softmax(1)
+    doubt = 16 * EPS * (middle.abs() + reach + mask.nan_to_num(0, 0, 0).abs())
+    least = (scores - reach - doubt).logsumexp(1)
+    most = (scores + reach + doubt).logsumexp(1)
+
+    # Each term of the bound is convex in its own d, and so is greatest at an end.
+    level = (least.logaddexp(most) - math.log(2))[:, None]
+    rising = (scores + reach + doubt - level).exp() - weights * reach
+    falling = (scores - reach + doubt - level).exp() + weights * reach
+    gap = level[:, 0] - at_middle - 1 + rising.maximum(falling).sum(1)
+    error = 4 * (mask.shape[1] + 1024) * EPS
+    sizes = (weights * (1 + middle.abs() + reach)).sum(1) + least.abs() + most.abs()
+    # The slopes' own error grows with the scores, and counts for all of the reach.
+    rounding = error * sizes * (1 + (weights * reach).sum(1)) + error * gap.abs()
+    constant = at_middle - (weights * middle).sum(1) + gap / 2
+    outputs = Range(least - rounding, most + rounding)
+    return Relaxation((RowSums(weights),), constant, gap.abs() / 2 + rounding, outputs)
+
+
+def looked_up(node: Lookup, index: Range) -> Relaxation:
+    first, last, _ = node.rows_between(*index)
+    outputs = boxed(node, [index.low.shape[:1]], index).range
+    flat = Relaxation.flat(outputs)
+    widest = int((last - first).max())
+    return Choice(
+        (),
+        flat.middle,
+        flat.spread,
+        outputs,
+        table=node.table,
+        first=first,
+        last=last,
+        widest=widest,
+    )
+
+
 def as_interval(z: Range, shape: torch.Size) -> Interval:
     """As the nodes' interval rules take it, with the examples along a new first dimension."""
     return Interval(z.middle.T.reshape(-1, *shape), z.spread.T.reshape(-1, *shape))
@@ -238,10 +371,11 @@ def boxed(node: Node, shapes: list[torch.Size], *inputs: Range) -> Relaxation:
     return Relaxation.flat(Range(as_columns(box.low), as_columns(box.high)))
 
 
-def normalized(node: Normalize, shape: torch.Size, x: Range) -> Relaxation:
-    """Each output is its input times one factor, which a small region barely changes."""
-    factor = node.factor(as_interval(x, shape), EPS)
-    slope = as_columns(factor.middle.expand(-1, *shape))
-    spread = as_columns(factor.spread.expand(-1, *shape)) * x.magnitude
-    outputs = boxed(node, [shape], x).range
-    return Relaxation((Diagonal(slope),), torch.zeros_like(slope), spread, outputs)
+def normalized(node: Normalize, shape: torch.Size, x: Range, factor: Range) -> Relaxation:
+    """The product of x and its factor, or flat planes where the outputs' range is narrower."""
+    planes = product(x, factor)
+    outputs = planes.range.within(boxed(node, [shape], x).range)
+    flat = outputs.spread < planes.spread
+    slopes = tuple(Diagonal(end.middle.masked_fill(flat, 0)) for end in (factor, x))
+    middle = outputs.middle.where(flat, planes.middle)
+    return Relaxation(slopes, middle, outputs.spread.where(flat, planes.spread), outputs)
