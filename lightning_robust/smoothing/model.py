@@ -171,7 +171,7 @@ class _Run:
         self.evidence = Evidence(self.answers, self.answers.centers, not_wrong, threat, search)
         # Only now, since a saved witness would be lost if the replay of its test were cut short.
         examples.deadline = search.deadline
-        self.refuted_by = dict.fromkeys(search.attacks, self.evidence.refuted)
+        self.refuted_by = {name: self.evidence.refuted.copy() for name in search.attacks}
 
     def chunks(self) -> Iterator[np.ndarray]:
         """The open rows, until the deadline. One with a witness has had all of its tests."""

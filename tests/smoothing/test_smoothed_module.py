@@ -245,3 +245,15 @@ def by_batch():
 def test_bad_input_is_named(start, message):
     with pytest.raises((ValueError, TypeError), match=message):
         start(*at_distances(DISTANCES))
+
+
+def test_each_attack_is_credited_with_its_own_witnesses():
+    class Idle(PGD):
+        def __call__(self, net, x, y, **options):
+            return x
+
+    attacks = {"idle": Idle(THREAT), "pgd": PGD(THREAT)}
+    model = smoothed().as_robust_model()
+    verdicts = model.verdicts(*at_distances([-1.0, 0.2, 3.0]), THREAT, Search(attacks=attacks))
+    assert verdicts.refuted_by["idle"].tolist() == [True, False, False]
+    assert verdicts.refuted_by["pgd"].tolist() == [True, True, False]
