@@ -18,6 +18,8 @@ from .core.errors import RoundingWarning as RoundingWarning
 from .core.errors import UnsupportedOperation as UnsupportedOperation
 from .data.mnist import load_mnist as load_mnist
 from .estimators.robust_boosting import RobustBoostingClassifier as RobustBoostingClassifier
+from .exchange.network import load_onnx as load_onnx
+from .exchange.verify import verify_vnnlib as verify_vnnlib
 from .metrics.astuteness import Astuteness as Astuteness
 from .metrics.astuteness import AstutenessCurve as AstutenessCurve
 from .metrics.astuteness import MeanRobustRadius as MeanRobustRadius
@@ -54,6 +56,7 @@ from .pac_bayes.prior import PriorModule as PriorModule
 from .plots.astuteness import plot_astuteness as plot_astuteness
 from .plots.astuteness import plot_learning_curves as plot_learning_curves
 from .plots.regions import plot_regions as plot_regions
+from .results.answer import VnnlibResult as VnnlibResult
 from .results.certificate import Certificate as Certificate
 from .results.pruning import Pruning as Pruning
 from .results.radii import Radii as Radii

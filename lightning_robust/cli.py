@@ -20,6 +20,7 @@ from lightning_robust import __version__
 from lightning_robust.auditing.folder import PAGE, check_folder
 from lightning_robust.auditing.job import audit
 from lightning_robust.core.printing import printable
+from lightning_robust.exchange.command import verify_files
 from lightning_robust.pac_bayes.demo import demo
 from lightning_robust.workflows.ui import ui
 
@@ -47,7 +48,12 @@ def main(args: Sequence[str] | None = None) -> int:
         _turn_off_telemetry()
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _complain(f"warning: {message}")
-            jobs: dict[str, Callable[..., int]] = {"audit": _audit, "demo": _demo, "ui": ui}
+            jobs: dict[str, Callable[..., int]] = {
+                "audit": _audit,
+                "verify": verify_files,
+                "demo": _demo,
+                "ui": ui,
+            }
             return jobs[command](**flags)
     except KeyboardInterrupt:
         return 130
@@ -105,7 +111,10 @@ def _parser() -> ArgumentParser:
     _add_flag(audits, "track", bool, True, "Record the audit in MLflow.")
     audits.epilog = "The exit status is 0, 1 if --min-astuteness is not proved, and 2 on an error."
     commands = parser.add_subcommands(dest="command")
-    for name, command in (("audit", audits), ("demo", _command(demo)), ("ui", _command(ui))):
+    verifies = _command(verify_files, skip=("vnnlib",))
+    verifies.add_argument("vnnlib", nargs="?", help="When the network is unsafe. unsat means safe.")
+    parsers = {"audit": audits, "verify": verifies, "demo": _command(demo), "ui": _command(ui)}
+    for name, command in parsers.items():
         commands.add_subcommand(name, command, help=command.description)
     return parser
 

@@ -14,6 +14,7 @@ from lightning_robust.core.deadline import Deadline
 from lightning_robust.core.errors import ContradictionError, NoProofError
 from lightning_robust.core.progress import progress_bar
 from lightning_robust.networks.calling.checks import check_clean_outputs
+from lightning_robust.networks.calling.deployed import deployed
 from lightning_robust.networks.calling.outputs import Use
 from lightning_robust.networks.calling.sizes import values_per_example
 from lightning_robust.networks.calling.target import BatchNet, Net, Target, read_as, used_for
@@ -77,7 +78,8 @@ class NetworkBatch:
         return rows.split(max(1, min(_CHUNK_EXAMPLES, size))) if len(rows) else ()
 
     def logits(self, rows: Tensor, points: Tensor) -> Tensor:
-        return self.target[rows].mean_logits(points, self._calls)
+        with deployed():
+            return self.target[rows].mean_logits(points, self._calls)
 
     def attacked(self, attack: Adversary, rows: Tensor, deadline: Deadline) -> Tensor:
         net = self.target.net

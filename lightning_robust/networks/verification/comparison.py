@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_robust.core.seeds import stream
+from lightning_robust.networks.calling.deployed import deployed
 from lightning_robust.networks.graph.evaluation import disturbed_outputs, evaluate, mixes_examples
 from lightning_robust.networks.graph.graph import Graph, Net, trace_for_proof
 from lightning_robust.networks.graph.precision import ieee, proof_like
@@ -209,6 +210,7 @@ def _inside_unit_ball(directions: Tensor) -> Tensor:
     return scaled.nan_to_num(0, 0, 0)
 
 
+@deployed()
 def _in_other_company(net: RowNet, points: Tensor, rows: Tensor) -> Tensor:
     """The real scores: of one point alone, and of the rest in a batch of another size and order."""
     rows = rows.to(points.device)

@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from lightning_robust.networks.calling.deployed import deployed
 from lightning_robust.networks.calling.sizes import values_per_example
 from lightning_robust.networks.graph.evaluation import evaluate
 from lightning_robust.networks.graph.graph import Graph, trace, trace_for_proof
@@ -91,7 +92,9 @@ class Subject:
         x = self.task.x
         for part, at, graph in self._recorded(rows, points):
             inputs = at.to(x.dtype, copy=True).to(x.device).view(-1, *x.shape[1:])
-            yield compare(graph, at, self.net(inputs, part.to(x.device)))
+            with deployed():
+                real = self.net(inputs, part.to(x.device))
+            yield compare(graph, at, real)
 
     def graph_holds(self, rows: Tensor, points: Tensor) -> Tensor:
         """(n,), bool: where the graph, in float64, meets the specification at these points."""

@@ -1,0 +1,1 @@
+"""Other people's files: ONNX networks, and VNN-LIB properties."""

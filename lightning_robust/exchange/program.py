@@ -1,0 +1,109 @@
+"""An ONNX graph as a list of nodes that torch can run."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from torch import Tensor
+
+from lightning_robust.exchange import arithmetic, layers, layout
+from lightning_robust.exchange.values import Call, Node, Value
+
+OPERATORS = arithmetic.OPERATORS | layout.OPERATORS | layers.OPERATORS
+_SQUASHING = ("Softmax", "LogSoftmax", "Sigmoid")
+_KEEPING_ENTRIES = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
+
+
+@dataclass(frozen=True)
+class Program:
+    """Nodes in an order that runs, the name of their result, and the version of their operators."""
+
+    nodes: Sequence[Node]
+    output: str
+    opset: int
+
+    def run(self, given: Mapping[str, Value], like: Tensor, file_batch: int = 1) -> Value:
+        """`Call` explains the last two arguments."""
+        values = dict(given)
+        last_readers = {name: node for node in self.nodes for name in node.inputs}
+        for node in self.nodes:
+            inputs = [values[name] if name else None for name in node.inputs]
+            try:
+                made = OPERATORS[node.operator](Call(node, inputs, self.opset, like, file_batch))
+            except Exception as error:
+                error.add_note(f"This was in the ONNX file's {node.operator} '{node.name}'.")
+                raise
+            values |= zip(node.outputs, made if isinstance(made, list) else [made], strict=False)
+            for name in node.inputs:
+                if last_readers[name] is node:
+                    values.pop(name, None)
+        return values[self.output]
+
+    def pruned(self) -> "Program":
+        """Only the nodes that the result needs."""
+        needed = {self.output}
+        kept = []
+        for node in reversed(self.nodes):
+            if any(name in needed for name in node.outputs):
+                kept.append(node)
+                needed.update(filter(None, node.inputs))
+        return replace(self, nodes=kept[::-1])
+
+    def fused(self, constants: Mapping[str, np.ndarray]) -> "Program":
+        """With the functions that an exporter spelled out put together, for tighter bounds."""
+        makers = self._makers()
+        return replace(
+            self, nodes=[_fused(node, makers, constants) for node in self.nodes]
+        ).pruned()
+
+    def parted(self) -> tuple["Program", list[Node]]:
+        """The program up to a last softmax or sigmoid, and the nodes from there that compute."""
+        makers = self._makers()
+        tail: list[Node] = []
+        node = makers.get(self.output)
+        while node is not None and node.inputs[0] in makers:
+            if node.operator in _SQUASHING:
+                return replace(self, output=node.inputs[0]).pruned(), [node, *tail]
+            if node.operator in ("Log", "Exp"):
+                tail.insert(0, node)
+            elif node.operator not in _KEEPING_ENTRIES and not _casts_to_float(node):
+                break
+            node = makers[node.inputs[0]]
+        return self, []
+
+    def _makers(self) -> dict[str, Node]:
+        return {name: node for node in self.nodes for name in node.outputs}
+
+
+def _casts_to_float(node: Node) -> bool:
+    return node.operator == "Cast" and node.attributes.get("to") in (1, 11)
+
+
+def _fused(node: Node, makers: Mapping[str, Node], constants: Mapping[str, np.ndarray]) -> Node:
+    def inputs_of(name: str, operator: str) -> tuple[str, ...]:
+        maker = makers.get(name)
+        return maker.inputs if maker is not None and maker.operator == operator else ()
+
+    def instead(operator: str, *inputs: str) -> Node:
+        return replace(node, operator=operator, inputs=inputs, attributes={})
+
+    if node.operator in ("Add", "Mul") and not node.attributes:
+        for one, other in (node.inputs, node.inputs[::-1]):
+            if node.operator == "Add" and other in constants and inputs_of(one, "MatMul"):
+                return instead("Gemm", *inputs_of(one, "MatMul"), other)
+            if node.operator == "Mul" and inputs_of(one, "Sigmoid") == (other,):
+                return instead("Swish", other)
+            inner = inputs_of(one, "Tanh")
+            if node.operator == "Mul" and inner and inputs_of(inner[0], "Softplus") == (other,):
+                return instead("Mish", other)
+    if node.operator == "Where":
+        test, chosen, otherwise = node.inputs
+        # Attention guards against rows that are all masked. The check of the copy would show one.
+        if inputs_of(test, "IsNaN") == (otherwise,) and inputs_of(otherwise, "Softmax"):
+            return instead("Identity", otherwise)
+        compared = inputs_of(test, "Greater")
+        if compared[:1] == inputs_of(otherwise, "Softplus") == (chosen,):
+            threshold = constants.get(compared[1])
+            if threshold is not None and threshold.ndim == 0 and threshold == 20:  # As in torch.
+                return instead("Softplus", chosen)
+    return node

@@ -1,0 +1,86 @@
+"""onnxruntime, which is the real model behind a network from an ONNX file."""
+
+import importlib
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+
+_MOST_PIXELS = 2**24  # Float32 holds every index up to here.
+_ONLY_FATAL = 4
+
+
+def extra(name: str) -> Any:
+    """The module `onnx` or `onnxruntime`."""
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise ImportError(
+            f'reading ONNX files needs {name}: pip install "PATH_TO_THE_CLONE[onnx]"'
+        ) from error
+
+
+class Runtime:
+    """A model that onnxruntime runs on the CPU. It never changes, so copies of a network share it.
+
+    Args:
+        content: The serialised model, with its weights inside.
+        weights: The weights as the file has them, to tell whether a copy still does.
+    """
+
+    def __init__(self, content: bytes, weights: Sequence[np.ndarray] = ()) -> None:
+        self.weights = list(weights)
+        self._content = np.frombuffer(content, np.uint8)
+
+    def run(self, outputs: Sequence[str], name: str, values: np.ndarray) -> list[np.ndarray]:
+        return self._session.run(list(outputs), {name: values})
+
+    @cached_property
+    def _session(self) -> Any:
+        onnxruntime = extra("onnxruntime")
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = _ONLY_FATAL  # Errors are raised, and need no printing too.
+        options.intra_op_num_threads = torch.get_num_threads()
+        # Idle threads would otherwise spin, and take the cores from the search between two calls.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        return onnxruntime.InferenceSession(
+            self._content.tobytes(), options, providers=["CPUExecutionProvider"]
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_session"}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Runtime":
+        return self
+
+
+@lru_cache(maxsize=64)
+def nearest_sources(
+    shape: tuple[int, ...],
+    scales: tuple[float, ...],
+    sizes: tuple[int, ...],
+    settings: tuple[tuple[str, Any], ...],
+) -> np.ndarray:
+    """For each entry of a nearest resize, the flat index of the entry that it copies.
+
+    That index is rounded, so it is read from the real kernel and not worked out again.
+    """
+    onnx = extra("onnx")
+    helper = onnx.helper
+    if np.prod(shape) > _MOST_PIXELS:
+        raise ValueError(f"it resizes more than {_MOST_PIXELS:,} values")
+    target = np.array(sizes, np.int64) if sizes else np.array(scales, np.float32)
+    inputs = ["x", "", "", "target"] if sizes else ["x", "", "target"]
+    graph = helper.make_graph(
+        [helper.make_node("Resize", inputs, ["y"], **dict(settings))],
+        "resize",
+        [helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, shape)],
+        [helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, None)],
+        [onnx.numpy_helper.from_array(target, "target")],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 19)], ir_version=9)
+    places = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
+    [sources] = Runtime(model.SerializeToString()).run(["y"], "x", places)
+    return sources.astype(np.int64)
