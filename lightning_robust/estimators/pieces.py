@@ -116,6 +116,7 @@ class Prober:
 
     def _lookup(self, column: int, places: np.ndarray) -> Pieces:
         values = np.arange(self.lowest[column], self.highest[column] + 1)
+        values = np.unique(self._job.precision.down(values, np.full(len(values), column)))
         table = self._table(column, places, values)
         changes = np.flatnonzero((table[1:] != table[:-1]).any(axis=1))
         starts = np.append(0, changes + 1)
