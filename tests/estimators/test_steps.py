@@ -20,8 +20,9 @@ from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline, make_union
 from xgboost import XGBClassifier
 
-from lightning_robust import Threat, robust_radii, verify
+from lightning_robust import EstimatorModule, Threat, certify_network, robust_radii, verify
 from lightning_robust.core.errors import NoProofWarning
+from lightning_robust.estimators import preprocessing
 
 pytestmark = [
     pytest.mark.filterwarnings("error::lightning_robust.core.errors.NoProofWarning"),
@@ -185,7 +186,9 @@ ALL_BUDGETS = {
 }
 
 
-@pytest.mark.parametrize("final", EXACT | OTHERS)
+@pytest.mark.parametrize(
+    "final", [*EXACT, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)]
+)
 def test_a_whole_scorecard_with_gaps_and_fixed_text(final):
     x, y = loans(2)
     x["debt2"] = x.debt**2
@@ -314,3 +317,39 @@ def test_a_threat_that_leaves_a_logarithm_s_domain_is_named():
     model = pipeline(LogisticRegression(), (hidden, ["amount"])).fit(x, y)
     with pytest.warns(NoProofWarning, match="log1p"), np.errstate(invalid="ignore"):
         assert not verify(model, x[:4], y[:4], threat).proved.any()
+
+
+def test_trees_follow_a_curve_that_falls_by_a_last_digit(monkeypatch):
+    def rounded_badly(x):
+        return x + 1 - 2 * (x % 2)  # It swaps each pair of neighbouring whole numbers.
+
+    monkeypatch.setattr(preprocessing, "_RISING", (rounded_badly,))
+    x, y = loans(1)
+    branches = (function(rounded_badly), ["age"]), ("passthrough", ["amount"])
+    model = pipeline(EXACT["forest"](), *branches)
+    check(model, x, y, Threat.from_budgets({"age": 3}), lambda r: [steps(r, "age", 3, 3)], grid=0)
+
+
+@pytest.mark.parametrize("final", EXACT)
+def test_the_check_of_the_copy_catches_a_step_that_we_misread(final, monkeypatch):
+    monkeypatch.setattr(preprocessing, "_RISING", (np.sin,))
+    x, y = loans()
+    model = pipeline(EXACT[final](), (function(np.sin), ["amount"]), ("passthrough", ["debt"]))
+    with pytest.warns(NoProofWarning, match="our copy"):
+        verdicts = verify(model.fit(x, y), x[:16], y[:16], Threat.from_budgets({"amount": 1}))
+    assert not verdicts.proved.any()
+
+
+def test_a_certificate_and_a_checkpoint_keep_groups_and_whole_numbers(tmp_path):
+    x, y = loans(rows=300)
+    x = pd.get_dummies(x[["amount", "age", "home"]], drop_first=True)
+    budgets = {"home": {"one_hot": x.columns[2:], "drop_first": True}}
+    threat = Threat.from_budgets(budgets | {"age": 1.5})
+    module = EstimatorModule(LogisticRegression(), prune=threat).fit(x[:200], y[:200])
+    module.save(tmp_path / "model.ckpt")
+    loaded = EstimatorModule.load_from_checkpoint(tmp_path / "model.ckpt")
+    assert Threat(**loaded.hparams["prune"]) == threat
+    certificate = certify_network(loaded, (x[200:], y[200:]), threat)
+    stated = Threat.from_budgets(budgets | {"age": {"change": 1.5, "integer": True}})
+    assert certificate.threat == stated
+    assert verify(loaded, x[200:], y[200:], threat).threat == stated
