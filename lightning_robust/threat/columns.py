@@ -201,7 +201,7 @@ def integer_columns(x: Any) -> list[bool]:
     if isinstance(x, Tensor):
         is_integer = not x.is_floating_point() and x.dtype != torch.bool
     else:
-        x = x if hasattr(x, "dtype") else as_table(x)
+        x = x if hasattr(x, "dtype") else np.asarray(x)
         is_integer = x.dtype.kind in "iu"
     return [is_integer] * math.prod(x.shape[1:])
 

@@ -4,6 +4,7 @@ Only a column's type counts. Its values differ from one sample, chunk or rank to
 result must be about one threat.
 """
 
+import math
 import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -31,13 +32,20 @@ def with_whole_numbers(
     if not any(_is_open(budget) for budget in threat.budgets or ()):
         return threat
     is_integer = integer_columns(x)
-    names = column_names(x) or names
+    names = column_names(x) or (None if names is None else list(names))
+    places: dict[Budget, int | None]
+    if names is None and any(isinstance(key, str) for b in threat.budgets for key in b.columns):
+        # Only the model knows this array's names, but all its columns have one type.
+        places = dict.fromkeys(threat.budgets)
+    else:
+        places = {each: at for at, each in locate(threat.budgets, names, len(is_integer)).items()}
     settled = {}
     fractional = []
     stuck = []
-    for at, budget in locate(threat.budgets, names, len(is_integer)).items():
-        name = at if names is None else names[at]
-        if not _is_open(budget) or not (is_integer[at] or name in whole):
+    for budget, at in places.items():
+        name = budget.column if names is None or at is None else names[at]
+        has_integer_type = all(is_integer) if at is None else is_integer[at]
+        if not _is_open(budget) or not (has_integer_type or name in whole):
             continue
         amounts = budget.down, budget.up
         integer = not any(0 < amount.size < 1 and not amount.percent for amount in amounts)
@@ -62,9 +70,16 @@ def with_whole_numbers(
     return threat.with_budgets([settled.get(each, each) for each in threat.budgets])
 
 
+def fitted_names(model: Any, x: Any) -> Sequence[Any] | None:
+    """The names that a model gives to the columns of an array, if it has one for each."""
+    names = getattr(model, "feature_names_in_", None)
+    shape = getattr(x, "shape", ())
+    return names if names is not None and tuple(shape[1:]) == (len(names),) else None
+
+
 def with_fractions_elsewhere(threat: Threat) -> Threat:
     """The threat with nothing left open, so that a later table's types cannot weaken it."""
-    if threat.is_ball:
+    if not any(_is_open(budget) for budget in threat.budgets or ()):
         return threat
     budgets = [replace(each, integer=False) if _is_open(each) else each for each in threat.budgets]
     return threat.with_budgets(budgets)
@@ -74,8 +89,12 @@ def _is_open(budget: Budget) -> bool:
     return budget.integer is None and not budget.switches
 
 
-def _longest_move(budget: Budget, x: Any, at: int) -> float:
-    """How far the column may move at radius 1, in the row where that is furthest."""
+def _longest_move(budget: Budget, x: Any, at: int | None) -> float:
+    """How far the column may move at radius 1 in any row, or NaN if that is not known."""
     amounts = budget.down, budget.up
-    values = column_values(x, at) if any(amount.percent for amount in amounts) else np.ones(1)
+    values = np.ones(1)
+    if any(amount.percent for amount in amounts):
+        if at is None:
+            return math.nan
+        values = column_values(x, at)
     return max(float(np.fmax.reduce(amount.of(values), initial=0)) for amount in amounts)

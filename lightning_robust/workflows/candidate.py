@@ -21,6 +21,11 @@ from lightning_robust.threat.boxes import example_shape, for_rows, require_a_box
 from lightning_robust.threat.question import Wanted, for_batch
 from lightning_robust.threat.region import Normalization, Region
 from lightning_robust.threat.specification import Specification
+from lightning_robust.threat.whole_numbers import (
+    fitted_names,
+    with_fractions_elsewhere,
+    with_whole_numbers,
+)
 from lightning_robust.trainer.batches import Forward, Key, on_batch
 from lightning_robust.votes.validation import check_network
 
@@ -46,6 +51,11 @@ class Candidate:
                 "posterior.export() with examples from outside its split."
             )
         self.model = self._adapted(self.forward)
+
+    def settle_threat(self, first: Chunk) -> None:
+        """Let the types of the first chunk say, for all chunks, which columns stay whole."""
+        if not self.threat.is_ball:
+            self.threat = with_whole_numbers(self.threat, first.x, fitted_names(self.net, first.x))
 
     def on(self, chunk: Chunk) -> RobustModel:
         """The model for these examples, whose other entries `forward` may read."""
@@ -107,7 +117,7 @@ class Candidate:
         assert chunk.places is not None
         shape = example_shape(chunk.x)
         require_a_box_each(self.threat, shape, total)
-        return for_rows(self.threat, shape, chunk.places)
+        return for_rows(with_fractions_elsewhere(self.threat), shape, chunk.places)
 
     def _adapted(self, forward: Any) -> RobustModel:
         return adapt(self.net, forward=forward, normalized=self.normalized, outputs=self.outputs)

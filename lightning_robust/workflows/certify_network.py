@@ -121,6 +121,8 @@ def certify_network(
         shapes = set()
 
         def inspect(chunk: Chunk) -> None:
+            if not shapes:
+                candidate.settle_threat(chunk)
             overlap.add(chunk.x)
             shapes.add(example_shape(chunk.x))
             asked = candidate.specification(chunk, stream.total)
@@ -131,7 +133,8 @@ def certify_network(
                 other_entries.append(content_fingerprint(chunk.batch))
 
         sample = HeldOut(candidate.checked(stream), inspect)
-        if len(set(ranks.gather((sample.fingerprint, *questions)))) > 1:
+        threat = candidate.threat
+        if len(set(ranks.gather((sample.fingerprint, threat.budgets, *questions)))) > 1:
             raise ValueError(
                 "the ranks hold different examples. Give each the whole Dataset, or a loader with "
                 "a DistributedSampler, or pass across_ranks=False."

@@ -1,5 +1,6 @@
 """One call of `verify` or `robust_radii`: its examples, its resume file, and the ranks' shares."""
 
+import copy
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -28,6 +29,11 @@ from lightning_robust.threat.columns import join_rows, row_count, take_rows
 from lightning_robust.threat.condition import in_common
 from lightning_robust.threat.question import check_wanted, for_batch
 from lightning_robust.threat.specification import Specification
+from lightning_robust.threat.whole_numbers import (
+    fitted_names,
+    with_fractions_elsewhere,
+    with_whole_numbers,
+)
 from lightning_robust.trainer.batches import Key, on_batch, select_rows
 from lightning_robust.workflows.resume import open_journal
 
@@ -75,6 +81,11 @@ class Measurement:
         total = sum(map(len, parts))
         for part in parts:
             require_a_box_each(self.threat, example_shape(part.x), total)
+        threat = self._settled(self.threat, parts)
+        if threat is not self.threat:
+            search = replace(search, attacks={n: copy.copy(a) for n, a in search.attacks.items()})
+            for attack in search.attacks.values():
+                attack.threat = self._settled(attack.threat, parts)
         data = [vars(part) for part in parts]
         if not self._is_shared(data, ranks):
             resume = f"{resume}.of-rank-{ranks.rank}" if resume and ranks.rank else resume
@@ -82,7 +93,7 @@ class Measurement:
         question: dict[str, Any] = {
             "model": (self.model, self.access),
             "data": data,
-            "threat": self.threat,
+            "threat": threat,
         }
         if robust.alpha:  # Other settings are another test, and so a second chance to err.
             question["statistical_test"] = (search.attacks, search.tolerance, search.prove)
@@ -94,7 +105,7 @@ class Measurement:
                 # What one part leaves unused goes to the later ones.
                 deadline = search.deadline.share(len(part) / max(1, len(positions)))
                 of_part = replace(search, deadline=deadline, positions=positions[: len(part)])
-                results += ranks.run(partial(self._own_share, answer, part, of_part, ranks))
+                results += ranks.run(partial(self._own_share, answer, part, threat, of_part, ranks))
                 positions = positions[len(part) :]
         results = [result for result in results if result is not None]
         result = results[0] if len(results) == 1 else joined(results)
@@ -133,13 +144,23 @@ class Measurement:
         labels = join_rows([chunk.y for chunk in chunks])
         return [part(inputs, labels, torch.arange(stream.total), None)]
 
+    def _settled(self, threat: Threat, parts: list[_Part]) -> Threat:
+        """The one threat of all parts and ranks, which names the whole-number columns."""
+        if threat.is_ball:
+            return threat
+        x = parts[0].x
+        threat = with_whole_numbers(threat, x, fitted_names(self.model, x))
+        return threat if len(parts) == 1 else with_fractions_elsewhere(threat)
+
     def _is_shared(self, data: Any, ranks: Ranks) -> bool:
         if ranks.count == 1:
             return True
         asked = ranks.gather(content_fingerprint(data, self.threat))
         return len(set(asked)) == 1 and ranks.hold_same_model(self.model)
 
-    def _own_share(self, answer: Answer, part: _Part, search: Search, ranks: Ranks) -> Any:
+    def _own_share(
+        self, answer: Answer, part: _Part, threat: Threat, search: Search, ranks: Ranks
+    ) -> Any:
         """Each rank takes one stretch of the rows. None for a rank that is left without any."""
         rows = torch.arange(len(part)).tensor_split(ranks.count)[ranks.rank]
         if ranks.rank and not len(rows):
@@ -149,7 +170,7 @@ class Measurement:
         shape = example_shape(part.x)
         attacks = {name: attack_for_rows(a, shape, places) for name, a in search.attacks.items()}
         search = replace(search, positions=places, attacks=attacks)
-        threat = for_rows(self.threat, shape, places)
+        threat = for_rows(threat, shape, places)
         own = part.rows(rows)
         return getattr(self._adapted(own), answer)(own.x, own.y, threat, search)
 

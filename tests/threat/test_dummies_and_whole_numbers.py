@@ -8,7 +8,7 @@ import pytest
 import torch
 from scipy import sparse
 
-from lightning_robust import Threat, prune, verify
+from lightning_robust import PGD, Threat, prune, verify
 from lightning_robust.threat import check_inputs, threat_to_dict
 from lightning_robust.threat.table import TableRegion
 from lightning_robust.threat.whole_numbers import with_fractions_elsewhere, with_whole_numbers
@@ -136,3 +136,22 @@ def test_each_row_may_have_its_own_box():
         TableRegion(x[::-1], threat)
     with pytest.raises(ValueError, match="feature 0 of example 0 is 3"):
         check_inputs(torch.tensor(x).flip(0), threat)
+
+
+def test_a_network_keeps_a_frame_s_whole_numbers_also_under_a_given_attack():
+    x = pd.DataFrame({"kids": np.array([1, 2], np.int16), "size": np.zeros(2, np.float32)})
+    net = torch.nn.Linear(2, 2)
+    net.weight.data = torch.tensor([[0.0, 0], [1, 0]])
+    net.bias.data = torch.tensor([0, -0.7])
+    threat = Threat.from_budgets({"kids": 1.5})
+    for attack in (None, PGD(threat.for_columns(x.columns))):
+        verdicts = verify(net, x, [1, 1], threat, attack=attack)
+        assert verdicts.proved.tolist() == [False, True]
+        assert verdicts.witness[0, 0] == 0
+        assert verdicts.threat.budgets[0].integer
+
+
+def test_an_array_of_integers_is_whole_before_its_names_are_known():
+    threat = Threat.from_budgets({"kids": "50%"})
+    assert with_whole_numbers(threat, np.array([[4, 2]])).budgets[0].integer
+    assert with_whole_numbers(threat, np.array([[4.0, 2]])) == threat
