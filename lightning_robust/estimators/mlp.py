@@ -17,7 +17,7 @@ from lightning_robust.estimators.job import Job
 from lightning_robust.networks.verification.prover import Prover
 from lightning_robust.networks.verification.task import Task
 from lightning_robust.threat.enclosure import Enclosure
-from lightning_robust.threat.specification import Specification
+from lightning_robust.threat.specification import AboutClasses, Specification
 
 _ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "logistic": nn.Sigmoid, "identity": nn.Identity}
 
@@ -33,7 +33,7 @@ def verify_perceptron(job: Job) -> str:
         owners, sets = features.enclosures(rows, radius)
         task = Task(
             (sets.low + sets.high) / 2,
-            job.specification[rows[owners]],
+            _on_outputs(job.specification[rows[owners]]),
             partial(_some, sets),
             deadline=job.deadline,
         )
@@ -104,6 +104,13 @@ class PerceptronCopy(EstimatorCopy):
         specification = self.job.specification[rows]
         logits = self.net(torch.from_numpy(self.features.at(rows, points)))
         return specification.is_safe(specification.margins(logits)).numpy()
+
+
+def _on_outputs(specification: Specification) -> Specification:
+    """A network knows a class by its place among the outputs, and not by the estimator's label."""
+    if isinstance(specification, AboutClasses):
+        return type(specification)(specification.classes)
+    return specification
 
 
 def _some(sets: Enclosure, rows: Tensor, precision: torch.dtype) -> Enclosure:

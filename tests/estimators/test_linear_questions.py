@@ -88,9 +88,9 @@ def test_never_class_is_exact_although_no_one_rival_always_leads():
     hardest = (exact - one_rival.clip(0)).argmax()
     assert exact[hardest] > 1.02 * one_rival[hardest]
     radius = (exact[hardest] + one_rival[hardest]) / 2
-    verdicts = verify(model, x, NeverClass(["c"] * 30), Threat("linf", radius))
+    verdicts = verify(model, x, NeverClass("c"), Threat("linf", radius))
     assert verdicts.proved.tolist() == (exact > radius).tolist() == (~verdicts.refuted).tolist()
-    radii = robust_radii(model, x, NeverClass(["c"] * 30), Threat("linf", 5))
+    radii = robust_radii(model, x, NeverClass("c"), Threat("linf", 5))
     assert (radii.lower.numpy() <= exact + 1e-9).all()
     np.testing.assert_allclose(radii.lower, exact, rtol=5e-3, atol=1e-9)
     np.testing.assert_allclose(radii.upper, exact, rtol=5e-3, atol=1e-9)
@@ -99,6 +99,14 @@ def test_never_class_is_exact_although_no_one_rival_always_leads():
 def test_a_perceptron_never_answers_a_class():
     model = MLPClassifier(5, solver="lbfgs", max_iter=40, random_state=0).fit(X, SECTORS)
     broken = (around(model, X[:40], 0.3) == "c").any(axis=(1, 2))
-    verdicts = verify(model, X[:40], NeverClass(["c"] * 40), Threat("linf", 0.3))
+    verdicts = verify(model, X[:40], NeverClass("c"), Threat("linf", 0.3))
     assert verdicts.refuted.tolist() == broken.tolist()
+    assert verdicts.proved.sum() >= 0.8 * (~broken).sum() > 0
+
+
+def test_a_perceptron_keeps_labels_that_are_text():
+    model = MLPClassifier(5, solver="lbfgs", max_iter=40, random_state=0).fit(X, SECTORS)
+    broken = (around(model, X[:40], 0.1) != SECTORS[:40, None, None]).any(axis=(1, 2))
+    verdicts = verify(model, X[:40], SECTORS[:40], Threat("linf", 0.1))
+    assert not verdicts.proved[broken].any()
     assert verdicts.proved.sum() >= 0.8 * (~broken).sum() > 0

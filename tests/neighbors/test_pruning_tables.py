@@ -28,7 +28,7 @@ BUDGETS = {
 
 def loans(rng, n):
     columns = {
-        "amount": rng.choice([-4, 3, 4, 5], n),
+        "amount": rng.choice([-4.0, 3, 4, 5], n),
         "age": rng.integers(18, 22, n),
         "debt": rng.choice([0, 2, 3, 5, math.nan], n),
         "term": rng.integers(3, size=n),
@@ -50,7 +50,7 @@ def reachable(row, radius):
         "amount": between(*sorted(row.amount * (1 + way * radius / 4) for way in (-1, 1))),
         "age": {age for age in range(18, 30) if abs(age - row.age) <= 1.5 * radius},
         "debt": between(row.debt, min(5, row.debt + 2 * radius)) or {"missing"},
-        "term": between(row.term - 2 * radius, row.term),
+        "term": set(range(row.term - int(2 * radius), row.term + 1)),  # Its type keeps it whole.
         "housing": {"rent", "own"} if switches else {str(row.housing)},
         "sex": {row.sex},
     }
