@@ -24,6 +24,7 @@ from sklearn.preprocessing import StandardScaler
 import lightning_robust as lr
 from tests.callbacks.users import Classifier, loader, trainer
 from tests.estimators.oracles import ENSEMBLES
+from tests.estimators.wrapped import WRAPPED
 from tests.networks.verification.oracles import relu_network
 
 pytestmark = pytest.mark.filterwarnings("error::lightning_robust.NoProofWarning")
@@ -37,7 +38,7 @@ ESTIMATORS = {
     "k-NN": lambda: KNeighborsClassifier(3),
 }
 KINDS = [*ESTIMATORS, "network"]
-EXACT = [*ENSEMBLES, "logistic"]
+EXACT = [*ENSEMBLES, "logistic", *WRAPPED]
 TAKE_MISSING = ["tree", "forest", "histogram boosting", "xgboost", "lightgbm"]
 DTYPES = {
     "float64": ["float64"] * 3,
@@ -94,7 +95,7 @@ class Case:
         step = StandardScaler(with_mean=self.container != "sparse")
         if self.container == "reordered pandas":
             step = make_column_transformer((step, NAMES[:2]), remainder="passthrough")
-        model = ESTIMATORS[self.kind]()
+        model = (ESTIMATORS | WRAPPED)[self.kind]()
         bare = self.seed % 3 == 0 and self.container in ("array", "sparse", "pandas")
         model = model if bare else make_pipeline(step, model)
         return model.fit(self.table(self.train[0], fitting=True), self.train[1])
@@ -126,6 +127,17 @@ def usable(kind, dtypes, container):
 
 
 CASES = [each for each in itertools.product(KINDS, DTYPES, CONTAINERS) if usable(*each)]
+# A wrapper only passes rows on, so one case each will do.
+SPREAD = itertools.cycle(
+    [
+        ("float32", "array"),
+        ("downcast", "pandas"),
+        ("float64", "reordered pandas"),
+        ("int16", "array"),
+        ("float32", "pandas"),
+    ]
+)
+CASES += [(kind, *rows) for kind, rows in zip(WRAPPED, SPREAD, strict=False)]
 
 
 def cases(keep=lambda case: True, every=1):

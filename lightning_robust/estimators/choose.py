@@ -2,51 +2,31 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-from sklearn import ensemble
 from sklearn.dummy import DummyClassifier
-from sklearn.linear_model._base import LinearClassifierMixin, LinearModel
-from sklearn.linear_model._glm import _GeneralizedLinearRegressor
-from sklearn.linear_model._stochastic_gradient import BaseSGDRegressor
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.neural_network import MLPClassifier, MLPRegressor
-from sklearn.svm import SVC, SVR, NuSVC, NuSVR
-from sklearn.tree import DecisionTreeClassifier
 
 from lightning_robust.core.errors import NoProofError
 from lightning_robust.estimators import (
-    from_lightgbm,
-    from_sklearn,
-    from_xgboost,
     linear,
     tree_search,
 )
 from lightning_robust.estimators.fitted import final_step, library_of
 from lightning_robust.estimators.job import Job
 from lightning_robust.estimators.kept_rows import kept_rows
+from lightning_robust.estimators.kinds import converter_of, is_linear
 from lightning_robust.estimators.knn import search_neighbors
+from lightning_robust.estimators.members import prove_members
 from lightning_robust.estimators.mlp import verify_perceptron
 from lightning_robust.estimators.model import NO_METHOD, EstimatorModel, Method
 from lightning_robust.estimators.native import as_fitted
-from lightning_robust.estimators.robust_boosting import (
-    RobustBoostingClassifier,
-    convert_robust_boosting,
-)
+from lightning_robust.estimators.wrappers import is_wrapper
 from lightning_robust.results.radii import Radii
 from lightning_robust.results.verdicts import Verdicts
 from lightning_robust.search.model import RobustModel, Search, TrainingRows
 from lightning_robust.threat import Threat
-
-_LIBRARIES = {"xgboost": from_xgboost.convert_xgboost, "lightgbm": from_lightgbm.convert_lightgbm}
-_TREES = {
-    DecisionTreeClassifier: from_sklearn.convert_tree,
-    ensemble.RandomForestClassifier: from_sklearn.convert_forest,
-    ensemble.ExtraTreesClassifier: from_sklearn.convert_forest,
-    ensemble.GradientBoostingClassifier: from_sklearn.convert_boosting,
-    ensemble.HistGradientBoostingClassifier: from_sklearn.convert_histogram_boosting,
-}
 
 
 def adapt_estimator(model: Any) -> RobustModel:
@@ -87,19 +67,12 @@ class RefittedModel(RobustModel):
 
 
 def _method(model: Any) -> Method:
-    library = library_of(model)
-    if library in _LIBRARIES:
-        return Method(tree_search.METHOD, partial(tree_search.search_trees, _LIBRARIES[library]))
-    if library == "lightning_robust" and isinstance(model, RobustBoostingClassifier):
-        search = partial(tree_search.search_trees, convert_robust_boosting)
-        return Method(tree_search.METHOD, search)
-    if library != "sklearn":
-        return Method(NO_METHOD, _no_proof)
-    for kind, convert in _TREES.items():
-        if isinstance(model, kind):
-            return Method(tree_search.METHOD, partial(tree_search.search_trees, convert))
-    if _is_linear(model):
+    if converter_of(model) is not None or is_wrapper(model):
+        return Method(tree_search.METHOD, prove_members)
+    if is_linear(model):
         return Method(linear.METHOD, linear.solve_linear)
+    if library_of(model) != "sklearn":
+        return Method(NO_METHOD, _no_proof)
     if isinstance(model, KNeighborsClassifier):
         return Method("geometry", search_neighbors)
     if isinstance(model, MLPClassifier | MLPRegressor):
@@ -114,15 +87,6 @@ def _method(model: Any) -> Method:
     return Method(NO_METHOD, _no_proof)
 
 
-def _is_linear(model: Any) -> bool:
-    if isinstance(model, SVC | NuSVC):
-        return model.kernel == "linear" and len(model.classes_) == 2
-    if isinstance(model, SVR | NuSVR):
-        return model.kernel == "linear"
-    regressors = LinearModel | BaseSGDRegressor | _GeneralizedLinearRegressor
-    return isinstance(model, LinearClassifierMixin | regressors)
-
-
 def _constant(job: Job) -> None:
     job.evidence.raise_lower(job.open_rows(), math.inf, "constant")
 
@@ -130,8 +94,11 @@ def _constant(job: Job) -> None:
 def _no_proof(job: Job) -> None:
     model = job.fitted.final
     if library_of(model) is None:
-        raise NoProofError("we cannot read code that replaces a library's own way to predict.")
+        raise NoProofError(
+            "we cannot read code that replaces a library's own way to predict. If it applies a "
+            "cut-off, use scikit-learn's FixedThresholdClassifier instead."
+        )
     raise NoProofError(
         f"we have no method of proof for {job.fitted.title} yet. We have for tree ensembles, "
-        "linear models, nearest neighbours and perceptrons."
+        "linear models, nearest neighbours and perceptrons, so fit one of those to get a proof."
     )

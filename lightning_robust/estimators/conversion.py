@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -10,14 +10,19 @@ from lightning_robust.estimators.fitted import dense
 from lightning_robust.threat.columns import as_table, is_frame, is_other_frame
 from lightning_robust.trees.ensemble import Ensemble
 
+Link = Literal["identity", "softmax", "sigmoid", "exp", "signed square"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Conversion:
     """Both functions take what the classifier itself takes.
 
     Attributes:
-        scores: The library's own scores, (N, C), or (N,) for the lead of class 1.
+        scores: The library's own scores, (N, C), or (N,) for the lead of class 1 or for a
+            regressor's one output.
         divisor: By what it divides the sums of the leaves to get them.
+        link: What makes probabilities, or a regressor's outputs, of `link_scale` times the scores.
+        share_error: How far the leaves are from the library's, if they were rounded.
         read: The numbers that the trees test, (N, F).
         order: The input's position of each of those numbers, if they are rearranged.
         categorical: The numbers that are codes, even if no tree tests them.
@@ -28,6 +33,9 @@ class Conversion:
     ensemble: Ensemble
     scores: Callable[[Any], np.ndarray]
     divisor: int = 1
+    link: Link = "softmax"
+    link_scale: float = 1.0
+    share_error: float = 0.0
     read: Callable[[Any], np.ndarray] = dense
     order: Sequence[int] | None = None
     categorical: Sequence[int] = ()

@@ -54,7 +54,9 @@ class EstimatorCopy(ABC):
         # The user's own rows also test our way of rebuilding them.
         table = real.given(rows) if clean else real.table(rows, points)
         theirs = self.real_scores(table)
-        ours = self.own_scores(rows, points)
+        if self.job.head is not None:
+            theirs = np.column_stack([theirs, *self.job.head.real_outputs(table)])
+        ours = self._own_outputs(rows, points)
         allowed = np.broadcast_to(ours.allowed, ours.values.shape)
         # A witness's answer is known already, and each call of a large model is costly.
         confirmed = not clean and np.array_equal(points, self.job.evidence.points[rows], True)
@@ -77,7 +79,7 @@ class EstimatorCopy(ABC):
         given = _types(real.given(rows))
         rebuilt = _types(real.table(rows, real.region.values[rows]))
         theirs, ours, allowed = self.compare(rows, point[None])
-        scores = slice(len(self.own_scores(rows, point[None]).values[0]))
+        scores = slice(len(self._own_outputs(rows, point[None]).values[0]))
         if given != rebuilt:
             cause = f"We rebuild rows of {given} as {rebuilt}, which the model rounds differently."
         elif theirs.shape == ours.shape and (np.abs(theirs - ours) <= allowed)[0, scores].all():
@@ -85,6 +87,15 @@ class EstimatorCopy(ABC):
         else:
             cause = "We misread one of its settings" + (" or steps." if real.fitted.steps else ".")
         return f"{cause} The limit is lightning_robust's. Please report it, with the model."
+
+    def _own_outputs(self, rows: np.ndarray, points: np.ndarray) -> Scores:
+        """The scores, and beside them what the model around them makes of them."""
+        scores = self.own_scores(rows, points)
+        if self.job.head is None:
+            return scores
+        allowed = np.broadcast_to(scores.allowed, scores.values.shape)
+        outputs, errors, classes = self.job.head.own_outputs(scores.values, allowed)
+        return Scores(np.hstack([scores.values, outputs]), np.hstack([allowed, errors]), classes)
 
 
 def clear_winners(scores: np.ndarray, doubt: np.ndarray | float) -> np.ndarray:

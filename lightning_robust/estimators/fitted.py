@@ -42,7 +42,9 @@ class Fitted:
         self.is_regressor = False
         if isinstance(self.final, BaseEstimator):
             self.is_regressor = is_regressor(self.final)
-            if library_of(self.final) in ("sklearn", "xgboost", "lightgbm"):
+            # A threshold around a fitted model works without a fit of its own.
+            is_own = library_of(self.final) in ("sklearn", "xgboost", "lightgbm")
+            if is_own and not (hasattr(self.final, "threshold") and hasattr(model, "classes_")):
                 check_is_fitted(self.final)
         names = getattr(model, "feature_names_in_", None)
         classes = getattr(model, "classes_", None)
@@ -61,7 +63,7 @@ class Fitted:
 
     def predict(self, table: Any) -> np.ndarray:
         """The model's own labels (N,), or a regressor's outputs (N,) or (N, K)."""
-        self._require_own_order(table)
+        self.require_own_order(table)
         with _by_position():
             labels = np.asarray(self._labels(table))
         count = row_count(table)
@@ -92,7 +94,7 @@ class Fitted:
 
     def call(self, method: str, table: Any) -> Any:
         """The output of one of the whole model's methods."""
-        self._require_own_order(table)
+        self.require_own_order(table)
         with _by_position():
             return getattr(self.model, method)(table)
 
@@ -143,7 +145,7 @@ class Fitted:
     def _labels(self, table: Any) -> Any:
         return self.model.predict(table)
 
-    def _require_own_order(self, table: Any) -> None:
+    def require_own_order(self, table: Any) -> None:
         """LightGBM reads a frame by position, whatever its names. It stores a space as _."""
         if self.steps or not hasattr(table, "columns") or library_of(self.final) != "lightgbm":
             return
@@ -156,6 +158,23 @@ class Fitted:
                     f"it at {trained}, and reads columns by position. Pass them in the order of "
                     f"its fit: {', '.join(list(own)[:30])}."
                 )
+
+
+class Member(Fitted):
+    """A model inside a wrapper, with all the steps that lead to it from the user's table."""
+
+    def __init__(self, steps: list[Any], final: Any) -> None:
+        super().__init__(final)
+        self.steps = steps
+        if steps:
+            names = getattr(steps[0], "feature_names_in_", None)
+            self.names = None if names is None else list(names)
+
+    def call(self, method: str, table: Any) -> Any:
+        return self.through_steps(getattr(self.final, method), table)
+
+    def _labels(self, table: Any) -> Any:
+        return self.call("predict", table)
 
 
 def per_class(scores: Any) -> np.ndarray:
@@ -184,7 +203,7 @@ def library_of(model: Any) -> str | None:
 
 
 def final_step(model: Any) -> Any:
-    """The classifier inside pipelines and searches, also before they are fitted."""
+    """The model inside pipelines and searches, also before they are fitted."""
     final = unwrap(model)[1]
     return final_step(final.estimator) if type(final).__name__ in _WRAPPERS else final
 
@@ -213,5 +232,6 @@ def _by_position() -> Iterator[None]:
     """An array for a model with column names is not worth a warning at each of many calls."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "X does not have valid feature names")
+        warnings.filterwarnings("ignore", "X has feature names, but")
         warnings.filterwarnings("ignore", "Found unknown categories")
         yield

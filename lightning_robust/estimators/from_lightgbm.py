@@ -1,12 +1,14 @@
-"""LightGBM's classifier and its native Booster, read from their text format."""
+"""LightGBM's classifier, its regressor and its native Booster, read from their text format."""
 
 from typing import Any
 
 import numpy as np
+from sklearn.base import is_regressor
 
 from lightning_robust.core.errors import NoProofError
 from lightning_robust.estimators.conversion import (
     Conversion,
+    Link,
     boosted_classes,
     set_bits,
     with_codes,
@@ -15,6 +17,18 @@ from lightning_robust.estimators.fitted import Fitted
 from lightning_robust.trees.ensemble import Ensemble, Nodes
 
 _OBJECTIVES = ("binary", "cross_entropy", "multiclass", "multiclassova")
+_REGRESSING: dict[str, Link] = {
+    "regression": "identity",
+    "regression_l1": "identity",
+    "huber": "identity",
+    "fair": "identity",
+    "quantile": "identity",
+    "mape": "identity",
+    "poisson": "exp",
+    "gamma": "exp",
+    "tweedie": "exp",
+    "cross_entropy": "sigmoid",
+}
 _ZERO = float(np.float32(1e-35))  # LightGBM reads anything this small as 0
 _LINK_ERROR = 1e-9
 # The bits of a split's decision_type, and the values of the two bits above them.
@@ -61,20 +75,32 @@ def convert_lightgbm(model: Any) -> Conversion:
     text = booster.model_to_string().split("\nend of trees")[0]
     header, *trees = map(_fields, text.split("\nTree="))
     objective = _objective(header)
-    if objective not in _OBJECTIVES:
+    regresses = objective not in _OBJECTIVES if booster is model else is_regressor(model)
+    known = _REGRESSING if regresses else _OBJECTIVES
+    if objective not in known:
         raise NoProofError(
-            f"we cannot yet read the objective {objective}, only {', '.join(_OBJECTIVES)}."
+            f"we cannot yet read the objective {objective}. Fit with one of {', '.join(known)}."
         )
     if booster.params.get("pred_early_stop"):
         raise NoProofError(
             "we add up all trees, and so cannot follow pred_early_stop. Turn it off."
         )
     if not trees or any(tree.get("is_linear", "0") != "0" for tree in trees):
-        raise NoProofError("we can only read trees with constant leaves, not those of linear_tree.")
+        raise NoProofError(
+            "we can only read trees with constant leaves, so fit without linear_tree."
+        )
 
     outputs = int(header["num_tree_per_iteration"])
     classes = boosted_classes(len(trees), outputs)
     base = np.zeros(max(2, outputs))
+    options = dict(word.partition(":")[::2] for word in header["objective"].split())
+    link: Link = "sigmoid" if objective == "multiclassova" else "softmax"
+    if regresses:
+        classes = np.zeros_like(classes)
+        base = base[1:]
+        link = "signed square" if "sqrt" in options else _REGRESSING[objective]
+    # A random forest's link takes the mean of its trees, though its raw scores are their sum.
+    rounds = len(trees) // outputs if "average_output" in header else 1
     # Separate sigmoids lose more as they near 1.
     link_error = 1e-3 if objective == "multiclassova" else _LINK_ERROR
     ensemble = Ensemble.of([_nodes(tree) for tree in trees], base, classes, link_error=link_error)
@@ -88,6 +114,8 @@ def convert_lightgbm(model: Any) -> Conversion:
     return Conversion(
         ensemble=ensemble,
         scores=lambda x: model.predict(x, raw_score=True),
+        link=link,
+        link_scale=float(options.get("sigmoid", 1)) / rounds,
         read=lambda x: with_codes(x, lambda: booster.pandas_categorical),
         rounds_integers=True,
     )

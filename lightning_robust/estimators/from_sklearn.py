@@ -1,13 +1,15 @@
 """scikit-learn's trees, forests and boosted trees."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from sklearn.dummy import DummyClassifier
+from sklearn.base import is_regressor
+from sklearn.dummy import DummyClassifier, DummyRegressor
 
 from lightning_robust.core.errors import NoProofError
-from lightning_robust.estimators.conversion import Conversion, boosted_classes, set_bits
-from lightning_robust.estimators.fitted import dense, per_class
+from lightning_robust.estimators.conversion import Conversion, Link, boosted_classes, set_bits
+from lightning_robust.estimators.fitted import dense, per_class, unwrap
 from lightning_robust.trees.ensemble import Ensemble, Nodes, through_float32
 from lightning_robust.trees.grid import SCORE_BITS
 
@@ -21,7 +23,9 @@ def convert_tree(model: Any) -> Conversion:
     merged = np.flatnonzero(shares.argmax(axis=1) != winners)
     shares[merged, winners[merged]] += unit
     ensemble = Ensemble.of([_nodes(model.tree_, shares)], np.zeros(shares.shape[1]), [0])
-    return Conversion(ensemble=ensemble, scores=model.predict_proba)
+    return Conversion(
+        ensemble=ensemble, scores=model.predict_proba, link="identity", share_error=2 * unit
+    )
 
 
 def convert_forest(model: Any) -> Conversion:
@@ -30,21 +34,86 @@ def convert_forest(model: Any) -> Conversion:
         ensemble=Ensemble.of(trees, np.zeros(len(model.classes_)), [0] * len(trees)),
         scores=model.predict_proba,
         divisor=len(trees),
+        link="identity",
+    )
+
+
+def convert_regression_forest(model: Any) -> Conversion:
+    """Also a single tree."""
+    members = getattr(model, "estimators_", [model])
+    trees = [_nodes(tree.tree_, tree.tree_.value[:, :, 0]) for tree in members]
+    return Conversion(
+        ensemble=Ensemble.of(trees, np.zeros(model.n_outputs_), [0] * len(trees)),
+        scores=model.predict,
+        divisor=len(trees),
+        link="identity",
+    )
+
+
+def convert_bagging(model: Any) -> Conversion:
+    """Each tree has its own columns, and its sample may lack a class."""
+    regresses = is_regressor(model)
+    trees = []
+    for member, columns in zip(model.estimators_, model.estimators_features_, strict=True):
+        tree = unwrap(member)[1]
+        if regresses:
+            scores = tree.tree_.value[:, :, 0]
+        else:
+            scores = np.zeros((tree.tree_.node_count, len(model.classes_)))
+            scores[:, tree.classes_.astype(np.int64)] = tree.tree_.value[:, 0]
+        nodes = _nodes(tree.tree_, scores)
+        trees.append(replace(nodes, feature=columns[nodes.feature.clip(0)]))
+    return Conversion(
+        ensemble=Ensemble.of(trees, np.zeros(scores.shape[1]), [0] * len(trees)),
+        scores=model.predict if regresses else model.predict_proba,
+        divisor=len(trees),
+        link="identity",
+    )
+
+
+def convert_adaboost(model: Any) -> Conversion:
+    """A tree gives its weight to its answer, and takes as much from the other classes together."""
+    count = len(model.classes_)
+    if count < 2 or getattr(model, "algorithm", None) == "SAMME.R":
+        raise NoProofError("we can only read AdaBoost with algorithm='SAMME' and several classes.")
+    weights = model.estimator_weights_ / model.estimator_weights_.sum()
+    trees = []
+    for member, weight in zip(model.estimators_, weights, strict=False):
+        tree = unwrap(member)[1]
+        answers = tree.classes_[tree.tree_.value[:, 0].argmax(axis=1)]
+        scores = np.where(answers[:, None] == model.classes_, weight, -weight / (count - 1))
+        trees.append(_nodes(tree.tree_, 2 * scores[:, 1:] if count == 2 else scores))
+    first_class = [int(count == 2)] * len(trees)
+    return Conversion(
+        ensemble=Ensemble.of(trees, np.zeros(count), first_class, link_error=0.0),
+        scores=model.decision_function,
+        link_scale=1 / (count - 1),
     )
 
 
 def convert_boosting(model: Any) -> Conversion:
     start = model.init_
-    if start != "zero" and not (type(start) is DummyClassifier and start.strategy == "prior"):
-        raise NoProofError(f"we cannot yet read trees that start from init={type(start).__name__}.")
-    base = per_class(model._raw_predict_init(np.zeros((1, model.n_features_in_))))[0]
+    is_constant = type(start) is DummyRegressor or (
+        type(start) is DummyClassifier and start.strategy == "prior"
+    )
+    if start != "zero" and not is_constant:
+        raise NoProofError(
+            f"we cannot yet read trees that start from init={type(start).__name__}. Fit them "
+            "without init."
+        )
+    base = model._raw_predict_init(np.zeros((1, model.n_features_in_)))
     trees = [
         _nodes(tree.tree_, model.learning_rate * tree.tree_.value[:, 0])
         for tree in model.estimators_.ravel()
     ]
+    if is_regressor(model):
+        ensemble = Ensemble.of(trees, base[0], [0] * len(trees), link_error=0.0)
+        return Conversion(ensemble=ensemble, scores=model.predict, link="identity")
     classes = boosted_classes(len(trees), model.estimators_.shape[1])
     return Conversion(
-        ensemble=Ensemble.of(trees, base, classes, link_error=0.0), scores=model.decision_function
+        ensemble=Ensemble.of(trees, per_class(base)[0], classes, link_error=0.0),
+        scores=model.decision_function,
+        link_scale=2.0 if model.loss == "exponential" else 1.0,
     )
 
 
@@ -52,13 +121,19 @@ def convert_histogram_boosting(model: Any) -> Conversion:
     trees = [_histogram_nodes(tree) for round_ in model._predictors for tree in round_]
     classes = boosted_classes(len(trees), model.n_trees_per_iteration_)
     base = per_class(model._baseline_prediction)[0]
+    link: Link = "softmax"
+    if is_regressor(model):
+        classes = np.zeros_like(classes)
+        base = base[1:]
+        link = "exp" if type(model._loss.link).__name__ == "LogLink" else "identity"
     order = None
     if model.is_categorical_ is not None:
         # The model encodes its categories itself, and moves them to the front.
         order = np.argsort(~model.is_categorical_, kind="stable").tolist()
     return Conversion(
         ensemble=Ensemble.of(trees, base, classes, link_error=0.0),
-        scores=model.decision_function,
+        scores=model._raw_predict,
+        link=link,
         read=lambda x: dense(x if order is None else model._preprocess_X(x, reset=False)),
         order=order,
         categorical=range(0 if order is None else model.is_categorical_.sum()),

@@ -1,17 +1,30 @@
-"""XGBoost's classifier and its native Booster."""
+"""XGBoost's classifier, its regressor and its native Booster."""
 
 import json
 from typing import Any
 
 import numpy as np
+from sklearn.base import is_regressor
 
 from lightning_robust.core.errors import NoProofError
-from lightning_robust.estimators.conversion import Conversion, with_codes
+from lightning_robust.estimators.conversion import Conversion, Link, with_codes
 from lightning_robust.estimators.fitted import Fitted
 from lightning_robust.threat.columns import is_frame, is_other_frame
 from lightning_robust.trees.ensemble import Ensemble, Nodes, through_float32
 
-_CONVERTED = ("binary:logistic", "multi:softprob", "multi:softmax")
+_ANY_CLASSIFYING = ("binary:", "multi:")
+_CLASSIFYING = ("binary:logistic", "multi:softprob", "multi:softmax")
+_REGRESSING: dict[str, Link] = {
+    "reg:squarederror": "identity",
+    "reg:squaredlogerror": "identity",
+    "reg:pseudohubererror": "identity",
+    "reg:absoluteerror": "identity",
+    "reg:quantileerror": "identity",
+    "reg:logistic": "sigmoid",
+    "count:poisson": "exp",
+    "reg:gamma": "exp",
+    "reg:tweedie": "exp",
+}
 _LINK_ERROR = 1e-6  # float32 probabilities cannot tell closer scores apart
 
 
@@ -23,7 +36,7 @@ class FittedXGBooster(Fitted):
         learner = json.loads(model.save_config())["learner"]
         self._objective = learner["objective"]["name"]
         self.names = model.feature_names
-        self.is_regressor = not self._objective.startswith(("binary:", "multi:"))
+        self.is_regressor = not self._objective.startswith(_ANY_CLASSIFYING)
         if not self.is_regressor:
             self.classes = np.arange(max(2, int(learner["learner_model_param"]["num_class"])))
 
@@ -51,26 +64,14 @@ def convert_xgboost(model: Any) -> Conversion:
         booster = booster[: booster.best_iteration + 1]
     learner = json.loads(booster.save_raw("json"))["learner"]
     objective = learner["objective"]["name"]
-    kind = learner["gradient_booster"]["name"]
-    if objective not in _CONVERTED:
+    regresses = not objective.startswith(_ANY_CLASSIFYING) if native else is_regressor(model)
+    known = _REGRESSING if regresses else _CLASSIFYING
+    if objective not in known:
         raise NoProofError(
-            f"we cannot yet read the objective {objective}, only {', '.join(_CONVERTED)}."
+            f"we cannot yet read the objective {objective}. Fit with one of {', '.join(known)}."
         )
-    forest = learner["gradient_booster"].get("model", {})
-    if kind != "gbtree" or learner["gradient_booster"].get("weight_drop"):
-        raise NoProofError(f"we cannot yet read booster={kind!r}, or trees with dropout.")
-    if not forest["trees"] or int(forest["trees"][0]["tree_param"]["size_leaf_vector"]) > 1:
-        raise NoProofError("we can only read trees with one score in each leaf (multi_strategy).")
-
-    settings = learner["learner_model_param"]
-    classes = np.array(forest["tree_info"])
-    base = np.array(json.loads(settings["base_score"]), np.float32).reshape(-1)
-    if objective == "binary:logistic":
-        base = np.append(0, -np.log(1 / base - 1))
-        classes += 1
-    base = np.broadcast_to(base, max(2, int(settings["num_class"])))
-    trees = [_nodes(tree) for tree in forest["trees"]]
-    ensemble = Ensemble.of(trees, base, classes, np.float32, _LINK_ERROR)
+    link = _REGRESSING[objective] if regresses else "softmax"
+    ensemble = _ensemble(learner, link)
     if not native and model.missing is not None and not np.isnan(model.missing):
         # Every float64 that rounds to the marker is missing.
         marker = np.array(model.missing, np.float32)
@@ -84,7 +85,41 @@ def convert_xgboost(model: Any) -> Conversion:
     def read(x: Any) -> np.ndarray:
         return with_codes(x, lambda: _categories(model if native else model.get_booster()))
 
-    return Conversion(ensemble=ensemble, scores=scores, read=read, sparse_is_missing=True)
+    return Conversion(
+        ensemble=ensemble, scores=scores, link=link, read=read, sparse_is_missing=True
+    )
+
+
+def _ensemble(learner: dict[str, Any], link: Link) -> Ensemble:
+    booster = learner["gradient_booster"]
+    if booster["name"] not in ("gbtree", "dart"):
+        raise NoProofError(f"we cannot yet read booster={booster['name']!r}. Fit trees instead.")
+    forest = booster.get("gbtree", booster)["model"]
+    if not forest["trees"] or int(forest["trees"][0]["tree_param"]["size_leaf_vector"]) > 1:
+        raise NoProofError(
+            "we can only read trees with one score in each leaf. Fit without multi_strategy."
+        )
+    # DART's dropout ends with the fit, and leaves each tree a weight.
+    dropped = booster.get("weight_drop") or forest.get("weight_drop")
+    weights = np.array(dropped or [1] * len(forest["trees"]), np.float32)
+    trees = [_nodes(tree, weight) for tree, weight in zip(forest["trees"], weights, strict=True)]
+
+    settings = learner["learner_model_param"]
+    is_binary = learner["objective"]["name"] == "binary:logistic"
+    classes = np.array(forest["tree_info"]) + is_binary
+    base = np.array(json.loads(settings["base_score"]), np.float32).reshape(-1)
+    if is_binary or link == "sigmoid":
+        base = -np.log(1 / base - 1)
+    elif link == "exp":
+        base = np.log(base)
+    outputs = max(int(settings["num_class"]), int(settings.get("num_target", 1)))
+    base = np.append(0, base) if is_binary else np.broadcast_to(base, outputs)
+    error = 0.0 if link == "identity" else _LINK_ERROR
+    if dropped:
+        # It adds the base to each tree's score, takes it off again, and then multiplies.
+        leaves = sum(np.abs(tree.scores[tree.left < 0]).max() for tree in trees)
+        error += 4 * (weights.sum() * np.abs(base).max() + leaves) * np.finfo(np.float32).eps
+    return Ensemble.of(trees, base, classes, np.float32, float(error))
 
 
 def _booster_output(booster: Any, table: Any, margin: bool) -> np.ndarray:
@@ -104,7 +139,7 @@ def _categories(booster: Any) -> list[list[Any]] | None:
     return [values.to_pylist() for _, values in columns if values is not None]
 
 
-def _nodes(tree: dict[str, Any]) -> Nodes:
+def _nodes(tree: dict[str, Any], weight: float) -> Nodes:
     left = np.array(tree["left_children"])
     right = np.array(tree["right_children"])
     values = np.array(tree["split_conditions"], np.float32)
@@ -125,6 +160,6 @@ def _nodes(tree: dict[str, Any]) -> Nodes:
         feature=np.array(tree["split_indices"]),
         threshold=through_float32(values, strict=True),
         missing_left=missing_left,
-        scores=values[:, None],
+        scores=values[:, None] * np.float64(weight),
         categories=categories,
     )

@@ -8,10 +8,11 @@ import numpy as np
 from torch import nn
 
 from lightning_robust.estimators.cut_off import CutOff
-from lightning_robust.estimators.fitted import library_of
+from lightning_robust.estimators.fitted import Fitted, library_of
 from lightning_robust.estimators.native import as_fitted
 from lightning_robust.estimators.preprocessing import Lineage
 from lightning_robust.estimators.robust_boosting import RobustBoostingClassifier
+from lightning_robust.estimators.wrappers import is_wrapper, members_of
 
 Categories = dict[int, list[Any]]
 
@@ -43,29 +44,43 @@ def model_inputs(model: Any) -> ModelInputs:
         )
     fitted = as_fitted(model.estimator if isinstance(model, CutOff) else model)
     fitted.require_classifier()
-    names, count = fitted.names, getattr(model, "n_features_in_", None)
-    library, categories = library_of(fitted.final), {}
-    if fitted.steps:
-        categories = Lineage(fitted.steps, range(count or 0), set()).encoded
-    elif library == "xgboost":
-        count, categories = _xgboost(fitted.final)
-    elif library == "lightgbm":
-        count, categories = _lightgbm(fitted.final)
-    elif isinstance(fitted.final, RobustBoostingClassifier):
-        categories = fitted.final.categories_
-    elif getattr(fitted.final, "is_categorical_", None) is not None:
-        encoder = fitted.final._preprocessor.named_transformers_["encoder"]
-        positions = np.flatnonzero(fitted.final.is_categorical_).tolist()
-        categories = dict(zip(positions, map(list, encoder.categories_), strict=True))
+    names = fitted.names
+    count = getattr(model, "n_features_in_", None)
+    categories: Categories = {}
+    members = members_of(fitted) if is_wrapper(fitted.final) else [fitted]
+    for member in members:
+        count, own = _columns(member, count)
+        for at, values in own.items():
+            # Members that were fitted on folds may each lack a rare category.
+            categories[at] = list(dict.fromkeys([*categories.get(at, ()), *values]))
     if names == [f"Column_{at}" for at in range(count or 0)]:
         names = None  # LightGBM's own names for the columns of an array.
+    libraries = {library_of(member.final) for member in members if not member.steps}
     return ModelInputs(
         names=names,
         count=count,
         classes=fitted.classes,
         categories=categories,
-        wants_categorical=not fitted.steps and library in ("xgboost", "lightgbm"),
+        wants_categorical=bool(libraries & {"xgboost", "lightgbm"}),
     )
+
+
+def _columns(fitted: Fitted, count: int | None) -> tuple[int | None, Categories]:
+    """How many columns a model takes, if it knows better than `count`, and its categories."""
+    final = fitted.final
+    if fitted.steps:
+        return count, Lineage(fitted.steps, range(count or 0), set()).encoded
+    if library_of(final) == "xgboost":
+        return _xgboost(final)
+    if library_of(final) == "lightgbm":
+        return _lightgbm(final)
+    if isinstance(final, RobustBoostingClassifier):
+        return count, final.categories_
+    if getattr(final, "is_categorical_", None) is None:
+        return count, {}
+    encoder = final._preprocessor.named_transformers_["encoder"]
+    positions = np.flatnonzero(final.is_categorical_).tolist()
+    return count, dict(zip(positions, map(list, encoder.categories_), strict=True))
 
 
 def _xgboost(model: Any) -> tuple[int, Categories]:

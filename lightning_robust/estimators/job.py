@@ -1,19 +1,34 @@
 """One call's rows, and what a method must know to work on them."""
 
+import copy
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from lightning_robust.core.progress import progress_bar
+from lightning_robust.estimators.fitted import Fitted
+from lightning_robust.estimators.head import Head
 from lightning_robust.estimators.precision import Precision, choose_fallbacks
 from lightning_robust.estimators.preprocessing import Lineage
 from lightning_robust.estimators.real import RealEstimator
 from lightning_robust.search.evidence import Evidence
 from lightning_robust.search.model import Search
+from lightning_robust.threat.columns import as_table, is_frame
 
 CHUNK_VALUES = 2**18
+
+
+def lineage_of(fitted: Fitted, table: Any) -> Lineage:
+    """How a model's steps make its features of a table, which `as_table` gave."""
+    columns = list(range(table.shape[1]))
+    if fitted.names is not None and is_frame(table) and fitted.steps and table.columns.is_unique:
+        # A ColumnTransformer finds its columns by name, among others and in any order.
+        columns = table.columns.get_indexer(fitted.names).tolist()
+    incomplete = set(np.flatnonzero(np.asarray(pd.isna(table)).any(axis=0)).tolist())
+    return Lineage(fitted.steps, columns, incomplete)
 
 
 class Job:
@@ -22,6 +37,7 @@ class Job:
     Attributes:
         measures: Whether radii are wanted, and not only verdicts at one radius.
         moving: (d,), bool. The columns in which some row can move by a distance.
+        head: What the user's model does with the scores of `fitted`, if more than rank them.
     """
 
     def __init__(
@@ -35,6 +51,7 @@ class Job:
         self.search = search
         self.deadline = search.deadline
         self.measures = measures
+        self.head: Head | None = None
         self.moving = self.region.down.any(axis=0) | self.region.up.any(axis=0)
         self.freeze(column for column in lineage.encoded if column >= 0)
         traced = self.fitted.steps and not lineage.obstacle and len(self.region)
@@ -43,6 +60,19 @@ class Job:
         correct = np.asarray(self.specification.holds(real.answers), bool)
         self.evidence = Evidence(real, self.region.values, correct, self.region.threat, search)
         self._generator = np.random.default_rng(0)
+
+    def about(self, member: Fitted, lineage: Lineage | None = None) -> "Job":
+        """The same rows and evidence, for a model inside the user's."""
+        view = copy.copy(self)
+        view.fitted = member
+        view.lineage = lineage or lineage_of(member, as_table(self.region.source))
+        return view
+
+    def under(self, head: Head) -> "Job":
+        """The same job, whose copies the shared check follows through to the model's outputs."""
+        view = copy.copy(self)
+        view.head = head
+        return view
 
     def open_rows(self) -> np.ndarray:
         """The rows that still need work."""

@@ -15,10 +15,10 @@ from lightning_robust.core.errors import NoProofError
 from lightning_robust.core.labels import class_indices
 from lightning_robust.estimators.black_box import attack_only
 from lightning_robust.estimators.fitted import Fitted
-from lightning_robust.estimators.job import Job
+from lightning_robust.estimators.job import Job, lineage_of
 from lightning_robust.estimators.kept_rows import kept_rows
-from lightning_robust.estimators.preprocessing import Lineage
 from lightning_robust.estimators.real import RealEstimator
+from lightning_robust.estimators.wrappers import is_wrapper, members_of
 from lightning_robust.results.radii import Radii
 from lightning_robust.results.verdicts import Verdicts
 from lightning_robust.search.model import RobustModel, Search, TrainingRows
@@ -84,12 +84,15 @@ class EstimatorModel(RobustModel):
         rows = flattened(x)
         table = as_table(rows)
         names = fitted.names
-        columns = list(range(table.shape[1]))
-        if names is not None and is_frame(table) and fitted.steps and table.columns.is_unique:
-            # A ColumnTransformer finds its columns by name, among others and in any order.
-            columns = table.columns.get_indexer(names).tolist()
-        incomplete = set(np.flatnonzero(np.asarray(pd.isna(table)).any(axis=0)).tolist())
-        lineage = Lineage(fitted.steps, columns, incomplete)
+        lineage = lineage_of(fitted, table)
+        for member in members_of(fitted) if is_wrapper(fitted.final) else ():
+            member.require_own_order(rows)
+            if member.steps:
+                for column, own in lineage_of(member, table).encoded.items():
+                    # Members that were fitted on folds may each lack a rare category.
+                    lineage.encoded[column] = [
+                        *dict.fromkeys(lineage.encoded.get(column, []) + own)
+                    ]
         names = names if names is not None and len(names) == table.shape[1] else None
         known = {column: real for column, real in lineage.encoded.items() if column >= 0}
         region = TableRegion(rows, threat, names, known)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import partial
+from inspect import signature
 from numbers import Number
 from typing import Any
 
@@ -19,7 +20,7 @@ from sklearn.compose import ColumnTransformer
 from sklearn.feature_selection import SelectorMixin
 from sklearn.impute import SimpleImputer
 from sklearn.pipeline import FeatureUnion, Pipeline
-from sklearn.utils import _safe_indexing
+from sklearn.utils import _safe_indexing, check_array
 
 from lightning_robust.core.errors import NoProofError
 from lightning_robust.estimators.fitted import library_of
@@ -34,6 +35,9 @@ _RISING = (
     *(special.log1p, special.expit, special.logit, special.ndtr, special.ndtri),
 )
 _RISING_SETTINGS = {"a_min", "a_max", "min", "max", "decimals"}
+# The argument got its name in scikit-learn 1.6.
+_IS_RENAMED = "ensure_all_finite" in signature(check_array).parameters
+_ANY_VALUES = {"ensure_all_finite" if _IS_RENAMED else "force_all_finite": False}
 
 Path = tuple[Callable[[Any], Any], ...]
 
@@ -46,6 +50,17 @@ class Shape(IntEnum):
     RISING = 2  # it never falls
     BINNED = 3  # constant within each of the column's bins
     ANY = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Selection:
+    """The step in which bagging or AdaBoost hands a member its columns."""
+
+    columns: np.ndarray
+
+    def transform(self, table: Any) -> Any:
+        # All columns decide the array's type, and so how the member rounds its own.
+        return check_array(table, ["csr", "csc"], dtype=None, **_ANY_VALUES)[:, self.columns]
 
 
 @dataclass(frozen=True, eq=False)
@@ -186,6 +201,8 @@ class Lineage:
         """None for a step that we cannot read."""
         if type(step).__module__.startswith("sklearn.frozen"):
             return self._follow(step.estimator, features, path)
+        if isinstance(step, Selection):
+            return [features[at] for at in step.columns]
         library = library_of(step)
         if library == "category_encoders":
             return _encode_by_name(step, features, path)

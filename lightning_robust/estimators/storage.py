@@ -10,21 +10,34 @@ import numpy as np
 import pandas as pd
 import skops.io
 
+_SELECTING = "imblearn.under_sampling._prototype_selection"
 _HELD_BY_ESTIMATORS = {
+    "catboost.core": ["CatBoostClassifier"],
     "collections": ["OrderedDict", "defaultdict"],
     "functools": ["partial"],
+    "imblearn.combine._smote_enn": ["SMOTEENN"],
+    "imblearn.combine._smote_tomek": ["SMOTETomek"],
+    "imblearn.ensemble._bagging": ["BalancedBaggingClassifier"],
+    "imblearn.ensemble._forest": ["BalancedRandomForestClassifier"],
+    "imblearn.over_sampling._adasyn": ["ADASYN"],
+    "imblearn.over_sampling._random_over_sampler": ["RandomOverSampler"],
+    "imblearn.over_sampling._smote.base": ["SMOTE", "SMOTENC"],
+    "imblearn.pipeline": ["Pipeline"],
+    f"{_SELECTING}._edited_nearest_neighbours": ["EditedNearestNeighbours"],
+    f"{_SELECTING}._random_under_sampler": ["RandomUnderSampler"],
+    f"{_SELECTING}._tomek_links": ["TomekLinks"],
     "lightgbm.basic": ["Booster"],
     "lightgbm.sklearn": ["LGBMClassifier"],
     "lightning_robust.estimators.robust_boosting": ["RobustBoostingClassifier"],
     "numpy": ["dtype"],
-    "sklearn.calibration": ["_CalibratedClassifier", "_SigmoidCalibration"],
+    "sklearn.calibration": ["_CalibratedClassifier", "_SigmoidCalibration", "_TemperatureScaling"],
     "sklearn.compose._column_transformer": ["make_column_selector", "_RemainderColsList"],
     "sklearn.ensemble._hist_gradient_boosting.predictor": ["TreePredictor"],
     "sklearn.feature_selection._univariate_selection": ["chi2", "f_classif"],
     "sklearn.metrics._dist_metrics": [
         f"{name}Distance64" for name in ("Chebyshev", "Euclidean", "Manhattan", "Minkowski")
     ],
-    "sklearn.metrics._scorer": ["_PassthroughScorer", "_Scorer"],
+    "sklearn.metrics._scorer": ["_CurveScorer", "_PassthroughScorer", "_Scorer"],
     "sklearn.metrics._classification": ["accuracy_score", "balanced_accuracy_score", "f1_score"],
     "sklearn.metrics._ranking": ["roc_auc_score"],
     "sklearn.model_selection._split": ["KFold", "StratifiedKFold"],
@@ -32,6 +45,8 @@ _HELD_BY_ESTIMATORS = {
     "sklearn.neighbors._kd_tree": ["KDTree"],
     "sklearn.neural_network._stochastic_optimizers": ["AdamOptimizer", "SGDOptimizer"],
     "sklearn.tree._tree": ["Tree"],
+    "sklearn.utils._bunch": ["Bunch"],
+    "sklearn.utils._metadata_requests": ["MetadataRequest", "MethodMetadataRequest"],
     "sklearn.utils.validation": ["check_array"],
     "xgboost.core": ["Booster"],
     "xgboost.sklearn": ["XGBClassifier", "XGBRFClassifier"],

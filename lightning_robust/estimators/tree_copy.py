@@ -1,5 +1,7 @@
 """A tree ensemble behind a pipeline, pulled back to the raw columns."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,58 +12,110 @@ from lightning_robust.core.jit import interruptible
 from lightning_robust.estimators.cells import Cells
 from lightning_robust.estimators.conversion import Conversion
 from lightning_robust.estimators.copies import EstimatorCopy, Scores, clear_winners
-from lightning_robust.estimators.fitted import dense, per_class
+from lightning_robust.estimators.fitted import Fitted, dense, per_class
 from lightning_robust.estimators.followed import followed_features
 from lightning_robust.estimators.job import Job
 from lightning_robust.estimators.preprocessing import Feature, Shape, require_traced
+from lightning_robust.trees.ensemble import Ensemble
 from lightning_robust.trees.walks import totals
 
 PROBES = 512  # thresholds of each column on which the copy is checked
 REPEATS = 8  # of each within that number, since the leaves on its two sides may score alike
 
 
+@dataclass(frozen=True, kw_only=True)
+class TracedTrees:
+    """A `Conversion` for one call's rows. Its functions take what `fitted`'s steps give.
+
+    Attributes:
+        features: Where each of the numbers that `read` gives comes from.
+        rounds_integers: Whether these rows reach the library as integers, and it rounds them.
+    """
+
+    fitted: Fitted
+    ensemble: Ensemble
+    features: list[Feature]
+    read: Callable[[Any], np.ndarray]
+    scores: Callable[[Any], np.ndarray] = dense
+    divisor: int = 1
+    rounds_integers: bool = False
+
+    def real(self, table: Any) -> np.ndarray:
+        """(n, C): the library's own scores for rows in the user's container."""
+        scores = np.asarray(self.fitted.through_steps(self.scores, table), np.float64)
+        return (
+            scores.reshape(len(scores), -1) if len(self.ensemble.base) == 1 else per_class(scores)
+        )
+
+    def require_readable(self, cells: Cells) -> None:
+        """Beyond float32's whole numbers, the same values would be read in two ways."""
+        largest = np.fmax.reduce(np.abs([*cells.lowest, *cells.highest]))
+        if self.rounds_integers and largest > 2**24:
+            raise NoProofError(
+                "LightGBM rounds an array of integers to float32, which changes values above "
+                "16,777,216. Pass x.astype('float32'), which it reads in the same way."
+            )
+
+
+def trace(job: Job, conversion: Conversion) -> TracedTrees:
+    features = _features(job, conversion)
+    ensemble = conversion.ensemble
+    read = conversion.read
+    inputs = job.fitted.transform(job.real.given(np.zeros(1, np.int64)))
+    require_traced(features, read(inputs).shape[1])
+    if conversion.sparse_is_missing and issparse(inputs):
+        _refuse_stored_zeros(job)
+        ensemble = ensemble.with_missing(0.0, 0.0, np.arange(len(features)))
+        read = _zero_only_if_absent
+    are_integers = getattr(inputs, "dtype", np.dtype(float)).kind in "iu"
+    return TracedTrees(
+        fitted=job.fitted,
+        ensemble=ensemble,
+        features=features,
+        read=read,
+        scores=conversion.scores,
+        divisor=conversion.divisor,
+        rounds_integers=conversion.rounds_integers and are_integers,
+    )
+
+
 class TreeCopy(EstimatorCopy):
     """Its search allows for the library's rounding, and leaves close calls to the real model."""
 
-    def __init__(self, job: Job, conversion: Conversion) -> None:
+    def __init__(self, job: Job, trees: TracedTrees) -> None:
         super().__init__(job)
-        features = _features(job, conversion)
-        ensemble = conversion.ensemble
-        self._conversion = conversion
-        self._read = conversion.read
-        inputs = job.fitted.transform(job.real.given(np.zeros(1, np.int64)))
-        require_traced(features, conversion.read(inputs).shape[1])
-        if conversion.sparse_is_missing and issparse(inputs):
-            _refuse_stored_zeros(job)
-            ensemble = ensemble.with_missing(0.0, 0.0, np.arange(len(features)))
-            self._read = _zero_only_if_absent
-        self.cells = Cells(job, ensemble, features, self._read)
-        if conversion.rounds_integers:
-            _refuse_long_integers(inputs, self.cells)
+        self._trees = trees
+        self.cells = Cells(job, trees.ensemble, trees.features, trees.read)
+        trees.require_readable(self.cells)
         grid = self.cells.grid
-        self.unit = grid.unit / conversion.divisor
-        rounding = 2 * ensemble.rounding_error() + (len(grid.roots) + 1) * grid.unit
-        self._allowed = rounding / conversion.divisor
-        self._numbers = np.empty((len(job.region), len(features)))
+        self.unit = grid.unit / trees.divisor
+        rounding = 2 * trees.ensemble.rounding_error() + (len(grid.roots) + 1) * grid.unit
+        self._allowed = rounding / trees.divisor
+        self._numbers = np.empty((len(job.region), len(trees.features)))
         self._known = np.zeros(len(job.region), bool)
 
     def numbers(self, rows: np.ndarray) -> np.ndarray:
         """(n, F): what the trees test, for the rows themselves."""
         new = np.unique(rows[~self._known[rows]])
         if len(new):
-            self._numbers[new] = self._read(self.job.inputs(new, self.job.region.values[new]))
+            inputs = self.job.inputs(new, self.job.region.values[new])
+            self._numbers[new] = self._trees.read(inputs)
             self._known[new] = True
         return self._numbers[rows]
 
     def real_scores(self, table: Any) -> np.ndarray:
-        return per_class(self.job.fitted.through_steps(self._conversion.scores, table))
+        return self._trees.real(table)
 
     def own_scores(self, rows: np.ndarray, points: np.ndarray) -> Scores:
-        with interruptible():
-            sums, doubt = totals(self.cells.grid, self.numbers(rows), self.cells.of(points))
+        sums, doubt = self.totals(rows, points)
         # Without any doubt, a tie goes to the lower class in the model too.
         winners = np.where(doubt == 0, sums.argmax(axis=1), clear_winners(sums, doubt))
         return Scores(sums * self.unit, self._allowed, winners)
+
+    def totals(self, rows: np.ndarray, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The sums of the leaves (n, C) in the grid's unit, and the doubt about them (n,)."""
+        with interruptible():
+            return totals(self.cells.grid, self.numbers(rows), self.cells.of(points))
 
     def beside_thresholds(self, among: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Some of these rows, with their values moved to either side of the thresholds."""
@@ -117,13 +171,3 @@ def _refuse_stored_zeros(job: Job) -> None:
                 "from absent entries, and we cannot yet. If they mean the same, call "
                 "x.eliminate_zeros(). If absent means missing, pass an array with NaN there."
             )
-
-
-def _refuse_long_integers(inputs: Any, cells: Cells) -> None:
-    """Beyond float32's whole numbers, the same values would be read in two ways."""
-    largest = np.fmax.reduce(np.abs([*cells.lowest, *cells.highest]))
-    if getattr(inputs, "dtype", np.dtype(float)).kind in "iu" and largest > 2**24:
-        raise NoProofError(
-            "LightGBM rounds an array of integers to float32, which changes values above "
-            "16,777,216. Pass x.astype('float32'), which it reads in the same way."
-        )

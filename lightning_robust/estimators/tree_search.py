@@ -1,35 +1,50 @@
-"""Exact verdicts and radii of a tree ensemble behind a pipeline."""
+"""Exact verdicts and radii of trees behind a pipeline, alone or as members of a mixture."""
 
 import threading
-from collections.abc import Callable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from contextlib import closing
-from functools import partial
-from typing import Any
+from functools import cache, partial
 
 import numpy as np
 
 from lightning_robust.core.deadline import Deadline
 from lightning_robust.core.errors import ContradictionError
 from lightning_robust.core.progress import progress_bar
-from lightning_robust.estimators.conversion import Conversion
-from lightning_robust.estimators.job import CHUNK_VALUES, Job
+from lightning_robust.estimators.head import ClassifierHead, Limit
+from lightning_robust.estimators.job import CHUNK_VALUES
+from lightning_robust.estimators.mixture import Mixture
+from lightning_robust.estimators.mixture_search import MixtureSearch
 from lightning_robust.estimators.tree_copy import TreeCopy
 from lightning_robust.threat import NORM_ORDERS
 from lightning_robust.trees.schedule import search_rows
-from lightning_robust.trees.search import RowSearch
+from lightning_robust.trees.search import CLOSED, Goal, RowSearch
 
 METHOD = "tree search"
+MIXTURE_METHOD = "branch and bound"
 WORK = 3e8  # for each row without a time budget: about a second
 BALL_WORK = 5e7  # the same under L1 and L2, where most of the hard rows stay open anyway
 BATCH_ROWS = 1024  # that are prepared or recorded together, since each call of a model is costly
 BATCH_SECONDS = 2.0  # after which fewer are recorded
 
 
-def search_trees(convert: Callable[[Any], Conversion], job: Job) -> None:
-    _TreeSearch(TreeCopy(job, convert(job.fitted.final))).run()
+Search = RowSearch | MixtureSearch
 
 
-class _TreeSearch:
+def search_trees(copy: TreeCopy, limits: list[list[Limit]]) -> None:
+    """Search for points at which the sums of the leaves pass one of their row's limits."""
+    _TreeRows(copy, limits).run()
+
+
+def search_mixture(mixture: Mixture, head: ClassifierHead) -> None:
+    _MixtureRows(mixture, head).run()
+
+
+class _Rows(ABC):
+    """Runs a search for each open row, and checks the copy before it records what they find."""
+
+    method: str
+
     def __init__(self, copy: TreeCopy) -> None:
         self._copy = copy
         self._job = copy.job
@@ -47,7 +62,7 @@ class _TreeSearch:
         rows = job.open_rows()
         work = WORK if job.region.threat.norm == "linf" else BALL_WORK
         results = search_rows(self._searches(rows), len(rows), self._step, work, self._deadline)
-        batch: list[RowSearch] = []
+        batch: list[Search] = []
         due = Deadline(BATCH_SECONDS)
         bar = progress_bar("Searching trees", len(rows), job.search.progress)
         with bar as advance, closing(results):
@@ -60,49 +75,34 @@ class _TreeSearch:
                     due = Deadline(BATCH_SECONDS)
         self._record(batch)
 
-    def _searches(self, rows: np.ndarray) -> Iterator[RowSearch]:
+    @abstractmethod
+    def _prepare(self, rows: np.ndarray) -> Iterator[Search]:
+        """A search for each of these rows."""
+
+    @abstractmethod
+    def _values(self, rows: np.ndarray, points: list[np.ndarray]) -> np.ndarray:
+        """(n, d): the searches' points, as values of the table."""
+
+    def _searches(self, rows: np.ndarray) -> Iterator[Search]:
         """One for each row, made only when its turn comes."""
-        job = self._job
         for start in range(0, len(rows), self._batch_rows):
             if self._deadline.expired:
                 return
             chunk = rows[start : start + self._batch_rows]
-            values = job.region.values[chunk]
             with self._model_lock:
-                self._copy.check(chunk, values)
-            numbers = self._copy.numbers(chunk)
-            likeliest = np.argsort(-self._copy.own_scores(chunk, values).values, axis=1)
-            own, low, high = self._cells.ranges(chunk)
-            for at, row in enumerate(chunk.tolist()):
-                label = int(job.specification.classes[row])
-                yield RowSearch(
-                    row=row,
-                    grid=self._cells.grid,
-                    features=numbers[at],
-                    own=own[at],
-                    low=low[at],
-                    high=high[at],
-                    radius=job.evidence.radius,
-                    order=NORM_ORDERS[job.region.threat.norm],
-                    label=label,
-                    rivals=[rival for rival in likeliest[at].tolist() if rival != label],
-                    costs=partial(self._cells.costs, row, own[at], low[at], high[at]),
-                    errs_at=partial(self._errs_at, row),
-                    stop=self._deadline.flag,
-                    lower=float(job.evidence.lower[row]),
-                    upper=float(job.evidence.distances[row]),
-                )
+                self._copy.check(chunk, self._job.region.values[chunk])
+            yield from self._prepare(chunk)
 
-    def _step(self, search: RowSearch, work: float) -> bool:
+    def _step(self, search: Search, work: float) -> bool:
         with self._job.evidence.timing(search.row):
             return search.measure(work) if self._job.measures else search.decide(work)
 
-    def _errs_at(self, row: int, cells: np.ndarray) -> bool:
+    def _errs_at(self, row: int, point: np.ndarray) -> bool:
         rows = np.array([row])
         with self._model_lock:
-            return bool(self._job.evidence.offer(rows, self._cells.values(rows, cells[None]))[0])
+            return bool(self._job.evidence.offer(rows, self._values(rows, [point]))[0])
 
-    def _record(self, searches: list[RowSearch]) -> None:
+    def _record(self, searches: list[Search]) -> None:
         """Check the copy around these rows, and only then record their witnesses and proofs."""
         if not searches:
             return
@@ -125,17 +125,83 @@ class _TreeSearch:
             if not wrong.all():
                 self._copy.check(found[~wrong], witnesses[~wrong])
                 raise ContradictionError(
-                    f"our copy of the {self._job.fitted.title} errs near example "
+                    f"our copy of the {self._job.real.title} errs near example "
                     f"{found[~wrong][0]}, but the model itself does not"
                 )
-        # The search proves that no rival leads, which may be more than the first bound shows.
-        margins = np.where(lower > evidence.radius, np.fmax(margins, 0), margins)
-        evidence.raise_margins(rows, margins, METHOD)
-        evidence.raise_lower(rows, lower, METHOD, solved=lower >= upper * (1 - 1e-8))
+        # The search proves that no limit is passed, which may be more than the first bound shows.
+        is_raised = (lower > evidence.radius) & (margins < 0)
+        evidence.raise_margins(rows, np.where(is_raised, 0, margins), self.method)
+        evidence.raise_lower(rows, lower, self.method, solved=lower >= upper * (1 - CLOSED))
 
-    def _points(self, cells: dict[int, np.ndarray | None]) -> tuple[np.ndarray, np.ndarray]:
-        """The rows that have cells, and (n, d) their points there."""
-        given = {row: point for row, point in cells.items() if point is not None}
+    def _points(self, points: dict[int, np.ndarray | None]) -> tuple[np.ndarray, np.ndarray]:
+        """The rows that have a point, and (n, d) its values."""
+        given = {row: point for row, point in points.items() if point is not None}
         rows = np.array(list(given), np.int64)
+        return rows, self._values(rows, list(given.values()))
+
+
+class _TreeRows(_Rows):
+    method = METHOD
+
+    def __init__(self, copy: TreeCopy, limits: list[list[Limit]]) -> None:
+        super().__init__(copy)
+        self._limits = limits
+        self._goal = cache(partial(Goal.beyond, self._cells.grid.unit))
+
+    def _prepare(self, rows: np.ndarray) -> Iterator[RowSearch]:
+        job = self._job
+        numbers = self._copy.numbers(rows)
+        sums, _ = self._copy.totals(rows, job.region.values[rows])
+        own, low, high = self._cells.ranges(rows)
+        for at, row in enumerate(rows.tolist()):
+            goals = [self._goal(*limit) for limit in self._limits[row]]
+            yield RowSearch(
+                row=row,
+                grid=self._cells.grid,
+                features=numbers[at],
+                own=own[at],
+                low=low[at],
+                high=high[at],
+                radius=job.evidence.radius,
+                order=NORM_ORDERS[job.region.threat.norm],
+                goals=sorted(goals, key=partial(Goal.shortfall, scores=sums[at])),
+                costs=partial(self._cells.costs, row, own[at], low[at], high[at]),
+                errs_at=partial(self._errs_at, row),
+                stop=self._deadline.flag,
+                lower=float(job.evidence.lower[row]),
+                upper=float(job.evidence.distances[row]),
+            )
+
+    def _values(self, rows: np.ndarray, points: list[np.ndarray]) -> np.ndarray:
         shape = len(rows), len(self._cells.columns)
-        return rows, self._cells.values(rows, np.array(list(given.values()), int).reshape(shape))
+        return self._cells.values(rows, np.array(points, np.int64).reshape(shape))
+
+
+class _MixtureRows(_Rows):
+    method = MIXTURE_METHOD
+
+    def __init__(self, mixture: Mixture, head: ClassifierHead) -> None:
+        super().__init__(mixture)
+        self._mixture = mixture
+        self._head = head
+
+    def _prepare(self, rows: np.ndarray) -> Iterator[MixtureSearch]:
+        job = self._job
+        regions = self._mixture.regions(rows, job.evidence.radius)
+        for own, region in zip(self._mixture.rows(rows), regions, strict=True):
+            yield MixtureSearch(
+                row=own.index,
+                mixture=self._mixture,
+                own=own,
+                region=region,
+                goals=self._head.goals(job.specification, own.index),
+                radius=job.evidence.radius,
+                errs_at=partial(self._errs_at, own.index),
+                stop=self._deadline.flag,
+                tolerance=job.search.tolerance or 0.0,
+                lower=float(job.evidence.lower[own.index]),
+                upper=float(job.evidence.distances[own.index]),
+            )
+
+    def _values(self, rows: np.ndarray, points: list[np.ndarray]) -> np.ndarray:
+        return np.array(points).reshape(len(rows), self._job.region.columns.count)

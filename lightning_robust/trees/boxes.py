@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+# The columns of a box's sides, and of any other list of variables with a range of cells each.
+VARIABLE, FIRST, LAST = range(3)
+
 
 class Boxes(NamedTuple):
     """A tree's reachable leaves are one group.
@@ -35,8 +38,9 @@ def one_category(variables: np.ndarray, first_cell: np.ndarray) -> Boxes:
 def outside(inner: tuple[np.ndarray, np.ndarray], low: np.ndarray, high: np.ndarray) -> Boxes:
     """The group that holds every point from `low` to `high` but those of the inner box."""
     variables = np.arange(len(low))
-    below = np.stack([variables, low, inner[0] - 1], axis=1)[inner[0] > low]
-    above = np.stack([variables, inner[1] + 1, high], axis=1)[inner[1] < high]
+    first, last = inner
+    below = np.stack([variables, low, first - 1], axis=1)[first > low]
+    above = np.stack([variables, last + 1, high], axis=1)[last < high]
     return one_group(np.concatenate([below, above])[:, None])
 
 

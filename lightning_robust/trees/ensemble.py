@@ -130,6 +130,47 @@ class Ensemble:
         return replace(self, nodes=Nodes(**new, categories=categories))
 
 
+def side_by_side(
+    parts: Sequence[Ensemble], features: Sequence[int], starts: Sequence[int], count: int
+) -> Ensemble:
+    """One ensemble, in which each part keeps features and scores of its own.
+
+    It says nothing of the parts' rounding. Spare scores at its end take the zeros of narrow leaves.
+
+    Args:
+        features: How many features each part has.
+        starts: The place of each part's first score, among `count`.
+    """
+    if not parts:
+        leaf = Nodes(
+            left=np.array([-1]),
+            right=np.array([-1]),
+            feature=np.array([0]),
+            threshold=np.array([0.0]),
+            missing_left=np.array([False]),
+            scores=np.zeros((1, 1)),
+        )
+        return Ensemble.of([leaf], np.zeros(count), [0])
+    width = max(part.nodes.scores.shape[1] for part in parts)
+    base = np.zeros(count + width)
+    blocks = []
+    roots = []
+    first_class = []
+    first_node = 0
+    first_feature = 0
+    for part, own_features, start in zip(parts, features, starts, strict=True):
+        nodes = part.nodes
+        scores = np.pad(nodes.scores, ((0, 0), (0, width - nodes.scores.shape[1])))
+        blocks.append(replace(nodes, feature=nodes.feature + first_feature, scores=scores))
+        roots.append(part.roots + first_node)
+        first_class.append(part.first_class + start)
+        base[start : start + len(part.base)] = part.base
+        first_node += len(nodes.left)
+        first_feature += own_features
+    joint = Ensemble.of(blocks, base, np.concatenate(first_class))
+    return replace(joint, roots=np.concatenate(roots))
+
+
 def through_float32(threshold: np.ndarray, strict: bool = False) -> np.ndarray:
     """The greatest float64 whose nearest float32 is at most the threshold, or below it."""
     threshold = np.asarray(threshold, dtype=np.float64)

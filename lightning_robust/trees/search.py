@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,28 +11,75 @@ from lightning_robust.trees import walks
 from lightning_robust.trees.boxes import Boxes, joined, one_category, outside
 from lightning_robust.trees.branching import FOUND, SAFE, UNKNOWN, solve
 from lightning_robust.trees.grid import Grid
-from lightning_robust.trees.state import Question
+from lightning_robust.trees.state import NO_PRICES, Question
 
 MAX_CLOSE_CALLS = 64  # cells in one decision that only the model itself can settle
 ASK_WORK = 20_000  # what the Python around one question costs
-_NO_PRICES = np.empty(0)
+CLOSED = 1e-8  # the relative width at which a bracket counts as an exact radius
+_OUT_OF_REACH = 2**60  # of any sum of scores
+
+
+class Goal(NamedTuple):
+    """The model is wrong where one score leads another by enough, in the grid's unit.
+
+    Attributes:
+        rising, falling: The places of the two scores. The place -1 stands for a score of 0.
+        possible: The least lead at which it may be wrong.
+        certain: The least at which it surely is.
+    """
+
+    rising: int
+    falling: int
+    possible: int
+    certain: int
+
+    @classmethod
+    def beyond(cls, unit: float, rising: int, falling: int, safe: float, broken: float) -> "Goal":
+        """For a model that is right up to the lead `safe`, and wrong from `broken` on."""
+        reach = _OUT_OF_REACH * unit
+        possible = int(min(max(safe, -reach), reach) // unit) + 1
+        certain = -int(-min(max(broken, -reach), reach) // unit)
+        return cls(rising, falling, possible, certain)
+
+    def lead(self, scores: np.ndarray) -> int:
+        rising = scores[self.rising] if self.rising >= 0 else 0
+        falling = scores[self.falling] if self.falling >= 0 else 0
+        return int(rising - falling)
+
+    def shortfall(self, scores: np.ndarray) -> int:
+        return self.possible - self.lead(scores)
+
+
+class _Query(NamedTuple):
+    """The points that one question is about.
+
+    Attributes:
+        low, high: (V,). The ends of their box, as cells.
+        costs: The radius from which each cell is allowed. None for the whole region's box.
+        ball: The radius of a ball that they must lie in as well, if any.
+    """
+
+    low: np.ndarray
+    high: np.ndarray
+    costs: np.ndarray | None = None
+    ball: float | None = None
 
 
 @dataclass(kw_only=True)
 class RowSearch:
-    """What is known about one correctly classified row. Each call goes on from there.
+    """What is known about one row on which the model is right. Each call goes on from there.
 
     Attributes:
         row: Its place among the caller's rows.
         features: (F,). The model's own features of the row.
         own, low, high: (V,). Each variable's own cell, and the ends that the radius allows.
         order: The threat's norm over the variables: 1, 2 or infinity.
-        rivals: The other classes, likeliest first.
+        goals: The ways in which the model can be wrong, likeliest first.
         costs: Gives the radius from which each of the grid's cells is allowed.
         errs_at: Asks the model itself whether it is wrong at a point.
         lower: No point that is nearer than this is misclassified.
         upper, point: The distance of the nearest misclassified point found, and its cells.
-        margin: A lower bound on the label's least lead at the radius, in the grid's unit, or NaN.
+        margin: How far all goals stay away at least, at the radius, in the grid's unit, or NaN.
         corner: The cells that looked worst in the last box that was proved.
     """
 
@@ -43,8 +91,7 @@ class RowSearch:
     high: np.ndarray
     radius: float
     order: float
-    label: int
-    rivals: list[int]
+    goals: list[Goal]
     costs: Callable[[], np.ndarray]
     errs_at: Callable[[np.ndarray], bool]
     stop: np.ndarray
@@ -60,7 +107,7 @@ class RowSearch:
         if self.order < math.inf:
             return self._bisect(work, until=self.radius)
         self.work = work
-        outcome = self._ask(self.low, self.high, None)
+        outcome = self._ask(_Query(self.low, self.high))
         if outcome == SAFE:
             self.lower = math.nextafter(self.radius, math.inf)
         return outcome != UNKNOWN
@@ -75,25 +122,26 @@ class RowSearch:
         steps = np.append(steps, math.nextafter(self.radius, math.inf))
         self.work = work
         start = int(np.searchsorted(steps, self.lower))
-        unknown: list[int] = []
+        too_hard: list[int] = []
         while self.work > 0 and not self.stop[0]:
             self.lower = float(steps[start])
             end = min(int(np.searchsorted(steps, self.upper)), len(steps) - 1)
             if start >= end:
                 return True
             # Around a radius that was too hard, the two ends close in by turns.
-            hard = [at for at in unknown if start <= at < end]
+            hard = [at for at in too_hard if start <= at < end]
             gaps = [(start, min(hard)), (max(hard) + 1, end)] if hard else [(start, end)]
             first, last = max(gaps, key=lambda gap: gap[1] - gap[0])
             at = (first + last) // 2 if first < last else end - 1
             if self.point is None and not hard:
+                # Without a witness the radius grows by doubling, since small boxes are quick.
                 at = min(end - 1, 2 * start + len(steps) // 16)
-            alone = first >= last or end - start == 1
-            outcome = self._ask(*self._within(costs, steps[at]), costs, share=1 if alone else 1 / 3)
+            is_only_choice = first >= last or end - start == 1
+            outcome = self._ask(self._within(costs, steps[at]), 1 if is_only_choice else 1 / 3)
             if outcome == SAFE:
                 start = at + 1
             elif outcome == UNKNOWN:
-                unknown.append(at)
+                too_hard.append(at)
         self.lower = float(steps[start])
         return self.lower >= min(self.upper, steps[-1])
 
@@ -104,7 +152,7 @@ class RowSearch:
         hard: list[float] = []
         radius = self.radius
         while self.work > 0 and not self.stop[0]:
-            outcome = self._ask(*self._within(costs, radius), costs, radius, share=1 / 4)
+            outcome = self._ask(self._within(costs, radius)._replace(ball=radius), 1 / 4)
             if outcome == SAFE:
                 self.lower = max(self.lower, math.nextafter(radius, math.inf))
             nearer = self.upper * (1 - 1e-9)
@@ -113,7 +161,7 @@ class RowSearch:
             if outcome == UNKNOWN or (outcome == FOUND and self.upper > radius):
                 hard.append(radius)
                 # A box is searched much faster than a ball, and its witness may lie in the ball.
-                self._ask(*self._within(costs, radius / 2 ** len(hard)), costs, share=1 / 16)
+                self._ask(self._within(costs, radius / 2 ** len(hard)), 1 / 16)
             ceiling = min([self.radius, self.upper, *(r for r in hard if r > self.lower)])
             if until:
                 radius = self.radius
@@ -125,71 +173,71 @@ class RowSearch:
                 break
         return self.upper <= until
 
-    def _within(self, costs: np.ndarray, radius: float) -> tuple[np.ndarray, np.ndarray]:
-        """The first and last cell of each variable whose cost is within a radius."""
+    def _within(self, costs: np.ndarray, radius: float) -> _Query:
+        """The box of the cells whose cost is within a radius."""
         cells = np.arange(len(costs))
         starts = self.grid.first_cell[:-1]
         allowed = costs <= radius
         low = np.minimum.reduceat(np.where(allowed, cells, len(cells)), starts)
         high = np.maximum.reduceat(np.where(allowed, cells, -1), starts)
-        return low.clip(self.low, self.own), high.clip(self.own, self.high)
+        return _Query(low.clip(self.low, self.own), high.clip(self.own, self.high), costs)
 
-    def _ask(
-        self,
-        low: np.ndarray,
-        high: np.ndarray,
-        costs: np.ndarray | None,
-        ball: float | None = None,
-        share: float = 1.0,
-    ) -> int:
-        """Is a point of this box, and of the ball of that radius, misclassified?"""
+    def _ask(self, query: _Query, share: float = 1.0) -> int:
+        """Is the model wrong at one of these points? It spends at most a share of the work."""
         grid = self.grid
-        trees, leaves = walks.reachable(grid, self.features, low, high)
-        parts = [trees]
-        for first in np.flatnonzero((grid.width > 0) & (low < high)):
-            parts.append(one_category(first + np.arange(grid.width[first]), grid.first_cell))
-        boxes = joined(parts)
-        prices = _NO_PRICES
+        trees, leaves = walks.reachable(grid, self.features, query.low, query.high)
+        rules = [
+            one_category(first + np.arange(grid.width[first]), grid.first_cell)
+            for first in np.flatnonzero((grid.width > 0) & (query.low < query.high))
+        ]
+        boxes = joined([trees, *rules])
+        prices = NO_PRICES
         budget = 0.0
-        if ball is not None and costs is not None:
-            prices = (costs / (ball or 1.0)) ** self.order
+        if query.ball is not None and query.costs is not None:
+            prices = (query.costs / (query.ball or 1.0)) ** self.order
             budget = 1 + 1e-11  # The allowance covers the rounding of a sum of prices.
-        whole_region = costs is None or ball == self.radius
+        is_whole_region = query.costs is None or query.ball == self.radius
         answer = SAFE
         close_calls = 0
-        least_lead = math.inf
+        least_needed = math.inf
         worst = None
-        floor = self.work * (1 - share)
-        for turn, rival in enumerate(self.rivals):
-            most, gains, groups = walks.gains(grid, trees, leaves, self.label, rival)
-            lead = grid.base[self.label] - grid.base[rival] - most - grid.base_doubt
-            if lead < least_lead:
-                least_lead = lead
+        reserve = self.work * (1 - share)
+        for turn, goal in enumerate(self.goals):
+            is_last = turn == len(self.goals) - 1
+            most, gains, groups = walks.gains(grid, trees, leaves, goal.rising, goal.falling)
+            # Gains count from each tree's best leaf, so none is above 0.
+            needed = goal.shortfall(grid.base) - most - grid.base_doubt
+            if needed < least_needed:
+                least_needed = needed
                 worst = gains, groups
-            if whole_region and turn == len(self.rivals) - 1:
-                self.margin = float(least_lead - 1)  # A forest rounds once more, as it divides.
-            needed = lead + (rival > self.label)  # A tie goes to the lower class.
+            if is_whole_region and is_last:
+                # One unit is for a tie, and one for a forest's rounding as it divides.
+                self.margin = float(least_needed - 2)
             self.work -= len(gains) + ASK_WORK
             while needed <= 0:
-                question = Question(self.own, low, high, prices, budget, groups, gains, needed)
-                allowed = (self.work - floor) / (1 if turn == len(self.rivals) - 1 else 2)
-                outcome, point, spent = solve(
-                    boxes, _with_rules(question, trees, boxes), allowed, self.stop
+                question = Question(
+                    self.own, query.low, query.high, prices, budget, groups, gains, needed
                 )
+                allowed = (self.work - reserve) / (1 if is_last else 2)
+                question = _with_rules(question, trees, boxes)
+                outcome, point, spent = solve(boxes, question, allowed, self.stop)
                 self.work -= spent
-                if outcome != FOUND or close_calls == MAX_CLOSE_CALLS:
-                    answer = answer if outcome == SAFE else UNKNOWN
+                if outcome == SAFE:
                     break
-                if self._accept(point, rival, costs):
+                if outcome == UNKNOWN or close_calls == MAX_CLOSE_CALLS:
+                    answer = UNKNOWN
+                    break
+                if self._accept(point, goal, query.costs):
                     return FOUND
+                # The model is right there, and so wherever the trees reach the same leaves.
                 close_calls += 1
                 settled = walks.same_leaves(grid, self.features, point)
-                boxes = joined([boxes, outside(settled, low, high)])
+                boxes = joined([boxes, outside(settled, query.low, query.high)])
         if answer == SAFE and worst is not None:
             self.corner = walks.towards_best(grid, trees, *worst, self.own)
         return answer
 
-    def _accept(self, point: np.ndarray, rival: int, costs: np.ndarray | None) -> bool:
+    def _accept(self, point: np.ndarray, goal: Goal, costs: np.ndarray | None) -> bool:
         """Keep a point, with as few changes as it needs, unless the model is right on it."""
         grid = self.grid
         moved = np.flatnonzero(point != self.own)
@@ -199,8 +247,9 @@ class RowSearch:
             firsts = np.flatnonzero(grid.width)
             column = firsts[np.searchsorted(firsts, moved, side="right") - 1]
             moved = np.where(moved < len(grid.category_features), column, moved)
-        classes = self.label, rival
-        sure = walks.pull_back(grid, self.features, self.own, point, moved, classes)
+        needed = goal.certain - goal.lead(grid.base) + grid.base_doubt
+        scores = goal.rising, goal.falling
+        sure = walks.pull_back(grid, self.features, self.own, point, moved, scores, needed)
         if not sure and not self.errs_at(point):
             return False
         distance = self.radius

@@ -4,11 +4,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lightning_robust.trees.boxes import Boxes
+from lightning_robust.trees.boxes import FIRST, LAST, VARIABLE, Boxes
 from lightning_robust.trees.loops import entry, inner
 
+# The columns of `State.ranges`, of `unlinked` and of `open_ends`, and the entries of `counts`.
 LOW, HIGH, OWN, AGREED_LOW, AGREED_HIGH, ORIGIN = range(6)
+AFTER, BOX = range(2)
+END, CELL = range(VARIABLE + 1, 3)
 UNLINKED, CHANGES, WORK = range(3)
+NO_PRICES = np.empty(0)
 
 
 class Question(NamedTuple):
@@ -61,10 +65,14 @@ class State(NamedTuple):
 
 def prepare(boxes: Boxes, question: Question) -> tuple[State, np.ndarray]:
     """The state, and for each of its cells the grid's cell that is nearest to the row."""
-    count, room = len(question.gains), question.high.max(initial=0) + 2
-    sides, ranges = np.empty_like(boxes.sides), np.empty((len(question.own), 6), np.int64)
+    count = len(question.gains)
+    room = question.high.max(initial=0) + 2
+    sides = np.empty_like(boxes.sides)
+    ranges = np.empty((len(question.own), 6), np.int64)
     following = np.empty(count + len(question.groups), np.int64)
-    renamed, merged, nearest = (np.zeros(size, np.int64) for size in (len(ranges), room, room))
+    renamed = np.zeros(len(ranges), np.int64)
+    merged = np.zeros(room, np.int64)
+    nearest = np.zeros(room, np.int64)
     _link(boxes, question, following, np.empty(count, np.int64), renamed, merged)
     used, cells = _merge(boxes, question, renamed, merged, nearest, ranges, sides)
     state = State(
@@ -96,7 +104,8 @@ def _link(
     """List each group's boxes, and mark the variables and the cuts that their sides use."""
     first_box, first_side, sides = boxes
     for turn in range(len(question.groups)):
-        start, stop = first_box[question.groups[turn]], first_box[question.groups[turn] + 1]
+        start = first_box[question.groups[turn]]
+        stop = first_box[question.groups[turn] + 1]
         _sort(question.gains, order, start, stop)
         last = len(order) + turn
         for place in range(start, stop):
@@ -104,7 +113,9 @@ def _link(
             last = order[place]
         following[last] = -1
         for side in range(first_side[start], first_side[stop]):
-            tested[sides[side, 0]] = begins[sides[side, 1]] = begins[sides[side, 2] + 1] = 1
+            tested[sides[side, VARIABLE]] = 1
+            begins[sides[side, FIRST]] = 1
+            begins[sides[side, LAST] + 1] = 1
 
 
 @entry
@@ -118,23 +129,30 @@ def _merge(
     sides: np.ndarray,
 ) -> tuple[int, int]:
     """Turn the marks into new numbers, and count the variables and the cells that are left."""
-    own, low, high, used, cells = question.own, question.low, question.high, 0, 0
-    for v in range(len(own)):
-        if renamed[v]:
-            merged[low[v]] = 1
-            for cell in range(low[v], high[v] + 1):
+    own = question.own
+    low = question.low
+    high = question.high
+    used = 0
+    cells = 0
+    for variable in range(len(own)):
+        if renamed[variable]:
+            merged[low[variable]] = 1
+            for cell in range(low[variable], high[variable] + 1):
                 cells += merged[cell]
-                if merged[cell] or cell <= own[v]:
+                if merged[cell] or cell <= own[variable]:
                     nearest[cells - 1] = cell
                 merged[cell] = cells - 1
-            ranges[used, LOW] = ranges[used, AGREED_LOW] = merged[low[v]]
-            ranges[used, HIGH] = ranges[used, AGREED_HIGH] = merged[high[v]]
-            ranges[used, OWN], ranges[used, ORIGIN], renamed[v] = merged[own[v]], v, used
+            ranges[used, LOW] = ranges[used, AGREED_LOW] = merged[low[variable]]
+            ranges[used, HIGH] = ranges[used, AGREED_HIGH] = merged[high[variable]]
+            ranges[used, OWN] = merged[own[variable]]
+            ranges[used, ORIGIN] = variable
+            renamed[variable] = used
             used += 1
     old = boxes.sides
     for side in range(len(old)):
-        sides[side, 0] = renamed[old[side, 0]]
-        sides[side, 1], sides[side, 2] = merged[old[side, 1]], merged[old[side, 2]]
+        sides[side, VARIABLE] = renamed[old[side, VARIABLE]]
+        sides[side, FIRST] = merged[old[side, FIRST]]
+        sides[side, LAST] = merged[old[side, LAST]]
     return used, cells
 
 
@@ -148,7 +166,8 @@ def _sort(gains: np.ndarray, order: np.ndarray, start: int, stop: int) -> None:
         gap = 3 * gap + 1
     while gap:
         for place in range(start + gap, stop):
-            box, at = order[place], place
+            box = order[place]
+            at = place
             while at - gap >= start and gains[order[at - gap]] < gains[box]:
                 order[at] = order[at - gap]
                 at -= gap

@@ -6,9 +6,12 @@ cannot switch, and the row's own `features` decide its nodes.
 
 import numpy as np
 
-from lightning_robust.trees.boxes import Boxes
+from lightning_robust.trees.boxes import FIRST, LAST, VARIABLE, Boxes
 from lightning_robust.trees.grid import Grid
 from lightning_robust.trees.loops import entry, inner
+
+# The columns of the splits whose right sides wait: the node, and the trail's length before it.
+_NODE, _CHANGES = range(2)
 
 
 @inner
@@ -27,18 +30,21 @@ def _goes_left(grid: Grid, node: int, value: float) -> bool:
 @inner
 def _descend(grid: Grid, features: np.ndarray, low: np.ndarray, high: np.ndarray, node: int) -> int:
     """Follow the box from `low` to `high` down to a leaf, or to a node that splits it."""
-    lefts, rights, variables, cuts = grid.left, grid.right, grid.variable, grid.cut
+    lefts = grid.left
+    rights = grid.right
+    variables = grid.variable
+    cuts = grid.cut
     while lefts[node] >= 0:
-        v = variables[node]
-        if v < 0 or low[v] < 0:
+        variable = variables[node]
+        if variable < 0 or low[variable] < 0:
             left = _goes_left(grid, node, features[grid.feature[node]])
-        elif grid.width[v] == 0:
-            left = high[v] <= cuts[node]
-            if not left and low[v] <= cuts[node]:
+        elif grid.width[variable] == 0:
+            left = high[variable] <= cuts[node]
+            if not left and low[variable] <= cuts[node]:
                 break
         else:
             left = right = False
-            for category in range(v, v + grid.width[v]):
+            for category in range(variable, variable + grid.width[variable]):
                 if high[category] > grid.first_cell[category]:
                     value = grid.category_features[category, grid.feature[node]]
                     if _goes_left(grid, node, value):
@@ -62,12 +68,13 @@ def reachable(
     while True:
         first_side, leaves = np.zeros((2, room), np.int64)
         boxes = Boxes(first_box, first_side, np.empty((6 * room, 3), np.int64))
-        box, written = np.stack([low, high]), np.full(len(low), -1, np.int64)
-        if _collect(grid, features, box[0], box[1], boxes, leaves, trail, waiting, written):
+        written = np.full(len(low), -1, np.int64)
+        if _collect(
+            grid, features, low.copy(), high.copy(), boxes, leaves, trail, waiting, written
+        ):
             count = first_box[-1]
-            return Boxes(
-                first_box, first_side[: count + 1], boxes.sides[: first_side[count]]
-            ), leaves
+            sides = boxes.sides[: first_side[count]]
+            return Boxes(first_box, first_side[: count + 1], sides), leaves[:count]
         room *= 6
 
 
@@ -85,34 +92,42 @@ def _collect(
 ) -> bool:
     """Fill `boxes` and `leaves` depth first, and say if they had enough room."""
     first_box, first_side, sides = boxes
-    count = used = 0
+    count = 0
+    used = 0
     for tree in range(len(grid.roots)):
-        node, top, changes = grid.roots[tree], 0, 0
+        node = grid.roots[tree]
+        top = 0
+        changes = 0
         while True:
             node = _descend(grid, features, low, high, node)
             left = grid.left[node] >= 0
             if left:
-                waiting[top, 0], waiting[top, 1] = node, changes
+                waiting[top, _NODE] = node
+                waiting[top, _CHANGES] = changes
                 top += 1
             else:
                 if count + 2 > len(leaves) or used + changes > len(sides):
                     return False
                 for change in range(changes):
-                    v = trail[change, 0]
-                    if written[v] != count:
-                        written[v] = count
-                        sides[used, 0], sides[used, 1], sides[used, 2] = v, low[v], high[v]
+                    variable = trail[change, VARIABLE]
+                    if written[variable] != count:
+                        written[variable] = count
+                        sides[used, VARIABLE] = variable
+                        sides[used, FIRST] = low[variable]
+                        sides[used, LAST] = high[variable]
                         used += 1
-                leaves[count], first_side[count + 1] = node, used
+                leaves[count] = node
+                first_side[count + 1] = used
                 count += 1
                 top -= 1
-                while changes > (waiting[top, 1] if top >= 0 else 0):
+                while changes > (waiting[top, _CHANGES] if top >= 0 else 0):
                     changes -= 1
-                    v = trail[changes, 0]
-                    low[v], high[v] = trail[changes, 1], trail[changes, 2]
+                    variable = trail[changes, VARIABLE]
+                    low[variable] = trail[changes, FIRST]
+                    high[variable] = trail[changes, LAST]
                 if top < 0:
                     break
-                node = waiting[top, 0]
+                node = waiting[top, _NODE]
             changes += _enter(grid, low, high, node, left, trail[changes:])
             node = grid.left[node] if left else grid.right[node]
         first_box[tree + 1] = count
@@ -124,38 +139,49 @@ def _enter(
     grid: Grid, low: np.ndarray, high: np.ndarray, node: int, left: bool, trail: np.ndarray
 ) -> int:
     """Narrow the box to one side of a node. The old ranges go on the trail, and are counted."""
-    first, changes = grid.variable[node], 0
-    for v in range(first, first + max(1, grid.width[first])):
-        start, end = (low[v], grid.cut[node]) if left else (grid.cut[node] + 1, high[v])
+    first = grid.variable[node]
+    changes = 0
+    for variable in range(first, first + max(1, grid.width[first])):
+        start = low[variable] if left else grid.cut[node] + 1
+        end = grid.cut[node] if left else high[variable]
         if grid.width[first] > 0:
-            value = grid.category_features[v, grid.feature[node]]
-            if high[v] == low[v] or _goes_left(grid, node, value) == left:
+            value = grid.category_features[variable, grid.feature[node]]
+            if high[variable] == low[variable] or _goes_left(grid, node, value) == left:
                 continue
-            start = end = low[v]
-        trail[changes, 0], trail[changes, 1], trail[changes, 2] = v, low[v], high[v]
+            start = end = low[variable]
+        trail[changes, VARIABLE] = variable
+        trail[changes, FIRST] = low[variable]
+        trail[changes, LAST] = high[variable]
         changes += 1
-        low[v], high[v] = start, end
+        low[variable] = start
+        high[variable] = end
     return changes
 
 
 @inner
-def _lead(grid: Grid, tree: int, leaf: int, label: int, rival: int) -> int:
-    """What a leaf adds to the rival's lead over the label."""
-    first, width = grid.first_class[tree], grid.scores.shape[1]
-    lead = grid.scores[leaf, rival - first] if 0 <= rival - first < width else 0
-    return lead - (grid.scores[leaf, label - first] if 0 <= label - first < width else 0)
+def _lead(grid: Grid, tree: int, leaf: int, rising: int, falling: int) -> int:
+    """What a leaf adds to one score less another. No leaf adds to the place -1."""
+    first = grid.first_class[tree]
+    width = grid.scores.shape[1]
+    lead = 0
+    if 0 <= rising - first < width:
+        lead += grid.scores[leaf, rising - first]
+    if 0 <= falling - first < width:
+        lead -= grid.scores[leaf, falling - first]
+    return lead
 
 
 def gains(
-    grid: Grid, boxes: Boxes, leaves: np.ndarray, label: int, rival: int
+    grid: Grid, boxes: Boxes, leaves: np.ndarray, rising: int, falling: int
 ) -> tuple[int, np.ndarray, np.ndarray]:
-    """The most that the trees can add to the rival's lead over the label.
+    """The most that the trees can add to one score less another.
 
     Returns:
         That sum, what each leaf adds less its tree's best, and the trees in which leaves differ.
     """
-    found, differ = np.empty(boxes.first_box[-1], np.int64), np.zeros(len(grid.roots), bool)
-    most = _gains(grid, boxes.first_box, leaves, label, rival, found, differ)
+    found = np.empty(boxes.first_box[-1], np.int64)
+    differ = np.zeros(len(grid.roots), bool)
+    most = _gains(grid, boxes.first_box, leaves, rising, falling, found, differ)
     return most, found, differ.nonzero()[0]
 
 
@@ -164,8 +190,8 @@ def _gains(
     grid: Grid,
     first_box: np.ndarray,
     leaves: np.ndarray,
-    label: int,
-    rival: int,
+    rising: int,
+    falling: int,
     found: np.ndarray,
     differ: np.ndarray,
 ) -> int:
@@ -173,7 +199,7 @@ def _gains(
     for tree in range(len(differ)):
         best = -(2**62)
         for box in range(first_box[tree], first_box[tree + 1]):
-            found[box] = _lead(grid, tree, leaves[box], label, rival) + grid.doubt[leaves[box]]
+            found[box] = _lead(grid, tree, leaves[box], rising, falling) + grid.doubt[leaves[box]]
             best = max(best, found[box])
         for box in range(first_box[tree], first_box[tree + 1]):
             found[box] -= best
@@ -201,14 +227,15 @@ def _enter_best(
         while gains[box] < 0:
             box += 1
         for side in range(first_side[box], first_side[box + 1]):
-            v = sides[side, 0]
-            if v >= categories:
-                point[v] = min(max(point[v], sides[side, 1]), sides[side, 2])
+            variable = sides[side, VARIABLE]
+            if variable >= categories:
+                point[variable] = min(max(point[variable], sides[side, FIRST]), sides[side, LAST])
 
 
 def totals(grid: Grid, features: np.ndarray, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each class's score at each point, (N, C), and the doubt about their differences, (N,)."""
-    scores, doubt = np.tile(grid.base, (len(points), 1)), np.full(len(points), grid.base_doubt)
+    scores = np.tile(grid.base, (len(points), 1))
+    doubt = np.full(len(points), grid.base_doubt)
     _add_leaves(grid, features, np.ascontiguousarray(points), scores, doubt)
     return scores, doubt
 
@@ -231,17 +258,17 @@ def pull_back(
     own: np.ndarray,
     point: np.ndarray,
     order: np.ndarray,
-    classes: tuple[int, int],
+    scores: tuple[int, int],
+    needed: int,
 ) -> bool:
-    """Say if the rival surely beats the label, and move the point towards `own` while it does.
+    """Say if the trees surely gain enough, and move the point towards `own` while they do.
 
     Args:
         order: The variables to move, one after the other. A category stands for its column.
-        classes: The label and the rival.
+        scores: The trees' gain is what they add to the first of these less the second.
     """
-    label, rival = classes
-    needed = int(grid.base[label] - grid.base[rival]) + grid.base_doubt + (rival > label)
-    return _pull_back(grid, features, own, point, point.copy(), order, label, rival, needed)
+    rising, falling = scores
+    return _pull_back(grid, features, own, point, point.copy(), order, rising, falling, needed)
 
 
 @entry
@@ -252,33 +279,43 @@ def _pull_back(
     point: np.ndarray,
     trial: np.ndarray,
     order: np.ndarray,
-    label: int,
-    rival: int,
+    rising: int,
+    falling: int,
     needed: int,
 ) -> bool:
     """Bisect each variable between a cell that is `near` the row and one that wins."""
-    v, near, far, turn = 0, 0, 0, -1
+    variable = 0
+    near = 0
+    far = 0
+    turn = -1
     while True:
         lead = 0
         for tree in range(len(grid.roots)):
             leaf = _descend(grid, features, trial, trial, grid.roots[tree])
-            lead += _lead(grid, tree, leaf, label, rival) - grid.doubt[leaf]
+            lead += _lead(grid, tree, leaf, rising, falling) - grid.doubt[leaf]
         wins = lead >= needed
         if turn < 0 and not wins:
             return False
         if turn >= 0:
-            near, far = (near, trial[v]) if wins else (trial[v], far)
-            for each in range(v, v + max(1, grid.width[v])):
-                point[each] = trial[each] = trial[each] if wins else point[each]
+            if wins:
+                far = trial[variable]
+            else:
+                near = trial[variable]
+            for each in range(variable, variable + max(1, grid.width[variable])):
+                if wins:
+                    point[each] = trial[each]
+                else:
+                    trial[each] = point[each]
             if abs(far - near) > 1:
-                trial[v] = (near + far) // 2
+                trial[variable] = (near + far) // 2
                 continue
         turn += 1
         if turn == len(order):
             return True
-        v = order[turn]
-        near, far = own[v], point[v]
-        for each in range(v, v + max(1, grid.width[v])):
+        variable = order[turn]
+        near = own[variable]
+        far = point[variable]
+        for each in range(variable, variable + max(1, grid.width[variable])):
             trial[each] = own[each]
 
 
@@ -299,9 +336,9 @@ def _close_in(
     for tree in range(len(grid.roots)):
         node = _descend(grid, features, low, high, grid.roots[tree])
         while grid.left[node] >= 0:
-            v = grid.variable[node]
-            if point[v] <= grid.cut[node]:
-                high[v] = grid.cut[node]
+            variable = grid.variable[node]
+            if point[variable] <= grid.cut[node]:
+                high[variable] = grid.cut[node]
             else:
-                low[v] = grid.cut[node] + 1
+                low[variable] = grid.cut[node] + 1
             node = _descend(grid, features, low, high, node)

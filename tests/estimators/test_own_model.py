@@ -20,7 +20,7 @@ from sklearn.svm import SVC
 
 from lightning_robust import Threat, certify_network, robust_radii, verify
 from lightning_robust.core.errors import CopyMismatchError, NoProofWarning
-from lightning_robust.estimators import choose, from_sklearn, mlp, preprocessing
+from lightning_robust.estimators import from_sklearn, kinds, mlp, preprocessing
 from lightning_robust.threat.columns import Columns
 from tests.estimators.oracles import ENSEMBLES, whole_numbers
 
@@ -252,7 +252,7 @@ def test_the_check_catches_a_threshold_that_is_shifted_by_a_hair(monkeypatch):
         conversion.ensemble.nodes.threshold[0] += 1e-6
         return conversion
 
-    monkeypatch.setitem(choose._TREES, type(model), shifted)
+    monkeypatch.setitem(kinds._TREES, type(model), shifted)
     assert_caught(*question, "misread one of its settings")
 
 
