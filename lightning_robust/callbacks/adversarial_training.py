@@ -5,25 +5,26 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from lightning_robust.adapt import adapt
 from lightning_robust.callbacks.attacking import accept
-from lightning_robust.callbacks.replacing import ReplacingCallback
-from lightning_robust.core.labels import class_indices
+from lightning_robust.callbacks.defending import DefendingCallback, Pass
 from lightning_robust.networks.attacks.base import Attack
 from lightning_robust.networks.attacks.gradient import PGD
 from lightning_robust.networks.calling.target import BatchNet
 from lightning_robust.threat import Threat
 from lightning_robust.threat.region import Normalization
-from lightning_robust.trainer.batches import Forward, Key, unpack, with_entry
+from lightning_robust.trainer.batches import Forward, Key
 from lightning_robust.trainer.lightning_state import TrainingPosition
 
 
-class AdversarialTraining(ReplacingCallback):
-    """Replace the inputs of each training batch by adversarial ones (Madry et al., 2018).
+class AdversarialTraining(DefendingCallback):
+    """Train on adversarial inputs (Madry et al., 2018), with the module's own step.
 
-    The module is attacked in eval mode, after its own batch-transfer hooks. Its dataset,
-    gradients, BatchNorm statistics and the global random state stay untouched.
+    The attack comes after any augmentation, also one inside `training_step`. The module is attacked
+    in eval mode. Its dataset, gradients, BatchNorm statistics and the global random state stay
+    untouched.
 
     Args:
         attack: An attack, or a Threat for PGD with 7 steps.
@@ -37,6 +38,8 @@ class AdversarialTraining(ReplacingCallback):
             already normalised, while the threat is in raw units.
         outputs: "logits" or "probabilities", for a module whose output could be either.
     """
+
+    _joins_others = True
 
     def __init__(
         self,
@@ -59,6 +62,7 @@ class AdversarialTraining(ReplacingCallback):
         self.attack = PGD(given, 7, normalized=normalized) if isinstance(given, Threat) else given
         self.clean_share = clean_share
         self.warmup_epochs = warmup_epochs
+        self._threat = self.attack.threat
         self._radius = self.attack.threat.radius  # On the batch that is now in training.
 
     def settings(self) -> dict[str, Any]:
@@ -75,6 +79,7 @@ class AdversarialTraining(ReplacingCallback):
             )
         if sum(isinstance(other, AdversarialTraining) for other in trainer.callbacks) > 1:
             raise ValueError("a Trainer takes one AdversarialTraining: two would add their radii.")
+        self._require_forward(pl_module)
         super().setup(trainer, pl_module, stage)
 
     def on_train_batch_start(
@@ -85,18 +90,20 @@ class AdversarialTraining(ReplacingCallback):
             pl_module.log("train/attack_radius", self._radius)
 
     def _replace(self, trainer: Any, module: Any, batch: Any, position: TrainingPosition) -> Any:
-        x, y = unpack(batch, self.input_key, self.target_key)
-        y = class_indices(y, allow_ties=True)
         self._radius = self.attack.threat.radius * self._ramp(position, self.warmup_epochs)
+        return super()._replace(trainer, module, batch, position)
 
+    def _perturbed(self, examples: Pass) -> Tensor:
+        module = examples.module
+        x = examples.x
         # Seeded by the position in training, so that a resumed run draws the same.
-        random = np.random.default_rng([abs(self.attack.seed), position.epoch, position.batch])
+        random = np.random.default_rng([abs(self.attack.seed), *examples.place])
         clean = math.floor(self.clean_share * len(x) + random.random())
         rows = torch.from_numpy(np.sort(random.permutation(len(x))[clean:])).to(x.device)
         attack = self.attack.with_radius(self._radius)
         seed = int(random.integers(2**63))
         with self._undisturbed(module, x):
-            net = self._network(trainer, module, batch, len(x))
+            net = self._network(module.trainer, module, examples.batch, len(x))
             part = net.on_rows(rows) if isinstance(net, BatchNet) else net
-            found = attack(part, x[rows], y[rows], seed=seed)
-        return with_entry(batch, self.input_key, x.index_copy(0, rows, found))
+            found = attack(part, x[rows], examples.y[rows], seed=seed)
+        return x.index_copy(0, rows, found)

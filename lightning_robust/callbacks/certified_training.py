@@ -3,19 +3,21 @@
 import math
 import warnings
 from collections import deque
+from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from lightning_robust.callbacks.substitution import Step, SubstitutingCallback
+from lightning_robust.callbacks.defending import DefendingCallback, Pass
 from lightning_robust.core.checks import check_count
 from lightning_robust.core.seeds import stream
 from lightning_robust.networks.attacks.gradient import PGD
-from lightning_robust.networks.calling.margins import margins_of
+from lightning_robust.networks.calling.margins import cross_entropy, margins_of
+from lightning_robust.networks.training.attacked_bounds import attacked_bounds
 from lightning_robust.networks.training.initialization import initialize_for_intervals
 from lightning_robust.networks.training.interval_training import IntervalTraining, ramped, scheduled
-from lightning_robust.networks.training.losses import interval_losses, with_cross_entropy
+from lightning_robust.networks.training.losses import with_cross_entropy
 from lightning_robust.networks.training.shrinking import shrunk
 from lightning_robust.networks.verification.intervals import interval_bounds
 from lightning_robust.threat import Threat
@@ -26,20 +28,25 @@ from lightning_robust.trainer.lightning_state import TrainingPosition
 _WATCHED_BATCHES = 20
 
 
-class CertifiedTraining(SubstitutingCallback):
+class CertifiedTraining(DefendingCallback):
     """Train a module so that its robustness can be proved, with its own step and optimizer.
 
     While `training_step` runs, the network answers with its worst-case class scores over the
-    threat, so the step's own loss is a robust one. Whatever else the step computes from them, such
-    as an accuracy, is about that worst case too. Validation and test see the plain network.
+    threat around whatever inputs it is given, so the step's own loss is a robust one. Whatever else
+    the step computes from them, such as an accuracy, is about that worst case too. Validation and
+    test see the plain network.
     BatchNorm uses the clean batch's statistics, and dropout is left out of the bounds.
 
     Args:
         threat: The threat to be proved: L∞, L2 or budgets.
         method: "ibp" bounds the whole region by intervals (Gowal et al., 2018). "sabr" bounds a
-            smaller one around an attack's point (Müller et al., 2023).
+            smaller one around an attack's point (Müller et al., 2023). "mtl-ibp" mixes the loss
+            of "ibp" with the loss at an attack's point (De Palma et al., 2024).
         box_share: For "sabr", the size of that region, as a share of the whole.
-        attack_steps: For "sabr", the steps of PGD.
+        interval_weight: For "mtl-ibp", the weight of the intervals' loss. The lower it is, the more
+            accurate the network, and the more its proofs need "branch".
+        attack_steps: For "sabr" and "mtl-ibp", the steps of PGD.
+        attack_overshoot: For "mtl-ibp", attack at this multiple of the intervals' radius.
         overshoot: Train at this multiple of the threat's radius.
         ramp: The share of training over which the radius grows from 0, while the clean loss fades.
             The radius is logged as `train/certified_radius`.
@@ -51,19 +58,23 @@ class CertifiedTraining(SubstitutingCallback):
         input_key: The index or key of the inputs in a batch, or a path such as (0, 0).
         target_key: The same for the labels. Of soft labels, the likeliest class is defended.
         forward: `forward(module, x, batch)` returns the class scores. It is needed unless the step
-            gets them from one call of the module, or of a part of it, on the batch's inputs.
+            gets them from one call of the module, or of a part of it.
         normalized: (mean, std), each a number or one per channel. It says that the batch is
             already normalised, while the threat is in raw units.
         outputs: "logits" or "probabilities", for a module whose output could be either.
     """
 
+    _substitutes = True
+
     def __init__(
         self,
         threat: Threat,
-        method: Literal["ibp", "sabr"] = "ibp",
+        method: Literal["ibp", "sabr", "mtl-ibp"] = "ibp",
         *,
         box_share: float = 0.7,
+        interval_weight: float = 0.1,
         attack_steps: int = 1,
+        attack_overshoot: float = 1.0,
         overshoot: float = 1.1,
         ramp: float = 0.4,
         ramp_epochs: float | None = None,
@@ -76,27 +87,37 @@ class CertifiedTraining(SubstitutingCallback):
         normalized: Normalization | None = None,
         outputs: str | None = None,
     ) -> None:
-        super().__init__(input_key, target_key, forward, normalized, outputs, seed=seed)
+        super().__init__(input_key, target_key, forward, normalized, outputs)
         if not isinstance(threat, Threat):
             raise TypeError(f"threat must be a Threat, such as Threat('linf', 0.1), not {threat!r}")
-        if method not in ("ibp", "sabr"):
-            raise ValueError(f"method must be 'ibp' or 'sabr', not {method!r}.")
+        if method not in ("ibp", "sabr", "mtl-ibp"):
+            raise ValueError(f"method must be 'ibp', 'sabr' or 'mtl-ibp', not {method!r}.")
+        if not 0 <= interval_weight <= 1:
+            raise ValueError(f"interval_weight must lie between 0 and 1, but is {interval_weight}.")
+        if not 0 < attack_overshoot < math.inf:
+            raise ValueError(
+                f"attack_overshoot must be positive and finite, not {attack_overshoot}."
+            )
         if not 0 < box_share <= 1:
             raise ValueError(f"box_share must be above 0 and at most 1, but is {box_share}.")
         if ramp_epochs is not None and not 0 <= ramp_epochs < math.inf:
             raise ValueError(f"ramp_epochs must be finite and not negative, not {ramp_epochs}.")
         self._schedule = IntervalTraining(threat, overshoot, ramp, clean_weight)
-        self.threat = threat
+        self.threat = self._threat = threat
+        self.seed = int(seed)
         self.method = method
         self.box_share = box_share
+        self.interval_weight = interval_weight
+        self.attack_overshoot = attack_overshoot
         self.attack_steps = check_count("attack_steps", attack_steps)
         self.ramp_epochs = ramp_epochs
         self.initialize = bool(initialize)
         self._progress = 0.0
 
     def settings(self) -> dict[str, Any]:
-        names = ("method", "box_share", "attack_steps", "ramp_epochs", "initialize")
-        own = {name: getattr(self, name) for name in names}
+        names = ("method", "box_share", "attack_steps", "ramp_epochs", "initialize", "seed")
+        mixing = ("interval_weight", "attack_overshoot") if self.method == "mtl-ibp" else ()
+        own = {name: getattr(self, name) for name in names + mixing}
         return super().settings() | vars(self._schedule) | own
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -157,25 +178,38 @@ class CertifiedTraining(SubstitutingCallback):
         self._progress = max(progress, self._least_progress)
         return super()._replace(trainer, module, batch, position)
 
-    def _margins(self, step: Step) -> Tensor:
+    def _margins(self, examples: Pass, net: Callable[[Tensor], Tensor]) -> Tensor:
         threat, _ = scheduled(self._schedule, 1.0)
-        _, clean_weight = scheduled(self._schedule, self._progress)
-        region = Region(step.x, threat, self.normalized)
+        current, clean_weight = scheduled(self._schedule, self._progress)
+        region = Region(examples.x, threat, self.normalized)
         enclosure = region.enclosure(region.center.dtype)
         if self.method == "sabr":
-            enclosure = shrunk(enclosure, self._attacked(step, threat), self.box_share)
+            enclosure = shrunk(enclosure, self._attacked(examples, net, threat), self.box_share)
         # Under a smaller radius instead, whole numbers and categories would come in with a jolt.
         grown = ramped(self._schedule, self._progress)
         if grown < 1:
-            enclosure = shrunk(enclosure, step.x, grown)
-        logits, margins = interval_bounds(step.net, region, step.y, enclosure)
-        self._recent.append(torch.stack([logits.argmax(1), step.y]))
-        if clean_weight == 0:
+            enclosure = shrunk(enclosure, examples.x, grown)
+        if self.method == "mtl-ibp":
+            wider = current.with_radius(self.attack_overshoot * current.radius)
+            points = self._attacked(examples, net, wider)
+            logits, margins, attacked = attacked_bounds(net, region, examples.y, enclosure, points)
+            losses = cross_entropy(attacked).lerp(cross_entropy(margins), self.interval_weight)
+        else:
+            logits, margins = interval_bounds(net, region, examples.y, enclosure)
+            losses = cross_entropy(margins)
+        self._recent.append(torch.stack([logits.argmax(1), examples.y]))
+        if clean_weight:
+            clean = cross_entropy(margins_of(logits, examples.y))
+            losses = losses.lerp(clean.to(losses), clean_weight)
+        elif self.method != "mtl-ibp":
             return margins
-        losses = interval_losses(margins_of(logits, step.y), margins, clean_weight)
-        return with_cross_entropy(margins, losses)
+        # With a small weight the intervals are very wide, and would swamp a smoothed label.
+        return with_cross_entropy(attacked if self.method == "mtl-ibp" else margins, losses)
 
-    def _attacked(self, step: Step, threat: Threat) -> Tensor:
-        attack = PGD(threat, self.attack_steps, seed=self._batch_seed, normalized=self.normalized)
-        with self._undisturbed(step.module, step.x):
-            return attack.before_noise(step.net, step.x, step.y, ids=torch.arange(len(step.x)))
+    def _attacked(self, examples: Pass, net: Callable[[Tensor], Tensor], threat: Threat) -> Tensor:
+        seed = examples.seed(self.seed)
+        attack = PGD(threat, self.attack_steps, seed=seed, normalized=self.normalized)
+        with self._undisturbed(examples.module, examples.x):
+            return attack.before_noise(
+                net, examples.x, examples.y, ids=torch.arange(len(examples.x))
+            )

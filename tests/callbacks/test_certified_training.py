@@ -99,6 +99,38 @@ def test_sabr_bounds_a_box_in_the_corner_that_the_attack_found():
     assert module.losses[0] < by_hand().losses[0] - 0.01
 
 
+def test_mtl_ibp_mixes_two_losses_under_the_clean_batchs_statistics(monkeypatch):
+    x, y = fragile_data(16)
+    points = x + 0.1 * x.sign().flip(0)
+    monkeypatch.setattr(CertifiedTraining, "_attacked", lambda *args: points)
+
+    def network():
+        first, *rest = mlp()
+        return nn.Sequential(first, nn.BatchNorm1d(6), *rest)
+
+    def loss(module, batch):
+        first, norm, *rest = module.net
+        hidden = first(x)
+        normed = (first(points) - hidden.mean(0)) / (hidden.var(0, False) + norm.eps).sqrt()
+        attacked = cross_entropy(nn.Sequential(*rest)(normed * norm.weight + norm.bias), y)
+        return 0.8 * attacked + 0.2 * cross_entropy(-margin_bounds(module, x, y, THREAT), y)
+
+    fit(expected := Student(network(), loss), None, loader(x, y))
+    fit(module := Student(network()), at_once(method="mtl-ibp", interval_weight=0.2), loader(x, y))
+    assert module.losses == pytest.approx(expected.losses, rel=1e-5)
+    torch.testing.assert_close(module.state_dict(), expected.state_dict())
+
+
+def test_mtl_ibp_can_attack_beyond_the_intervals_radius():
+    def first_loss(callback):
+        torch.manual_seed(0)
+        fit(module := Student(nn.Linear(20, 2)), callback)
+        return module.losses[0]
+
+    attack_alone = at_once(method="mtl-ibp", interval_weight=0, attack_overshoot=2)
+    assert first_loss(attack_alone) == pytest.approx(first_loss(at_once(overshoot=2)), rel=1e-5)
+
+
 class Wrapped(nn.Module):
     def __init__(self):
         super().__init__()
@@ -169,14 +201,6 @@ def test_a_step_in_two_parts_is_refused_until_forward_names_the_way():
         fit(student(), at_once())
     fit(module := student(), at_once(forward=scores))
     torch.testing.assert_close(weights(module), weights(by_hand()))
-
-
-def test_a_step_that_changes_the_inputs_first_is_refused_and_the_module_is_left_whole():
-    module = Student(mlp(), lambda m, b: cross_entropy(m(2 * b[0]), b[1]))
-    with pytest.raises(ValueError, match="had not called one on the inputs"):
-        fit(module, at_once())
-    assert torch.equal(weights(module), weights(mlp()))
-    assert not any("forward" in vars(part) for part in module.modules())
 
 
 def test_an_operation_without_bounds_is_named():
@@ -288,7 +312,9 @@ def test_only_a_collapse_gives_a_warning():
     [
         (lambda: CertifiedTraining(0.1), "must be a Threat"),
         (lambda: CertifiedTraining(Threat("l1", 1)), "L1"),
-        (lambda: CertifiedTraining(THREAT, "crown"), "'ibp' or 'sabr'"),
+        (lambda: CertifiedTraining(THREAT, "crown"), "'ibp', 'sabr' or 'mtl-ibp'"),
+        (lambda: CertifiedTraining(THREAT, interval_weight=2), "interval_weight"),
+        (lambda: CertifiedTraining(THREAT, attack_overshoot=0), "attack_overshoot"),
         (lambda: CertifiedTraining(THREAT, box_share=0), "box_share"),
         (lambda: CertifiedTraining(THREAT, ramp=2), "ramp"),
         (lambda: fit(Student(mlp()), CertifiedTraining(THREAT), max_epochs=-1), "no planned end"),

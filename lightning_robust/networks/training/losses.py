@@ -8,27 +8,16 @@ from lightning_robust.networks.calling.margins import cross_entropy, voter_loss
 
 def margin_loss(margins: Tensor, kind: str = "cross_entropy") -> Tensor:
     """The mean "cross_entropy", or the mean "linear" loss 1 - softmax_y."""
-    return _losses(margins, kind).mean()
+    return (voter_loss(margins, "soft") if kind == "linear" else cross_entropy(margins)).mean()
 
 
 def interval_loss(
     clean: Tensor, proved: Tensor, clean_weight: float, kind: str = "cross_entropy"
 ) -> Tensor:
-    """The mean of `interval_losses`."""
-    return interval_losses(clean, proved, clean_weight, kind).mean()
-
-
-def interval_losses(
-    clean: Tensor, proved: Tensor, clean_weight: float, kind: str = "cross_entropy"
-) -> Tensor:
-    """(N,): the loss of Gowal et al. (2018), from the clean margins and their lower bounds."""
+    """The mean loss of Gowal et al. (2018), from the clean margins and their lower bounds."""
     if clean_weight == 0:  # It saves a part of the backward pass.
-        return _losses(proved, kind)
-    return clean_weight * _losses(clean, kind) + (1 - clean_weight) * _losses(proved, kind)
-
-
-def _losses(margins: Tensor, kind: str) -> Tensor:
-    return voter_loss(margins, "soft") if kind == "linear" else cross_entropy(margins)
+        return margin_loss(proved, kind)
+    return clean_weight * margin_loss(clean, kind) + (1 - clean_weight) * margin_loss(proved, kind)
 
 
 def consistency_loss(margins: Tensor, weight: float, entropy: float) -> Tensor:

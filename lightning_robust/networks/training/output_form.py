@@ -53,9 +53,9 @@ class OutputForm:
             raise ValueError("its output is neither the logits, nor their softmax or sigmoid")
         self._form = min(gaps, key=gaps.__getitem__)
 
-    def write(self, margins: Tensor) -> tuple[Any, Tensor]:
-        """The answer that has these margins, and the tensor in it."""
+    def write(self, margins: Tensor) -> Any:
+        """The answer that has these margins."""
         output = self._form(log_probabilities(margins)).reshape(len(margins), *self._shape)
         if not torch.is_autocast_enabled(output.device.type):
             output = output.to(self._dtype)
-        return tree_unflatten([output], self._container), output
+        return tree_unflatten([output], self._container)
