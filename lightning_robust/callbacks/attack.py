@@ -26,6 +26,8 @@ from lightning_robust.search.model import RobustModel
 from lightning_robust.threat import Threat, require_network_norm
 from lightning_robust.threat.question import Wanted, check_wanted
 from lightning_robust.threat.region import Normalization
+from lightning_robust.tracking.data_tag import tag_data
+from lightning_robust.tracking.shared_logger import SharedLogger
 from lightning_robust.trainer.batches import Forward, Key, on_batch, unpack
 from lightning_robust.trainer.lightning_state import (
     evaluation_loaders,
@@ -209,6 +211,9 @@ class AttackCallback(BatchCallback):
         for (folder, index), tally in self._to_draw.items():
             reporter.log_pictures(folder, self._trials[index], tally)
         self._to_draw = {}
+        for logger in trainer.loggers:
+            if not isinstance(logger, SharedLogger):  # That one tags every stage itself.
+                tag_data(logger, trainer)
 
     def _examples(self, trainer: Any, module: Any, batch: Any) -> Examples:
         x, y = unpack(batch, self.input_key, self.target_key, text_labels=True)

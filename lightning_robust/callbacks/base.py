@@ -2,10 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
 from typing import Any
 
-import pytorch_lightning as pl
 from pytorch_lightning.utilities.seed import isolate_rng
 from torch import Tensor
 
@@ -15,17 +13,11 @@ from lightning_robust.networks.model import logits_source
 from lightning_robust.threat.region import Normalization, plain_normalization
 from lightning_robust.tracking.settings import log_settings
 from lightning_robust.trainer.batches import Forward, Key, on_batch
+from lightning_robust.trainer.namespaces import Callback
 from lightning_robust.trainer.strategies import check_strategy
 
-# Each namespace's Trainer accepts only subclasses of its own Callback.
-_BASES: list[type] = [pl.Callback]
-if find_spec("lightning") and find_spec("lightning.pytorch"):
-    import lightning.pytorch
 
-    _BASES.append(lightning.pytorch.Callback)
-
-
-class BatchCallback(*_BASES):  # type: ignore[misc]
+class BatchCallback(Callback):
     """A callback that reads a module's batches, in `pytorch_lightning` or `lightning.pytorch`."""
 
     def __init__(

@@ -9,9 +9,10 @@ from lightning_robust.bounds.theorems import budget_bound, seeger_bound, vote_bo
 from lightning_robust.pac_bayes.posterior import PosteriorModule
 from lightning_robust.pac_bayes.stage import log_epoch
 from lightning_robust.tracking.threats import file_under
+from lightning_robust.trainer.namespaces import Callback
 
 
-class BoundLogger(pl.Callback):
+class BoundLogger(Callback):
     """Logs `posterior/kl`, `posterior/empirical` and `posterior/bound_estimate` each epoch.
 
     The empirical risk is the mean over the epoch's training steps, which use one perturbation an

@@ -13,9 +13,10 @@ from lightning_robust.core.seeds import seeded
 from lightning_robust.data import tensors
 from lightning_robust.data.seen import history_of, remember
 from lightning_robust.pac_bayes.split import BoundSize, Split
+from lightning_robust.trainer.namespaces import LightningDataModule
 
 
-class PacBayesDataModule(pl.LightningDataModule):
+class PacBayesDataModule(LightningDataModule):
     """Splits a training set at random, and serves each module the part that it may see.
 
     A `PosteriorModule` trains on S. Any other module trains on S′, and only our modules validate

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_robust.core.fingerprint import fingerprint
 from lightning_robust.core.labels import class_indices
 from lightning_robust.core.seeds import derive_seed
 from lightning_robust.networks.attacks.base import Attack
@@ -20,6 +21,7 @@ from lightning_robust.pac_bayes.ledger import Ledger
 from lightning_robust.pac_bayes.split import Split
 from lightning_robust.threat import Threat, threat_to_dict
 from lightning_robust.threat.region import Normalization
+from lightning_robust.tracking.context import log_context
 from lightning_robust.trainer.accuracy import CleanAccuracy
 from lightning_robust.trainer.checkpoints import CheckpointedModule
 from lightning_robust.trainer.lightning_state import attached_trainer
@@ -95,6 +97,7 @@ class StageModule(CheckpointedModule):
         self.ledger.split = split.fingerprint()
         for logger in self.loggers:
             logger.log_hyperparams({self._name: dict(self.hparams)})
+            log_context(logger, fingerprint=fingerprint(split.x, split.y))
         # Lightning is about to warn of every layer in eval mode. Training sets the true modes.
         nn.Module.train(self)
 

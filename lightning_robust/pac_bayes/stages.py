@@ -1,7 +1,7 @@
 """The two training stages of `fit_and_certify`, and the defaults that it chooses for them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ import pytorch_lightning as pl
 import torch
 from pytorch_lightning.loggers import Logger
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from lightning_robust.core.errors import NoProofError
 from lightning_robust.networks.attacks.base import Attack
@@ -20,6 +21,7 @@ from lightning_robust.pac_bayes.preconditions import check_provable
 from lightning_robust.pac_bayes.prior import PriorModule
 from lightning_robust.pac_bayes.split import Split
 from lightning_robust.threat import Threat
+from lightning_robust.trainer.namespaces import namespace_of
 from lightning_robust.votes.gaussian import GaussianNetwork
 from lightning_robust.votes.validation import check_network
 
@@ -72,10 +74,11 @@ class Stages:
 
     def _fit(self, module: pl.LightningModule, epochs: int, logger: Logger | None) -> pl.Trainer:
         callbacks = self.trainer_settings.get("callbacks") or []
-        callbacks = [callbacks] if isinstance(callbacks, pl.Callback) else list(callbacks)
+        callbacks = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
         callbacks += [BoundLogger()] if isinstance(module, PosteriorModule) else []
         settings = {**self.trainer_settings, "callbacks": callbacks}
-        trainer = pl.Trainer(max_epochs=epochs, logger=logger or False, **settings)
+        namespace = namespace_of(*tree_leaves(settings))
+        trainer = namespace.Trainer(max_epochs=epochs, logger=logger or False, **settings)
         trainer.fit(module, self.data)
         return trainer
 

@@ -34,7 +34,7 @@ def mlflow_logger(
     *,
     log_model: bool = False,
     share_rows: bool = False,
-) -> MLFlowLogger:
+) -> SharedLogger:
     """Start or continue an MLflow run, and return its logger.
 
     Trainers may share the logger: each stage marks the run RUNNING and continues its steps. A run

@@ -11,6 +11,7 @@ from typing import Any
 from pytorch_lightning.loggers import MLFlowLogger
 from pytorch_lightning.utilities import rank_zero_only
 
+from lightning_robust.tracking.data_tag import tag_data
 from lightning_robust.tracking.keys import Keys, write_metrics, write_parameters
 from lightning_robust.tracking.own_module import log_module
 from lightning_robust.tracking.status import best_effort, failure_status, set_status
@@ -20,6 +21,7 @@ from lightning_robust.trainer.lightning_state import (
     attached_trainer,
     flat_parameters,
 )
+from lightning_robust.trainer.namespaces import register_logger
 
 
 class SharedLogger(MLFlowLogger):
@@ -62,6 +64,12 @@ class SharedLogger(MLFlowLogger):
         # One folder a run, since LightningCLI refuses to overwrite the config.yaml it puts here.
         # Never beside a shared store, since a Trainer's checkpoints may hold rows.
         return str(self.own_folder / "runs" / str(attached_run(self)))
+
+    @property
+    def name(self) -> str:
+        # Lightning joins save_dir, name, version and "checkpoints". A join starts again at an
+        # absolute path, so they land in save_dir/checkpoints.
+        return str(self.own_folder.absolute() / "runs")
 
     @rank_zero_only
     def log_graph(self, model: Any, input_array: Any = None) -> None:
@@ -112,6 +120,8 @@ class SharedLogger(MLFlowLogger):
         self._trainer = None
         self._in_stage = False
         self._earlier = self._step_offset = None
+        if status == "success" and trainer is not None:
+            tag_data(self, trainer)
         if status == "success" and self._logs_model:
             with best_effort("the module"):
                 log_module(self, trainer)
@@ -124,6 +134,9 @@ class SharedLogger(MLFlowLogger):
         }
         with best_effort("the run's status"):
             set_status(self, names.get(status, status))
+
+
+register_logger(SharedLogger)
 
 
 def _storable(name: str, value: float) -> float:

@@ -10,6 +10,7 @@ import torch
 from lightning_fabric.utilities.cloud_io import get_filesystem
 
 from lightning_robust.core.files import replacing
+from lightning_robust.trainer.namespaces import LightningModule
 
 NEWEST_FORMAT = 3
 _STAMP = "lightning_robust"
@@ -17,7 +18,7 @@ _STAMP = "lightning_robust"
 _GRANTS = ("trust", "allow_")
 
 
-class CheckpointedModule(pl.LightningModule):
+class CheckpointedModule(LightningModule):
     """The base of our modules. Subclasses call `super()` in both checkpoint hooks."""
 
     _format = 1

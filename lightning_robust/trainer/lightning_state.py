@@ -77,14 +77,28 @@ def stage_loader(trainer: Any) -> Any:
     return loop._combined_loader.flattened[0]
 
 
+def measured_loaders(trainer: Any) -> tuple[str, list[Any]]:
+    """The split that a stage's figures are about, as "test", "val" or "train", and its loaders."""
+    fit = trainer.fit_loop
+    loops = {
+        "test": [("test", trainer.test_loop)],
+        "validate": [("val", trainer.validate_loop)],
+        "fit": [("val", fit.epoch_loop.val_loop), ("train", fit)],
+    }
+    for split, loop in loops.get(trainer.state.fn.value, []):
+        if loop._combined_loader is not None and loop._combined_loader.flattened:
+            return split, loop._combined_loader.flattened
+    return "train", []
+
+
 def has_validation_data(trainer: Any) -> bool:
     """Whether `fit` was given a validation loader, in any of the ways."""
     return trainer.fit_loop.epoch_loop.val_loop._data_source.is_defined()
 
 
 def attached_trainer(module: Any) -> Any:
-    """The module's Trainer, or None where `module.trainer` would raise."""
-    return module._trainer
+    """A module's or a DataModule's Trainer, or None where `module.trainer` would raise."""
+    return vars(module).get("_trainer") or vars(module).get("trainer")
 
 
 @contextmanager

@@ -12,7 +12,7 @@ _UNUSED_DEVICE = "available but not used"
 @contextmanager
 def quiet_lightning() -> Iterator[None]:
     """Drop what every Trainer announces, and advice that does not fit small data."""
-    names = ("pytorch_lightning", "lightning_fabric")
+    names = ("pytorch_lightning", "lightning_fabric", "lightning.pytorch", "lightning.fabric")
     loggers = [logging.getLogger(f"{name}.utilities.rank_zero") for name in names]
     levels = [logger.level for logger in loggers]
     try:
