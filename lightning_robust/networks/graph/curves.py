@@ -208,10 +208,13 @@ class Bent(Curve):
 
 
 @dataclass(frozen=True, kw_only=True)
-class OddPower(Bent):
-    """z³, z⁵ and so on, whose lines may have to cross 0."""
-
+class Power(Bent):
     exponent: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class OddPower(Power):
+    """z³, z⁵ and so on, whose lines may have to cross 0."""
 
     def lines(self, low: Tensor, high: Tensor, unit: float) -> tuple[Tensor, ...]:
         one_sided = super().lines(low, high, unit)

@@ -5,6 +5,7 @@ note here what each step computes, and ask at a product whether it completes one
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -25,7 +26,7 @@ class Value:
 
 @dataclass(frozen=True)
 class Reduced:
-    """The mean or the maximum of a tensor over some dimensions, which it keeps."""
+    """The mean or the maximum of a tensor over some dimensions."""
 
     of: Value
     dims: Dims
@@ -88,8 +89,16 @@ class Idioms:
     def repeated(self, node: Node, x: Value) -> None:
         """The node only spells out a broadcast of x."""
         meaning = self._meanings.get(x.node)
-        if isinstance(meaning, Reduced | Total | Length):
+        if isinstance(meaning, Reduced | Total | Length) and _fits(x, meaning.of):
             self._meanings[node] = meaning
+
+    def reshaped(self, node: Node, x: Value, shape: Sequence[int]) -> None:
+        """The node holds x's values in their order, and may put back the reduced dimensions."""
+        meaning = self._meanings.get(x.node)
+        if isinstance(meaning, Reduced | Total | Length):
+            sizes = enumerate(meaning.of.sample.shape)
+            if list(shape) == [1 if dim in meaning.dims else size for dim, size in sizes]:
+                self._meanings[node] = meaning
 
     def reduced(self, node: Node, x: Value, dims: Dims, name: str) -> None:
         inner = self._meanings.get(x.node)

@@ -43,8 +43,14 @@ def of(function, *layers):
 
 
 def on_tokens(function, *layers):
-    """A function of (N, 4, 8): four tokens, or steps in time."""
+    """A function of (N, 4, 8): four tokens."""
     return of(lambda x, *built: function(x.reshape(-1, 4, 8), *built).reshape(x.shape), *layers)
+
+
+def in_two_steps(kind):
+    return of(
+        lambda x, rnn: rnn(x.flatten(2))[0].view_as(x), lambda: kind(16, 16, batch_first=True)
+    )
 
 
 def attention_by_hand(x, fc):
@@ -64,8 +70,9 @@ LAYERS = {
     "einsum": of(lambda x: torch.einsum("ncij,nckj->ncki", x, x.tanh())),
     "log softmax": lambda: nn.LogSoftmax(2),
     "log sum": of(lambda x: x - x.logsumexp((1, 3), keepdim=True)),
-    "lstm": on_tokens(lambda x, rnn: rnn(x)[0], lambda: nn.LSTM(8, 8, batch_first=True)),
-    "gru": on_tokens(lambda x, rnn: rnn(x)[0], lambda: nn.GRU(8, 8, batch_first=True)),
+    "lstm": in_two_steps(nn.LSTM),
+    "gru": in_two_steps(nn.GRU),
+    "gelu by hand": of(lambda x: x / 2 * (1 + (0.7978846 * (x + 0.044715 * x**3)).tanh())),
     "square": of(lambda x: x**2),
     "cube": of(lambda x: x.tanh() ** 3),
     "exp": of(lambda x: (2 * x.tanh()).exp()),

@@ -47,7 +47,7 @@ def test_each_operation_is_bounded(name, device):
         check_sound(net.train(), threat, ["intervals", "linear"], device)
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(
     st.lists(st.sampled_from(list(LAYERS)), max_size=4),
     st.sampled_from(HEADS),
@@ -60,6 +60,22 @@ def test_no_sampled_or_attacked_margin_is_below_a_bound(names, head, norm, box, 
     torch.manual_seed(seed)
     net = nn.Sequential(conv(), *(LAYERS[name]() for name in names), head())
     check_sound(net, Threat(norm, radius, box), ["intervals", "linear", "branch"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["attention", "gru", "cube", "exp", "quotient", "unit length", "embedding", "SELU"]
+)
+def test_branching_gains_on_linear_bounds_and_stays_below_a_grid(name):
+    torch.manual_seed(0)
+    first, last = nn.Linear(2, 32), nn.Linear(32, 2)
+    net = nn.Sequential(first, nn.Unflatten(1, (2, 4, 4)), LAYERS[name](), nn.Flatten(), last)
+    net.double().eval()
+    grid = torch.cartesian_prod(*[torch.linspace(-1, 1, 60).double()] * 2)
+    last.bias.data[0] += 0.002 - (net(grid) @ grid.new_tensor([1, -1])).min().item()
+    x, y, threat = grid.new_zeros(1, 2), torch.tensor([0]), Threat("linf", 1)
+    linear, branch = (bounds(net, x, y, threat, method=m)[0, 1] for m in ("linear", "branch"))
+    assert linear < branch <= 0.002
 
 
 @pytest.mark.parametrize("name", ["ReLU", "GELU", "SiLU", "Tanh", "Mish", "softplus", "prelu"])

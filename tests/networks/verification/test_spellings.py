@@ -116,6 +116,19 @@ FUNCTIONS = {
     "rms norm": lambda: shuffled(nn.RMSNorm([4, 8], 0.1)),
     "activations": of(lambda x: functional.glu(functional.celu(x, 0.4))),
     "where": of(lambda x: torch.where(MATRIX > 0, x, 2 * x).where(MATRIX < 0.9, 3.0).tril()),
+    "extremes of two": of(lambda x: torch.max(x, x.flip(1)) + x.min(MATRIX) * x.max(2, True)[0]),
+    "other bases": of(lambda x: x.exp2() + (x + 9).log2() + (x + 9).log10()),
+    "gather": of(lambda x: x.gather(2, LATER.long().expand(len(x), 4, 4)).tile(2).swapdims(1, 2)),
+    "patches": of(lambda x: functional.unfold(x.unfold(2, 4, 2).tensor_split(2, 1)[1], 2, 1, 1)),
+    "gates that are no activation": of(
+        lambda x: x * (x.erf() + 2) + x * (x + 1).sigmoid() + x * (1 + (x + x**3).tanh())
+    ),
+    "scaled gates": of(lambda x: 3 * x * (1.7 * x).sigmoid() + x * (2 + 2 * (x / 3).erf())),
+    "sums on the wrong axis": of(
+        lambda x: (
+            (s := x[..., :4]) / s.norm(dim=2)[:, None] + (e := s.exp()) / e.sum(1).unsqueeze(2)
+        )
+    ),
     "lerp": of(lambda x: torch.lerp(x, MATRIX, x.flip(1))),
 }
 
@@ -153,6 +166,17 @@ def mean_square(x):
 # Each takes (N, 4, 8), and the first of a kind is torch's own.
 SPELLINGS = {
     "square": [torch.square, lambda x: x**2, lambda x: x * x, lambda x: x.clone().pow_(2.0)],
+    "gelu": [
+        functional.gelu,
+        lambda x: x * 0.5 * (1.0 + torch.erf(x / math.sqrt(2.0))),
+        lambda x: x * ((x / torch.tensor(2.0).sqrt()).erf() + 1) * torch.tensor(0.5),
+    ],
+    "tanh gelu": [
+        lambda x: functional.gelu(x, approximate="tanh"),
+        lambda x: 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x.pow(3.0)))),
+        lambda x: 0.5 * x * (1 + torch.tanh(x * 0.7978845608 * (1 + 0.044715 * x * x))),
+    ],
+    "silu": [functional.silu, lambda x: x * x.sigmoid(), lambda x: (2 * x.sigmoid()) * (x / 2)],
     "attention": [
         lambda x: attend(x, x.flip(2), -x, is_causal=True, scale=1.0),
         lambda x: (x @ x.flip(2).mT + ADDED).softmax(-1) @ -x,
@@ -182,6 +206,8 @@ SPELLINGS = {
         lambda x: x * torch.rsqrt(mean_square(x) + 1e-6),
         lambda x: x / (x.norm(dim=-1, keepdim=True) * 8**-0.5 + 1e-6),
         lambda x: functional.normalize(x, dim=-1) * 8**0.5,
+        lambda x: x / x.norm(dim=2)[..., None] * 8**0.5,
+        lambda x: x / (x.square().mean(2) + 1e-6).sqrt().unsqueeze(2),
     ],
 }
 
@@ -247,3 +273,20 @@ def test_rms_norm_takes_torchs_own_default_eps(dtype):
     torch.testing.assert_close(
         evaluate(graph, x.double()), graph.logits.double(), rtol=0.01, atol=0
     )
+
+
+@pytest.mark.slow
+def test_both_of_hugging_faces_spellings_of_a_vision_transformer_are_bounded_alike():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_labels": 3}
+    sizes |= {"image_size": 4, "patch_size": 2, "num_hidden_layers": 1, "initializer_range": 0.3}
+    found = []
+    for attention, activation in (("sdpa", "gelu_pytorch_tanh"), ("eager", "gelu_new")):
+        torch.manual_seed(0)
+        options = {"attn_implementation": attention, "hidden_act": activation}
+        net = transformers.ViTForImageClassification(transformers.ViTConfig(**sizes, **options))
+        x, y = torch.rand(3, 3, 4, 4), torch.arange(3)
+        found.append(Prover(net).margins(Region(x, Threat("linf", 0.002)), y))
+    clean = margins_of(net.eval()(x).logits, y)
+    assert ((clean - 0.5 <= found[0]) & (found[0] <= clean)).all()
+    torch.testing.assert_close(found[1], found[0], rtol=0, atol=1e-6)

@@ -1,5 +1,6 @@
 """Each supported function of torch, and the rule that writes it in terms of the nodes."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -35,10 +36,16 @@ _ANYWHERE: dict[Rule, str] = {
     ),
     layout.rounding: "round floor ceil trunc",
     layout.reshape: "flatten unflatten view reshape view_as reshape_as squeeze unsqueeze",
-    layout.permute: "permute transpose swapaxes movedim t flip roll narrow select pixel_shuffle",
-    layout.copy: "__getitem__ index_select repeat repeat_interleave tril triu",
+    layout.permute: (
+        "permute transpose swapaxes swapdims movedim moveaxis t flip roll narrow select "
+        "pixel_shuffle pixel_unshuffle"
+    ),
+    layout.copy: (
+        "__getitem__ index_select gather take_along_dim repeat tile repeat_interleave tril triu "
+        "unfold"
+    ),
     layout.expand: "expand expand_as broadcast_to",
-    layout.split: "chunk split unbind",
+    layout.split: "chunk split split_with_sizes tensor_split unbind",
     layout.concatenate: "cat concat concatenate stack hstack column_stack",
     layout.dropout: f"dropout alpha_dropout feature_alpha_dropout {_in_dimensions('dropout')}",
     layout.masked_fill: "masked_fill",
@@ -60,6 +67,9 @@ _ANYWHERE: dict[Rule, str] = {
     partial(power, exponent=-1): "reciprocal",
     elementwise.exp: "exp",
     elementwise.log: "log",
+    written_as(lambda x: 2**x): "exp2",
+    written_as(lambda x: x.log() / math.log(2)): "log2",
+    written_as(lambda x: x.log() / math.log(10)): "log10",
     written_as(lambda x: x.exp() - 1): "expm1",
     written_as(lambda x: (x + 1).log()): "log1p",
     products.matmul: "matmul mm bmm mv __matmul__",
@@ -67,7 +77,8 @@ _ANYWHERE: dict[Rule, str] = {
     written_as(products.added_product): "addmm baddbmm",
     products.einsum: "einsum",
     spatial.convolution: _in_dimensions("conv", "conv_transpose"),
-    reductions.reduce: "mean sum amax max amin min logsumexp",
+    reductions.reduce: "mean sum amax amin logsumexp",
+    elementwise.extreme: "max min",
     written_as(reductions.variance): "var",
     written_as(reductions.deviation): "std",
     written_as(reductions.with_mean(reductions.variance)): "var_mean",
@@ -130,6 +141,7 @@ RULES |= {
     Tensor.mT.__get__: layout.permute,  # type: ignore[attr-defined]
     torch.where: layout.where,
     Tensor.where: lambda site, a, condition, b: layout.where(site, condition, a, b),
+    torch.linalg.matmul: products.matmul,
     torch.linalg.norm: written_as(reductions.linalg_norm),
     torch.linalg.vector_norm: written_as(reductions.vector_norm),
     torch.special.expit: RULES[torch.sigmoid],

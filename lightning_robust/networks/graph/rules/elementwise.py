@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +11,9 @@ from lightning_robust.networks.graph import curves, nodes
 from lightning_robust.networks.graph.idioms import Value, is_fixed_number
 from lightning_robust.networks.graph.nodes import Node
 from lightning_robust.networks.graph.precision import largest_of, smallest_of
+from lightning_robust.networks.graph.rules.gates import self_gated
 from lightning_robust.networks.graph.rules.normalization import normalized
+from lightning_robust.networks.graph.rules.reductions import reduce
 from lightning_robust.networks.graph.rules.softmax import softmax_by_hand
 from lightning_robust.networks.graph.translation import (
     Site,
@@ -62,7 +63,7 @@ def _idiom(site: Site, a: Value, b: Value) -> Node | None:
         return softmax_by_hand(site, total)
     found = site.idioms.normalization(a, b)
     if found is None:
-        return None
+        return self_gated(site, a.node, b.node)
     length, factor = found
     node = normalized(site, length, by_hand=True)
     return node if factor is None else site.scaled(node, factor)
@@ -86,6 +87,15 @@ def maximum(site: Site, a: Any, b: Any, sign: float = 1) -> Node:
     lead = add(site, a, b, -1)
     lead = nodes.Activation((lead if sign == 1 else site.scaled(lead, -1),), curves.RELU)
     return add(site, Value(lead if sign == 1 else site.scaled(lead, -1), a.sample), b)
+
+
+def extreme(site: Site, x: Any, *args: Any, **kwargs: Any) -> Node | list[Node | None]:
+    """`max` or `min`, which compare two tensors or reduce one."""
+    other = args[0] if args else kwargs.get("other")
+    if isinstance(other, Value | Tensor):
+        require(len(site.call.results) == 1, "its dimension is a tensor")
+        return maximum(site, x, other, 1 if site.call.name == "max" else -1)
+    return reduce(site, x, *args, **kwargs)
 
 
 def power(site: Site, x: Any, exponent: Any) -> Node:
@@ -116,9 +126,10 @@ def _power_curve(site: Site, exponent: float) -> curves.Bent:
         most = _largest(site) ** (1 / exponent) if exponent > 1 else math.inf
         # A root's gradient is infinite at 0.
         domain = curves.Domain(-most if is_whole else _smallest(site) * site.training, most)
-    kind = partial(curves.OddPower, exponent=exponent) if is_odd and exponent > 0 else curves.Bent
+    kind = curves.OddPower if is_odd and exponent > 0 else curves.Power
     return kind(
         lambda z: z**exponent,
+        exponent=exponent,
         turn=0.0 if is_whole and not is_odd and exponent > 0 else None,
         derivative=lambda z: exponent * z**exponent / z,
         convex=not 0 < exponent < 1,

@@ -11,6 +11,7 @@ from torch.nn import functional
 from lightning_robust.networks.graph import curves, nodes
 from lightning_robust.networks.graph.idioms import Value
 from lightning_robust.networks.graph.nodes import Node
+from lightning_robust.networks.graph.tracing import leaves
 from lightning_robust.networks.graph.translation import Site, moved, require, require_constant
 
 
@@ -41,7 +42,9 @@ def reshape(site: Site, x: Value, *args: Any, **kwargs: Any) -> Node:
     if shape == x.sample.shape:
         return x.node
     keeps_rows = shape[-1:] == x.sample.shape[-1:]
-    return nodes.Move((x.node,), lambda t: t.reshape(shape), repeats=False, keeps_rows=keeps_rows)
+    node = nodes.Move((x.node,), lambda t: t.reshape(shape), repeats=False, keeps_rows=keeps_rows)
+    site.idioms.reshaped(node, x, shape)
+    return node
 
 
 def permute(site: Site, x: Value, *args: Any, **kwargs: Any) -> Node:
@@ -49,9 +52,12 @@ def permute(site: Site, x: Value, *args: Any, **kwargs: Any) -> Node:
 
 
 def copy(site: Site, x: Value | Tensor, *args: Any, **kwargs: Any) -> Node:
-    if isinstance(x, Value):
-        return nodes.Move((x.node,), site.on_first(*args, **kwargs))
     name = site.call.name
+    if isinstance(x, Value):
+        only_adds_dimensions = all(part is None or part is ... for part in leaves(args))
+        if name == "getitem" and only_adds_dimensions and site.result.numel():
+            return reshape(site, x)
+        return nodes.Move((x.node,), site.on_first(*args, **kwargs))
     by_rows = name == "getitem" or (name == "index_select" and args[0] == 0)
     require(by_rows and isinstance(args[-1], Value), "only a row's index may depend on the input")
     return _rows_of(site, x, args[-1])

@@ -52,16 +52,13 @@ def reduce(
     keepdims: bool = False,
 ) -> Node | list[Node | None]:
     name = site.call.name.removeprefix("special_").removeprefix("a")
-    require(
-        not isinstance(dim, Value | Tensor), "write torch.maximum or torch.minimum for two tensors"
-    )
+    require(not isinstance(dim, Value | Tensor), "its dimension is a tensor")
     require(site.result.is_floating_point(), "it changes the type")
     dims = dims_of(x.sample, axis if dim is None else dim)
     pooled = _pooled(site, as_rows(x.node, dims), name)
     shape = site.result.shape
     node = moved(pooled, lambda t: t.reshape(shape))
-    if keepdim or keepdims:
-        site.idioms.reduced(node, x, dims, name)
+    site.idioms.reduced(node, x, dims, name)
     # `max` also returns where the maximum is, which has no node.
     return [node, None] if len(site.call.results) == 2 else node
 
