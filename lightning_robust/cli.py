@@ -28,7 +28,10 @@ from lightning_robust.workflows.ui import ui
 _AUDIT_TYPES = {
     "label": str | None,
     "model": str | None,
+    "baseline": str | None,
     "threat": str | None,
+    "min_astuteness": float | dict[str, float] | None,
+    "max_drop": float | dict[str, float] | None,
     "train": str | None,
     "norm": Literal["linf", "l2", "l1"],
     "scale": Literal["minmax", "standard", "none"],
@@ -36,15 +39,25 @@ _AUDIT_TYPES = {
     "classes": str | list[str] | None,
     "ignore": str | list[str],
 }
+# A second one would silently take the first one's place, and the gate judge something else.
+_ONLY_ONCE = {
+    "--model": "To compare two models, give the earlier one as --baseline.",
+    "--baseline": "An audit has one baseline.",
+    "--threat": "Put all budgets into one file.",
+    "--min-astuteness": "Give all limits at once, as in '{all: 0.9, Yes: 0.5}'.",
+    "--max-drop": "Give all limits at once, as in '{all: 0.01, Yes: 0.05}'.",
+}
 _TEXT_YAML = "lightning_robust"
 
 
 def main(args: Sequence[str] | None = None) -> int:
     """Run the command line, or these words, and return the exit status."""
-    settings = _parser().parse_args(sys.argv[1:] if args is None else args).as_dict()
+    words = sys.argv[1:] if args is None else args
+    settings = _parser().parse_args(words).as_dict()
     command = settings["command"]
     flags = {name: value for name, value in settings[command].items() if name != "config"}
     try:
+        _refuse_repeats(words)
         _turn_off_telemetry()
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _complain(f"warning: {message}")
@@ -57,11 +70,18 @@ def main(args: Sequence[str] | None = None) -> int:
             return jobs[command](**flags)
     except KeyboardInterrupt:
         return 130
-    except (ValueError, TypeError, OSError) as error:
+    except (ValueError, TypeError, OSError, ImportError) as error:
         _complain(f"error: {error}")
     except (Exception, SystemExit):  # Python's own status, 1, would read as a failed gate.
         traceback.print_exc()
     return 2
+
+
+def _refuse_repeats(words: Sequence[str]) -> None:
+    flags = [word.partition("=")[0].replace("_", "-") for word in words]
+    for flag, advice in _ONLY_ONCE.items():
+        if flags.count(flag) > 1:
+            raise ValueError(f"{flag} is given twice. {advice}")
 
 
 def _turn_off_telemetry() -> None:
@@ -80,12 +100,13 @@ def _audit(out: str, track: bool, **flags: Any) -> int:
     for name in ("models", "classes", "ignore"):
         flags[name] = [flags[name]] if isinstance(flags[name], str) else flags[name]
     folder = Path(out).expanduser()
-    inputs = [flags[name] for name in ("data", "train", "threat", "model") if flags[name]]
+    files = ("data", "train", "threat", "model", "baseline")
+    inputs = [flags[name] for name in files if flags[name]]
     check_folder(folder, inputs)  # Now, and not once the work is done.
     report = audit(**flags, logger=track)
     report.save(folder)
 
-    from lightning_robust.auditing.wording import brief
+    from lightning_robust.auditing.terminal import brief
 
     print(printable(f"{brief(report.results)}\n\nOpen {folder / PAGE} for the report."))
     return 0 if report.passed else 1
@@ -109,7 +130,7 @@ def _parser() -> ArgumentParser:
         audits, "out", str, "outputs/audit", "The folder for report.html and the other files."
     )
     _add_flag(audits, "track", bool, True, "Record the audit in MLflow.")
-    audits.epilog = "The exit status is 0, 1 if --min-astuteness is not proved, and 2 on an error."
+    audits.epilog = "The exit status is 0, 1 if the gate fails, and 2 on an error."
     commands = parser.add_subcommands(dest="command")
     verifies = _command(verify_files, skip=("vnnlib",))
     verifies.add_argument("vnnlib", nargs="?", help="When the network is unsafe. unsat means safe.")
@@ -127,8 +148,19 @@ def _load_as_text(source: str) -> Any:
     values = yaml.load(source, yaml.BaseLoader)
     node = yaml.compose(source, yaml.SafeLoader)
     if isinstance(node, yaml.MappingNode):
+        _refuse_repeated_keys(node)
+        for _, value in node.value:
+            if isinstance(value, yaml.MappingNode):
+                _refuse_repeated_keys(value)
         values |= {key.value: None for key, value in node.value if value.tag.endswith(":null")}
     return values
+
+
+def _refuse_repeated_keys(node: yaml.MappingNode) -> None:
+    keys = [key.value for key, _ in node.value]
+    for key in keys:
+        if keys.count(key) > 1:
+            raise yaml.YAMLError(f"{key} is given twice.")
 
 
 def _command(

@@ -17,7 +17,7 @@ from lightning_robust.workflows.runs import load_results
 from tests.auditing.loans import THREAT, astute, fitted, loans
 from tests.tracking.stores import new_store
 
-FIXTURE = Path(__file__).parent / "fixtures" / "report_v1.json"
+FIXTURES = Path(__file__).parent / "fixtures"
 FRAME, TREE = loans(), fitted(DecisionTreeClassifier(max_depth=4, random_state=0))
 OWN = "audit test.csv --label outcome --model tree.skops --threat threat.yaml --out report"
 
@@ -57,24 +57,38 @@ def test_the_gate_passes_at_the_proved_share_and_fails_just_above_it(files, caps
     assert passed["models"]["model"]["astuteness_lower"] == share
     assert written() | {"gate": passed["gate"]} == passed
     assert shown.out.startswith("Your model is proved right on")
-    assert len(shown.out.splitlines()) < 30
+    assert len(shown.out.splitlines()) < 40
     assert all(line.startswith("Auditing, after") for line in shown.err.splitlines())
 
 
-def kinds(value):
-    """The keys and the types of a JSON value."""
-    if isinstance(value, dict):
-        return {key: kinds(part) for key, part in value.items()}
-    return [kinds(part) for part in value[:1]] if isinstance(value, list) else type(value)
+def kinds(value, path=()):
+    """The type of each value in a JSON document, by its path."""
+    if isinstance(value, list):
+        value = dict(enumerate(value[:1]))
+    if not isinstance(value, dict):
+        return {(path, type(value))}
+    return {kind for key, part in value.items() for kind in kinds(part, (*path, key))}
 
 
-def test_the_json_keeps_every_field_of_its_format(files):
-    run(f"{OWN} --min-astuteness 0.5")
-    now, stored = written(), json.loads(FIXTURE.read_text())
-    assert now["format"] == stored["format"] == 1
-    assert [model.pop("obstacle") for model in now["models"].values()] == [None, None]
-    assert {key: kinds(now[key]) for key in stored} == kinds(stored)
+def test_the_json_keeps_every_field_of_every_format(files):
+    FRAME.assign(id=range(60)).to_csv("test.csv", index=False)
+    line = f"{OWN} --min-astuteness 0.5 --threshold 0.4 --baseline tree.skops --max-drop 0"
+    assert run(line) == 0
+    now = written()
+    assert now["format"] == 2
+    for version in (1, 2):
+        stored = json.loads((FIXTURES / f"report_v{version}.json").read_text())
+        assert stored["format"] == version
+        assert kinds(stored) <= kinds(now)
     assert (now["rows"], now["features"]) == (60, list(FRAME)[:-1])
+
+
+def test_a_gate_for_a_class_is_read_as_the_report_prints_it(seen):
+    assert cli.main(["audit", "t.csv", "--min-astuteness", "{all: 0.9, Yes: 0.5, 010: 1}"]) == 130
+    assert seen["min_astuteness"] == {"all": 0.9, "Yes": 0.5, "010": 1}
+    Path("c.yaml").write_text("max_drop:\n  No: 0.01\n")
+    assert run("audit t.csv --config c.yaml") == 130
+    assert seen["max_drop"] == {"No": 0.01}
 
 
 @pytest.fixture
@@ -169,6 +183,8 @@ def test_a_file_without_a_header_takes_its_threat_by_position():
         ("audit test.csv --label sort", "no header names a column 'sort'"),
         (f"{OWN} --out test.csv/report", "cannot write the report"),
         (f"{OWN} --models tree", "models must list"),
+        (f"{OWN} --model=other.skops", "--model is given twice. To compare"),
+        (f"{OWN} --min-astuteness 0.9 --min_astuteness 0", "given twice"),
         ("demo --radius -1", "radius"),
         ("ui", "there are no runs"),
     ],
@@ -222,7 +238,7 @@ def test_the_demo_certifies_the_drawn_vote_quietly_and_the_ui_opens_its_store(ca
     assert "GPU available" not in shown.out + shown.err
     assert load_results("demo").status.tolist() == ["FINISHED"]
 
-    def serve(command):
+    def serve(command, env):
         started.extend(command)
         return subprocess.CompletedProcess(command, 0)
 

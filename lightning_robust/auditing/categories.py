@@ -84,6 +84,9 @@ def _values_of_texts(texts: list[str], known: Sequence[Any] | None) -> dict[str,
     if known is None:
         if all(text.lower() in _SWITCHES for text in texts):
             return {text: _SWITCHES[text.lower()] for text in texts}
+        numbers = {text: as_number(text) if text else np.nan for text in texts}
+        if None not in numbers.values():  # They are categories only to another model.
+            return numbers
         return {text: text or np.nan for text in texts}
     present = [value for value in known if not pd.isna(value)]
     missing = next((value for value in known if pd.isna(value)), np.nan)

@@ -56,7 +56,12 @@ def audit_embeddings(
     )
     notes = (_CAVEAT, *table.notes)
     table = dataclasses.replace(table, notes=notes, units="the encoder's feature space")
-    defaults: dict[str, Any] = {"scale": "none", "models": ("knn",), "experiment": "embeddings"}
+    defaults: dict[str, Any] = {
+        "scale": "none",
+        "whole_numbers": False,
+        "models": ("knn",),
+        "experiment": "embeddings",
+    }
     return audit(table, None, radius, norm=norm, **defaults | options)
 
 

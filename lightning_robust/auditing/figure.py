@@ -10,19 +10,25 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from torch import Tensor
 
-from lightning_robust.auditing.wording import CONSTANT
+from lightning_robust.auditing.wording import CONSTANT, weakest_class
 from lightning_robust.plots.text import literal
 from lightning_robust.results.radii import Radii
 
 _PROVED = "#0b62a4"
 _UNBROKEN = "#c2571a"
+_CLASS = "#7b3fa0"
 _GREY = "#6b7280"
 _STEPS = 1024  # About one for each pixel, and the threat's own radius is among them.
 _PANELS_IN_A_ROW = 5
 
 
-def draw_brackets(results: Mapping[str, Any], radii: Mapping[str, Radii]) -> Figure:
-    """The subject's bracket against the radius, above smaller panels for the other models."""
+def draw_brackets(
+    results: Mapping[str, Any], radii: Mapping[str, Radii], classes: np.ndarray
+) -> Figure:
+    """The subject's bracket against the radius, above smaller panels for the other models.
+
+    `classes` names the class of each test row.
+    """
     subject = results["subject"]
     threat = results["threat"]
     others = [name for name in results["models"] if name not in (subject, CONSTANT)]
@@ -31,18 +37,20 @@ def draw_brackets(results: Mapping[str, Any], radii: Mapping[str, Radii]) -> Fig
     figure = Figure(figsize=(8.4, 4 + 1.6 * lines), layout="constrained")
     grid = figure.add_gridspec(1 + lines, columns, height_ratios=[2.4] + [1] * lines)
 
-    units = "" if "budgets" in threat else f", in {threat['units']}"
+    units = f", in {threat['units']}" if threat["is_ball"] else ""
     main = figure.add_subplot(grid[0, :], title=subject + units, ylabel="Astuteness")
     main.set_xlabel(threat["axis"][0].upper() + threat["axis"][1:])
-    _draw(main, radii[subject], results)
+    # A rare class hardly shows in the share of all rows.
+    weakest = weakest_class(results["models"][subject])[0]
+    _draw(main, radii[subject], results, weakest, classes == weakest)
     for at, name in enumerate(others):
         axes = figure.add_subplot(grid[1 + at // columns, at % columns])
         axes.set_title(name, fontsize=10)
-        _draw(axes, radii[name], results)
+        _draw(axes, radii[name], results, weakest, classes == weakest)
         axes.xaxis.set_major_locator(MaxNLocator(3))
         axes.tick_params(labelsize=8, labelleft=at % columns == 0)
     handles, labels = main.get_legend_handles_labels()
-    figure.legend(handles, labels, loc="outside lower center", ncols=3, frameon=False, fontsize=9)
+    figure.legend(handles, labels, loc="outside lower center", ncols=4, frameon=False, fontsize=9)
     return literal(figure)
 
 
@@ -51,7 +59,9 @@ def _share_beyond(distances: Tensor, radii: np.ndarray) -> np.ndarray:
     return (len(distances) - within) / len(distances)
 
 
-def _draw(axes: Axes, radii: Radii, results: Mapping[str, Any]) -> None:
+def _draw(
+    axes: Axes, radii: Radii, results: Mapping[str, Any], weakest: str, its_rows: np.ndarray
+) -> None:
     """In steps, since a row is lost at one radius: all that a category breaks go at once."""
     curves = results["curves"]
     at = np.unique(curves["radii"][-1] * np.linspace(0, 1, _STEPS + 1))
@@ -65,6 +75,10 @@ def _draw(axes: Axes, radii: Radii, results: Mapping[str, Any]) -> None:
     axes.fill_between(
         at, lower, upper, step="post", color=_GREY, alpha=0.18, lw=0, label="undecided"
     )
+    if not its_rows.all():
+        of_class = _share_beyond(radii.lower[its_rows], at)
+        label = f"proved, of class {weakest[:20]!r}"
+        axes.step(at, of_class, color=_CLASS, lw=1, label=label, **style)
     # A ceiling holds at every larger radius.
     axes.step(
         curves["radii"],

@@ -23,7 +23,7 @@ PICTURE_MAKER = "lightning-robust audit"
 _MARKS = {
     TEXT: rb"^- Ceiling \(an upper bound for any classifier on the test rows\)",
     PICTURE: b"Software\0" + PICTURE_MAKER.encode(),
-    ROWS: rb"\Arow,label,split,dropped_by_pruning,\"?lower: .*,witness_model,",
+    ROWS: rb"\Arow,label,split,dropped_by_pruning,.*lower: .*,witness_model,",
     SCALING: rb"\Afeature,offset,unit\r?$",
     PAGE: rb"^<title>Robustness audit of .*<h2>How this report was made</h2>",
     VALUES: rb'\A\{\s+"format": \d+,\s+"subject": .*"lightning-robust": ',

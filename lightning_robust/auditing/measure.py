@@ -15,7 +15,7 @@ from lightning_robust.auditing.study import Study
 from lightning_robust.auditing.views import View
 from lightning_robust.core.deadline import Deadline
 from lightning_robust.core.errors import NoProofWarning
-from lightning_robust.estimators.choose import as_fitted
+from lightning_robust.estimators.native import as_fitted
 from lightning_robust.estimators.precision import choose_fallbacks
 from lightning_robust.neighbors.pruning import prune
 from lightning_robust.results.certificate import Certificate

@@ -1,6 +1,8 @@
 """The models that an audit trains for comparison."""
 
+import warnings
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,6 +20,9 @@ from lightning_robust.auditing.measure import Trained
 from lightning_robust.auditing.network import network_obstacle, train_network
 from lightning_robust.auditing.split import Split
 from lightning_robust.auditing.study import Study
+from lightning_robust.auditing.tables.reading import option
+from lightning_robust.auditing.wording import BALANCED, ROBUST
+from lightning_robust.estimators.robust_boosting import RobustBoostingClassifier
 from lightning_robust.modules.estimator import EstimatorModule
 from lightning_robust.modules.nonparametric import KernelModule, KNNModule
 from lightning_robust.neighbors.index import NeighborIndex
@@ -26,6 +31,7 @@ from lightning_robust.tracking.status import best_effort
 
 _BANDWIDTH_FACTORS = (2, 1, 1 / 2, 1 / 4, 1 / 8)
 _TUNING_ROWS = 1000
+_RARE = 0.25  # Of the commonest class's rows.
 
 Training = Callable[[Any], Trained]  # From a model's logger to the fitted model.
 
@@ -38,6 +44,9 @@ def comparison(study: Study, kinds: Collection[str], k: int, kept: int) -> dict[
             trainings[name + suffix] = partial(_train, build(prune), study, reach)
     for name, estimator in _estimators(study, kinds).items():
         trainings[name] = partial(_train, EstimatorModule(estimator), study, 0.0)
+    if "robust" in kinds:
+        for name, weights in _class_weights(study).items():
+            trainings[name] = partial(_train_robust, name, weights, study)
     if "network" in kinds:
         obstacle = network_obstacle(study)
         if obstacle is not None:
@@ -60,6 +69,34 @@ def _train(module: Any, study: Study, reach: float, logger: Any) -> Trained:
         with best_effort("a fitted model"):
             module.log_fit(logger)
     return Trained(module, study.view, reach)
+
+
+def _class_weights(study: Study) -> dict[str, str | None]:
+    """By name, the robust boosters. The plain one may well give up a rare class, such as fraud."""
+    counts = np.unique(study.table.y[study.split.train], return_counts=True)[1]
+    if len(counts) < 2:
+        study.notes.append("There is no robust boosting, since one class trains.")
+        return {}
+    is_balanced = counts.min() >= _RARE * counts.max()
+    return {ROBUST: None} if is_balanced else {ROBUST: None, BALANCED: "balanced"}
+
+
+def _train_robust(name: str, class_weight: str | None, study: Study, logger: Any) -> Trained:
+    # An L∞ ball holds the other balls of its radius.
+    threat = replace(study.threat, norm="linf")
+    booster = RobustBoostingClassifier(
+        threat, class_weight=class_weight, progress=False, random_state=study.seed % 2**32
+    )
+    with warnings.catch_warnings():
+        # Its advice names arguments that an audit does not take.
+        warnings.filterwarnings("ignore", "No trees beat the constant classifier")
+        trained = _train(EstimatorModule(booster), study, 0.0, logger)
+    if not trained.model.estimator.n_estimators_:
+        study.notes.append(
+            f"The model {name!r} always gives one answer, since no trees did better under this "
+            "threat on held-back training rows."
+        )
+    return trained
 
 
 def _neighbors(
@@ -85,6 +122,11 @@ def _neighbors(
     if "kernel" in kinds and study.is_plain:
         bandwidth = _bandwidth(study.split)
         models["kernel"] = lambda prune: KernelModule(bandwidth, prune=prune), 0.0
+    elif "kernel" in kinds and study.scaled is not None and study.table.is_numbers:
+        study.notes.append(
+            "There is no kernel classifier, since it cannot keep numbers whole. "
+            f"{option('whole_numbers', False)} brings it in."
+        )
     elif "kernel" in kinds:
         study.notes.append(
             "There is no kernel classifier, since it takes no categories, gaps or budgets."

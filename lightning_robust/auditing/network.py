@@ -35,7 +35,7 @@ def network_obstacle(study: Study) -> str | None:
         return "there are too few training rows"
     if table.categories and (threat.norm != "linf" or threat.bounds or not table.numeric.any()):
         return "it cannot hold categories still under this threat"
-    if any(budget.one_of for budget in threat.budgets or ()):
+    if any(budget.switches for budget in threat.budgets or ()):
         return "its categories cannot switch"
     moving = table.features if threat.is_ball else [budget.column for budget in threat.budgets]
     if np.isnan(table.x[:, np.isin(table.features, moving)]).any():

@@ -1,8 +1,8 @@
 """The user's own models, and the table as each of them takes it."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,12 +11,21 @@ from pandas.api.types import is_bool_dtype, is_numeric_dtype
 
 from lightning_robust.adapt import adapt
 from lightning_robust.auditing.categories import CategoryColumn, UnseenPolicy, read_categories
+from lightning_robust.auditing.model_sources import Source, open_model
 from lightning_robust.auditing.study import Study
 from lightning_robust.auditing.tables.labels import as_number, find_value
-from lightning_robust.auditing.tables.reading import Findings, find_column, listed, option, quoted
+from lightning_robust.auditing.tables.reading import (
+    Findings,
+    find_column,
+    listed,
+    option,
+    plain_name,
+    quoted,
+)
 from lightning_robust.auditing.tables.table import Table, take_columns
-from lightning_robust.auditing.views import View
-from lightning_robust.estimators.files import load_model
+from lightning_robust.auditing.views import View, as_budgets, without
+from lightning_robust.auditing.wording import BASELINE
+from lightning_robust.estimators.cut_off import with_threshold
 from lightning_robust.estimators.inputs import ModelInputs, model_inputs
 from lightning_robust.modules.estimator import EstimatorModule
 from lightning_robust.threat import Threat
@@ -29,20 +38,12 @@ _NAME_CLASSES = (
 
 @dataclass(frozen=True, eq=False)
 class OwnModel:
-    """A fitted model, what it takes, and the file or import path that it came from."""
+    """A fitted model, what it takes, where it came from, and the cut-off that we gave it."""
 
     model: Any
     inputs: ModelInputs
-    source: str | None
-
-    def read_options(self) -> dict[str, Any]:
-        """How to read a table that tests this model."""
-        options = {
-            "own_model": True,
-            "needed": self.inputs.names or self.inputs.count,
-            "text": list(self.inputs.categories),
-        }
-        return options | {"categories": False} if self.inputs.is_module else options
+    source: Source
+    threshold: float | None = None
 
     def known_categories(self, table: Table) -> dict[str, list[Any]]:
         features = self._features(table)
@@ -54,7 +55,7 @@ class OwnModel:
         features = self._features(table)
         read = table.frame(table.x[study.split.test]).set_axis(table.rows[study.split.test])
         categories = self._categories(read[features], study, policy)
-        threat = study.own_threat
+        threat = _on_features(study.own_threat, features, table)
         columns = {}
         for name in features:
             given = table.given.get(name)
@@ -75,7 +76,7 @@ class OwnModel:
         is_unchanged = not parsed and not any(each.respelled for each in categories.values())
         x = self._native(frame, study) if is_unchanged else None
         if x is None:
-            x = self._container(frame, table)
+            x = self._as_served(self._container(frame, table))
             self._require_predictions(x, frame, parsed)
             self._require_same_answers(x, frame, parsed, table)
         return View(x=x, labels=labels, threat=threat.for_columns(features), features=features)
@@ -84,6 +85,13 @@ class OwnModel:
         names = self.inputs.names or table.features
         available = dict.fromkeys(table.features)
         return [find_column(available, name, "features") for name in names]
+
+    def _as_served(self, x: Any) -> Any:
+        """The rows as an MLflow model hands them to the model inside it."""
+        layout = self.source.layout
+        if layout is None:
+            return x
+        return layout.restore(pd.DataFrame(x) if layout.columns else x)
 
     def _categories(
         self, read: pd.DataFrame, study: Study, policy: UnseenPolicy
@@ -144,6 +152,9 @@ class OwnModel:
         """The rows as a sparse matrix or a frame such as polars', if the model takes that."""
         table = study.table
         is_sparse = table.container == "sparse"
+        layout = self.source.layout
+        if layout is not None and not (is_sparse and layout.container == "sparse"):
+            return None
         if table.native is None or self.inputs.is_module or is_sparse != self._takes_array(table):
             return None
         places = {name: at for at, name in enumerate(table.features)}
@@ -190,19 +201,91 @@ class OwnModel:
             raise ValueError(f"the model answers your frame otherwise. {_as_text(parsed)}")
 
 
-def own_models(given: Any, allow_code_execution: bool) -> dict[str, OwnModel]:
-    """By name. A single model is called "model"."""
+def own_models(
+    given: Any,
+    baseline: Any,
+    *,
+    threshold: float | None,
+    baseline_threshold: float | None,
+    allow_code_execution: bool,
+    downloads: ExitStack,
+) -> dict[str, OwnModel]:
+    """By name, the report's subject first. A single model is called "model"."""
     if given is None:
         return {}
+    named = given if isinstance(given, Mapping) else {"model": given}
+    if baseline is not None and BASELINE in named:
+        raise ValueError(f"the baseline is called {BASELINE!r}. Give your model another name.")
     models = {}
-    for name, model in (given if isinstance(given, Mapping) else {"model": given}).items():
-        source = str(model) if isinstance(model, str | Path) else None
-        if source is not None:
-            model = load_model(source, allow_code_execution)
-        if isinstance(model, EstimatorModule):
-            model = model.estimator
-        models[str(name)] = OwnModel(model, model_inputs(model), source)
+    for name, model in named.items():
+        source = open_model(model, allow_code_execution, downloads)
+        models[str(name)] = _own_model(source, threshold)
+    if baseline is not None:
+        source = open_model(baseline, allow_code_execution, downloads)
+        models[BASELINE] = _baseline(source, threshold, baseline_threshold)
     return models
+
+
+def _own_model(source: Source, threshold: float | None) -> OwnModel:
+    model = source.model.estimator if isinstance(source.model, EstimatorModule) else source.model
+    if threshold is not None:
+        model = with_threshold(model, threshold)
+    return OwnModel(model, model_inputs(model), source, threshold)
+
+
+def _baseline(source: Source, shared: float | None, own: float | None) -> OwnModel:
+    """It has the model's threshold, unless it is given another or can take none."""
+    if own is not None or shared is None:
+        return _own_model(source, own)
+    try:
+        return _own_model(source, shared)
+    except ValueError:  # It has a cut-off of its own, or no probabilities. The report says which.
+        return _own_model(source, None)
+
+
+def read_options(models: Sequence[OwnModel]) -> dict[str, Any]:
+    """How to read a table that tests these models, which may take different columns."""
+    names: dict[str, str] = {}
+    counts = set()
+    text: list[int | str] = []
+    for inputs in (model.inputs for model in models):
+        for name in inputs.names or ():
+            names.setdefault(plain_name(name) if len(models) > 1 else name, name)
+        if not inputs.names:
+            counts.add(inputs.count)
+        text += [inputs.names[at] if inputs.names else at for at in inputs.categories]
+    if len(counts - {None}) > 1:
+        raise ValueError(
+            "the models take different numbers of columns and do not name them, so one table "
+            "cannot serve them. Fit them on DataFrames."
+        )
+    # A model without names takes all columns in the file's order, among which others find theirs.
+    needed = next(iter(counts - {None}), None) if counts else list(names.values())
+    options = {"own_model": True, "needed": needed, "text": text}
+    takes_numbers = any(model.inputs.is_module for model in models)
+    return options | {"categories": False} if takes_numbers else options
+
+
+def known_categories(models: Sequence[OwnModel], table: Table) -> dict[str, list[Any]]:
+    """By feature, the categories that any of the models learned."""
+    known: dict[str, list[Any]] = {}
+    for model in models:
+        for name, values in model.known_categories(table).items():
+            known[name] = list(dict.fromkeys([*known.get(name, ()), *values]))
+    return known
+
+
+def _on_features(threat: Threat, features: Sequence[str], table: Table) -> Threat:
+    """The threat, less the budgets of columns that only another model takes."""
+    if threat.is_ball:
+        return threat
+    left = without(threat, set(table.features) - set(features))
+    if left is not None:
+        return left
+    # Nothing that this model reads can move. A ball moves no category.
+    ball = Threat("linf", threat.radius)
+    numbers = [name for name in features if name not in table.categories]
+    return as_budgets(ball, {numbers[0]: 0.0}) if numbers else ball
 
 
 def _is_text(table: Table, name: str) -> bool:
@@ -250,11 +333,21 @@ def _with_values(threat: Threat, name: str, column: CategoryColumn) -> Threat:
     return replace(threat, budgets=budgets)
 
 
+def _are_names(classes: Sequence[Any], names: Sequence[Any]) -> bool:
+    """Whether a model calls its classes by these names already, and not by indices."""
+    return all(
+        as_number(each) is None and find_value(each, names, any_spelling=True) is not None
+        for each in classes
+    )
+
+
 def _labels(
     table: Table, inputs: ModelInputs, given: Sequence[Any] | None, notes: list[str]
 ) -> np.ndarray:
     """The model's label for each class. Which class an index stands for is never guessed."""
     own = None if inputs.classes is None else inputs.classes.tolist()
+    if given is not None and own is not None and _are_names(own, given):
+        given = None  # They are meant for another model, whose order this one need not share.
     if given is not None:
         own = list(range(len(given))) if own is None else own
         if len(given) != len(own):

@@ -8,6 +8,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from lightning_robust.auditing import wording
 
+_CLASS_COLUMNS = 3
+
 
 def render_page(results: Mapping[str, Any], picture: bytes, findings: Sequence[str]) -> str:
     """The page, with the figure as a PNG inside it. Every value is escaped."""
@@ -23,6 +25,9 @@ def render_page(results: Mapping[str, Any], picture: bytes, findings: Sequence[s
         "astuteness": wording.astuteness,
         "at_most": wording.at_most,
         "interval": wording.interval,
+        "evasion": wording.evasion,
+        "change": wording.change,
+        "change_interval": wording.change_interval,
         "count": "{:,}".format,
         "number": "{:,.4g}".format,
         "before_and_after": _before_and_after,
@@ -31,9 +36,22 @@ def render_page(results: Mapping[str, Any], picture: bytes, findings: Sequence[s
         results,
         title=wording.subject_title(results),
         gate_text=wording.gate(results),
+        blind_spots=wording.blind_spots(results),
+        baseline_text=wording.against_baseline(results),
+        gains_text={name: wording.gain(results, name) for name in results["gains"]},
+        best_column=wording.best_column(results),
+        obstacles=wording.obstacles(results),
+        weakest_classes=_weakest_classes(results),
         picture=base64.b64encode(picture).decode(),
         findings=findings,
     )
+
+
+def _weakest_classes(results: Mapping[str, Any]) -> list[str]:
+    """Those that get a column in the table on hardening."""
+    classes = results["models"][results["subject"]]["classes"]
+    names = sorted(classes, key=lambda name: classes[name]["astuteness_lower"])
+    return names[:_CLASS_COLUMNS] if len(names) > 1 else []
 
 
 def _before_and_after(change: Mapping[str, Any]) -> list[str]:

@@ -3,25 +3,22 @@
 import io
 import json
 import math
-import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
 
-from lightning_robust.auditing import folder, wording
+from lightning_robust.auditing import folder, terminal, wording
 from lightning_robust.auditing.page import render_page
+from lightning_robust.auditing.rows_file import safe_csv
 from lightning_robust.core.files import replacing
 from lightning_robust.core.printing import printable
 from lightning_robust.results.certificate import Certificate
 from lightning_robust.results.radii import Radii
 from lightning_robust.threat import Threat
-
-_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
-_NUMBER = re.compile(r"[-+]?\d+\.?\d*")
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -36,7 +33,7 @@ class AuditReport:
         separation: The exact smallest distance between two rows of different classes. It is NaN
             unless neighbours or a network were trained on numbers alone, under a ball.
         rows: A row for each of the table's, weakest first: its split, whether pruning dropped
-            it, its radii, and a witness in the table's own units.
+            it, its radii, its own cells with any IDs, and a witness in the table's own units.
         radii: By model, the bracket of each test row, in the table's order. Among sparse or
             polars rows, one without a witness stands as it was.
         models: By name, the fitted models. Those that the audit trained take `(x - offset) / unit`.
@@ -61,25 +58,26 @@ class AuditReport:
     figure: Figure
     notes: tuple[str, ...]
     run_id: str | None
-    results: Mapping[str, Any]
+    results: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def passed(self) -> bool:
-        """False if the proved astuteness is below `min_astuteness`."""
-        gate = self.results["gate"]
+        """False unless all that `min_astuteness` and `max_drop` ask for is proved."""
+        gate = self.results.get("gate")
         return gate is None or gate["passed"]
 
     def save(self, directory: str | Path) -> list[Path]:
         """Write the report's files, and return their paths.
 
         They are report.txt, astuteness.png, rows.csv, scaling.csv, report.html and report.json.
+        The last two need `results`.
 
         Args:
             directory: The folder, which is created. An earlier report in it is replaced. If any
                 other file has one of these names, nothing is written and FileExistsError is raised.
         """
         directory = Path(directory).expanduser()
-        folder.check_folder(directory, self.results["files"].values())
+        folder.check_folder(directory, self.results.get("files", {}).values())
         buffer = io.BytesIO()
         maker = {"Software": folder.PICTURE_MAKER}
         self.figure.savefig(buffer, format="png", dpi=150, metadata=maker)
@@ -89,9 +87,11 @@ class AuditReport:
             folder.PICTURE: picture,
             folder.ROWS: safe_csv(self.rows).encode(),
             folder.SCALING: safe_csv(self.scaling.reset_index()).encode(),
-            folder.PAGE: render_page(self.results, picture, self._findings()).encode(),
-            folder.VALUES: f"{json.dumps(self.results, indent=2, allow_nan=False)}\n".encode(),
         }
+        if self.results:
+            values = json.dumps(self.results, indent=2, allow_nan=False)
+            files[folder.PAGE] = render_page(self.results, picture, self._findings()).encode()
+            files[folder.VALUES] = f"{values}\n".encode()
         for name, content in files.items():
             with replacing(directory / name) as path:
                 path.write_bytes(content)
@@ -101,8 +101,8 @@ class AuditReport:
         return printable(self._text())
 
     def _text(self) -> str:
-        parts = [*wording.opening(self.results), wording.brackets_table(self.results)]
-        return "\n\n".join([*parts, wording.items(self._findings()), wording.items(self.notes)])
+        parts = terminal.whole(self.results) if self.results else [self.summary.to_string()]
+        return "\n\n".join([*parts, terminal.items(self._findings()), terminal.items(self.notes)])
 
     def _findings(self) -> list[str]:
         ceilings = (f"{wording.at_most(c)} at {r:.3g}" for r, c in self.ceiling[::5].items())
@@ -120,18 +120,4 @@ class AuditReport:
             findings.append(
                 f"Pruning dropped {pruned.sum():,} of {len(pruned):,} training rows.{advice}"
             )
-        return findings + wording.certificates(self.results)
-
-
-def safe_csv(frame: pd.DataFrame) -> str:
-    """CSV in which an apostrophe guards any text that a spreadsheet would run as a formula."""
-
-    def guard(cell: object) -> object:
-        risky = isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell)
-        return f"'{cell}" if risky else cell
-
-    texts = frame.select_dtypes(exclude=["number", "bool"])
-    guarded = frame.assign(
-        **{name: cells.astype(object).map(guard) for name, cells in texts.items()}
-    )
-    return guarded.to_csv(index=False, lineterminator="\n")
+        return findings + (wording.certificates(self.results) if self.results else [])

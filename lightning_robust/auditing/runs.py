@@ -1,8 +1,9 @@
 """An audit in MLflow: one run, and a nested run for each model."""
 
 import math
+import re
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -10,17 +11,21 @@ from typing import Any
 
 from lightning_robust.auditing.folder import PICTURE
 from lightning_robust.auditing.measure import Trained
-from lightning_robust.auditing.report import AuditReport, safe_csv
+from lightning_robust.auditing.report import AuditReport
+from lightning_robust.auditing.rows_file import safe_csv
 from lightning_robust.auditing.study import Study
 from lightning_robust.core.fingerprint import fingerprint
 from lightning_robust.tracking.artifacts import log_file, log_text, writes_to_mlflow
 from lightning_robust.tracking.context import log_context
+from lightning_robust.tracking.keys import numbered, write_metrics
 from lightning_robust.tracking.logger import child_logger, mlflow_logger, tracked
 from lightning_robust.tracking.status import best_effort
-from lightning_robust.tracking.threats import log_under
+from lightning_robust.tracking.threats import threat_prefix
 
 # Every other file of a report shows cells, in its rows, its witnesses, its scaling or its notes.
 _WITHOUT_ROWS = (PICTURE,)
+_FIGURES = ("accuracy", "astuteness_lower", "astuteness_upper", "evasion_lower", "evasion_upper")
+_MAX_CLASS_NAME = 100  # MLflow limits a key's length.
 
 
 def parent_logger(logger: Any, experiment: str, files: Mapping[str, str], share_rows: bool) -> Any:
@@ -42,6 +47,7 @@ class AuditRuns:
         self._logger = logger
         self._study = study
         self._ceiling = {"test/ceiling": ceiling}
+        self._class_keys = _class_keys(study.table.classes)
         self._tag = partial(
             log_context,
             threat=study.threat,
@@ -66,12 +72,12 @@ class AuditRuns:
         with tracked(child):
             yield child
 
-    def log_model(self, child: Any, trained: Trained, figures: Mapping[str, float]) -> None:
+    def log_model(self, child: Any, trained: Trained, figures: Mapping[str, Any]) -> None:
+        """`figures` are the model's entry in report.json."""
         kind = type(trained.model).__name__ if trained.certificate is None else "network"
         with best_effort("a model's results"):
             self._tag(child, model_kind=kind)
-            tested = {f"test/{name}": value for name, value in figures.items()}
-            log_under(child, self._study.threat, tested | self._ceiling)
+            self._log(child, self._metrics("test", figures) | self._ceiling)
             log_text(child, safe_csv(self._study.scaling.reset_index()), "scaling.csv")
 
     def log_report(self, report: AuditReport) -> None:
@@ -79,6 +85,48 @@ class AuditRuns:
             return
         apart = {} if math.isnan(report.separation) else {"data/separation": report.separation}
         with best_effort("the audit"), tempfile.TemporaryDirectory() as scratch:
-            log_under(self._logger, report.threat, self._ceiling | apart)
+            self._log(self._logger, self._sign_off(report.results) | self._ceiling | apart)
+            for role, digest in report.results["hashes"].items():
+                key = _plain(f"{role}_{digest['kind']}")
+                self._logger.experiment.set_tag(self.run_id, f"hash.{key}", digest["value"])
             for path in report.save(scratch):
                 log_file(self._logger, path, holds_rows=path.name not in _WITHOUT_ROWS)
+
+    def _sign_off(self, results: Mapping[str, Any]) -> dict[str, float]:
+        """The subject's figures, its difference to the baseline, and the gate."""
+        metrics = self._metrics("test", results["models"][results["subject"]])
+        if results["baseline"] is not None:
+            metrics |= self._metrics("test/minus_baseline", results["baseline"])
+        if results["gate"] is not None:
+            metrics["gate/passed"] = float(results["gate"]["passed"])
+        return metrics
+
+    def _metrics(self, stem: str, figures: Mapping[str, Any]) -> dict[str, float]:
+        parts = {stem: figures}
+        for name, part in figures["classes"].items():
+            parts[f"{stem}/class/{self._class_keys[name]}"] = part
+        return {
+            f"{prefix}/{name}": part[name]
+            for prefix, part in parts.items()
+            for name in _FIGURES
+            if part.get(name) is not None
+        }
+
+    def _log(self, logger: Any, metrics: Mapping[str, float]) -> None:
+        if logger is not None:
+            prefix = threat_prefix(logger, self._study.threat)
+            write_metrics(logger, {prefix + key: value for key, value in metrics.items()}, step=0)
+
+
+def _class_keys(classes: Sequence[str]) -> dict[str, str]:
+    """A part of a metric's key for each class. MLflow reads a key as a path."""
+    keys: dict[str, str] = {}
+    taken = set()
+    for name in sorted(classes, key=lambda name: _plain(name) != name):
+        keys[name] = numbered(_plain(name), lambda key: key.casefold() not in taken)
+        taken.add(keys[name].casefold())
+    return keys
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[^\w -]", "_", name[:_MAX_CLASS_NAME])

@@ -11,16 +11,20 @@ import pandas as pd
 
 from lightning_robust.auditing.categories import UnseenPolicy
 from lightning_robust.auditing.figure import draw_brackets
+from lightning_robust.auditing.gates import Gate
+from lightning_robust.auditing.hardening import hardening
+from lightning_robust.auditing.hashes import Hash
 from lightning_robust.auditing.measure import Audited, Trained, ceiling, measure
 from lightning_robust.auditing.models import Training, comparison, constant_model
 from lightning_robust.auditing.own_models import OwnModel
 from lightning_robust.auditing.progress import Progress
 from lightning_robust.auditing.report import AuditReport
-from lightning_robust.auditing.results import Question, figures_of, results_of
+from lightning_robust.auditing.results import Question, figures_of, model_entry, results_of
+from lightning_robust.auditing.rows_file import rows_table
 from lightning_robust.auditing.runs import AuditRuns, parent_logger
 from lightning_robust.auditing.study import Study
 from lightning_robust.auditing.tables.reading import option
-from lightning_robust.auditing.witnesses import rows_table, witnesses_of
+from lightning_robust.auditing.witnesses import witnesses_of
 from lightning_robust.auditing.wording import CONSTANT
 from lightning_robust.core.deadline import Deadline
 from lightning_robust.core.errors import MaskedGradientWarning
@@ -42,8 +46,10 @@ class Request:
     kinds: Sequence[str]
     k: int
     time_budget: float | None
-    minimum: float | None
+    has_baseline: bool
+    gate: Gate
     files: Mapping[str, str]
+    hashes: Mapping[str, Hash]
     progress: Progress
 
 
@@ -71,7 +77,7 @@ def run_audit(
             with runs.child(name if name in listed else None) as child:
                 trained = train(child)
                 audited[name] = _measure(name, trained, study, request, audited)
-                runs.log_model(child, trained, figures_of(audited[name].verdicts))
+                runs.log_model(child, trained, model_entry(audited[name], study))
         progress.step = "the report"
         summary = pd.DataFrame(
             [figures_of(audited[name].verdicts) | {"run_id": runs.ids[name]} for name in listed],
@@ -91,11 +97,16 @@ def _kept_by_pruning(study: Study, request: Request) -> np.ndarray | None:
 
 
 def _trainings(study: Study, request: Request, kept: np.ndarray | None) -> dict[str, Training]:
-    def fitted(own: OwnModel) -> Training:
-        trained = Trained(own.model, own.view(study, request.classes, request.unseen))
+    def fitted(name: str, own: OwnModel) -> Training:
+        try:
+            trained = Trained(own.model, own.view(study, request.classes, request.unseen))
+        except ValueError as error:
+            if len(request.own) == 1:
+                raise
+            raise ValueError(f"for {name!r}, {error}") from error
         return lambda _: trained
 
-    own = {name: fitted(model) for name, model in request.own.items()}
+    own = {name: fitted(name, model) for name, model in request.own.items()}
     compared = {}
     if len(study.split.train):
         compared = comparison(study, request.kinds, request.k, 0 if kept is None else kept.sum())
@@ -135,12 +146,19 @@ def _report(
 ) -> AuditReport:
     best = summary.astuteness_lower.drop(CONSTANT, errors="ignore").idxmax()
     subject = next(iter(request.own), best)
-    question = Question(subject, bool(request.own), request.minimum, request.files)
+    question = Question(
+        subject, request.own, request.has_baseline, request.gate, request.files, request.hashes
+    )
     trimming = Deadline(request.time_budget).share(1 - _SEARCH_SHARE)
     witnesses = witnesses_of(audited[subject], study, trimming)
-    results = results_of(study, question, audited, ceilings, witnesses)
-    separable = kept is not None and study.is_plain
-    split = study.split
+    request.progress.step = "which columns to harden"
+    hardened = hardening(witnesses, study, request.time_budget)
+    request.progress.step = "the report"
+    results = results_of(study, question, audited, ceilings, witnesses, hardened)
+    has_ball = study.threat.is_ball or study.scaled is not None
+    separable = kept is not None and has_ball and study.table.is_numbers
+    split = study.scaled or study.split
+    tested = np.array(study.table.classes)[split.y[split.test]]
     return AuditReport(
         threat=study.threat,
         summary=summary,
@@ -155,7 +173,7 @@ def _report(
         certificate=next(
             (a.trained.certificate for a in audited.values() if a.trained.certificate), None
         ),
-        figure=draw_brackets(results, {name: each.radii for name, each in audited.items()}),
+        figure=draw_brackets(results, {name: each.radii for name, each in audited.items()}, tested),
         notes=tuple(study.notes),
         run_id=run_id,
         results=results,

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +14,13 @@ from lightning_robust.auditing.tables.reading import listed, option
 from lightning_robust.auditing.tables.table import Table
 from lightning_robust.auditing.threat_file import match_table
 from lightning_robust.auditing.views import View, as_budgets
+from lightning_robust.auditing.whole_columns import (
+    notes_on_whole_numbers,
+    settle_whole_numbers,
+    takes_a_step,
+    whole_budgets,
+    whole_columns,
+)
 from lightning_robust.threat import NORM_NAMES, Threat
 from lightning_robust.threat.table import TableRegion
 
@@ -22,13 +29,19 @@ _GRID = np.arange(21) / 5  # In radii. It holds 1 exactly.
 
 @dataclass(frozen=True, eq=False)
 class Study:
-    """`threat` is in the units of `split.x`. Each step adds what it decides to `notes`."""
+    """`threat` is in the units of `split.x`. Each step adds what it decides to `notes`.
+
+    Attributes:
+        scaled: If the budgets stand for an L∞ ball that keeps whole numbers whole, the split in
+            that ball's units. `split` is then in the table's own.
+    """
 
     table: Table
     split: Split
     threat: Threat
     seed: int
     notes: list[str]
+    scaled: Split | None = None
 
     @property
     def grid(self) -> np.ndarray:
@@ -43,7 +56,7 @@ class Study:
     @cached_property
     def is_plain(self) -> bool:
         """Whether all features are numbers, and all can move within one ball."""
-        return self.threat.is_ball and not (self.table.categories or np.isnan(self.table.x).any())
+        return self.threat.is_ball and self.table.is_numbers
 
     @cached_property
     def view(self) -> View:
@@ -69,8 +82,26 @@ class Study:
                 f"{NORM_NAMES[self.threat.norm]} ball cannot be scaled. Pass "
                 f"{option('scale', 'none')}."
             )
-        units = zip(self.table.features, self.split.unit, self.table.numeric, strict=True)
-        return as_budgets(self.threat, {name: unit for name, unit, moves in units if moves})
+        return as_budgets(self.threat, _units(self.table, self.split))
+
+    def groups(self, features: Sequence[str]) -> dict[str, list[int]]:
+        """By name, the positions among `features` of each column. Dummies count as one column."""
+        titles = {}
+        for budget in self.threat.budgets or ():
+            title = str(budget.column)
+            if title in self.table.features:
+                title += " (dummies)"
+            titles |= dict.fromkeys(budget.one_hot, title)
+        groups: dict[str, list[int]] = {}
+        for at, name in enumerate(features):
+            groups.setdefault(titles.get(name, name), []).append(at)
+        return groups
+
+
+def _units(table: Table, split: Split) -> dict[str, float]:
+    """For each numeric feature, what one scaled unit is in its own."""
+    units = zip(table.features, split.unit.tolist(), table.numeric, strict=True)
+    return {name: unit for name, unit, moves in units if moves}
 
 
 def plan_study(
@@ -79,19 +110,54 @@ def plan_study(
     threat: Threat | str,
     known: Mapping[str, Sequence[Any]],
     seed: int,
+    *,
+    is_default: bool,
+    keep_whole: bool,
 ) -> Study:
-    """`threat` may be a norm alone, whose radius is then chosen. `known` is as in `match_table`."""
+    """`threat` may be a norm alone, whose radius is then chosen. `known` is as in `match_table`.
+
+    Args:
+        is_default: Whether the threat is the audit's own ball, and not one that the user wrote.
+        keep_whole: Whether whole numbers stay whole, where the threat leaves that open.
+    """
     notes = [*_describe(table, split), *table.notes, *_gaps(table, split)]
+    chooses_radius = isinstance(threat, str)
     if isinstance(threat, str):
         threat = Threat(threat, _choose_radius(table, split, threat, notes))
-    study = Study(table, split, match_table(threat, table, known), seed, notes)
-    if study.threat.is_ball and table.categories:
+    if threat.is_ball and table.categories:
         notes.append(
             f"{len(table.categories)} feature(s) are categories, which cannot change. A threat "
             "file can free them."
         )
+    if is_default and keep_whole and threat.norm == "linf" and whole_columns(table):
+        threat = threat.with_budgets(whole_budgets(table, _units(table, split), notes))
+        threat = _moving_something(threat, notes) if chooses_radius else threat
+        study = Study(table, _unscaled(table, split), threat, seed, notes, scaled=split)
+    else:
+        threat = settle_whole_numbers(match_table(threat, table, known), table, keep_whole)
+        study = Study(table, split, threat, seed, notes)
+    notes += notes_on_whole_numbers(threat, table)
     _require_valid_rows(study)
     return study
+
+
+def _unscaled(table: Table, split: Split) -> Split:
+    """Scaled numbers are not whole, so all models take the table's own."""
+    offset = np.zeros_like(split.offset)
+    return replace(split, x=table.x, offset=offset, unit=offset + 1, is_scaled=False)
+
+
+def _moving_something(threat: Threat, notes: list[str]) -> Threat:
+    """A radius that we chose must not be so small that every right answer counts as robust."""
+    free = [budget for budget in threat.budgets if budget.up.size]
+    if not free or any(not b.integer or takes_a_step(b, threat.radius) for b in free):
+        return threat
+    radius = 1 / max(budget.up.size for budget in free)
+    notes.append(
+        f"No whole number can move at that radius, so it was raised to {radius:.3g}, where the "
+        "first column can."
+    )
+    return threat.with_radius(radius)
 
 
 def _describe(table: Table, split: Split) -> list[str]:

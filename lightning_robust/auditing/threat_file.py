@@ -1,5 +1,6 @@
 """A threat file, and budgets matched to a table's columns and categories."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 import yaml
 
 from lightning_robust.auditing.tables.labels import find_value, value_text
-from lightning_robust.auditing.tables.reading import Findings, find_column, listed
+from lightning_robust.auditing.tables.reading import Findings, find_column, listed, plain_name
 from lightning_robust.auditing.tables.table import Table
 from lightning_robust.threat import Threat
 from lightning_robust.threat.budgets import Budget, read_budgets
@@ -72,9 +73,9 @@ def _words(given: Any) -> Any:
     words = {word.lower().replace(" ", "_").replace("-", "_"): given[word] for word in given}
     if len(words) < len(given):
         raise ValueError(f"a word is given twice among {', '.join(given)}.")
-    integer = words.get("integer")
-    if isinstance(integer, str):
-        words["integer"] = _SWITCHES.get(integer.lower(), integer)
+    for word in ("integer", "drop_first"):
+        if isinstance(words.get(word), str):
+            words[word] = _SWITCHES.get(words[word].lower(), words[word])
     return {word: _flat(value) for word, value in words.items()}
 
 
@@ -82,8 +83,21 @@ def _flat(value: Any) -> Any:
     """No budget nests deeper, and aliases could make a nested one too large to print."""
     parts = value if isinstance(value, list) else [value]
     if any(isinstance(part, list | dict) for part in parts):
-        raise ValueError("a budget's words take a number, or for one_of a list of categories.")
+        raise ValueError("a budget's words take a number, or a list for one_of and one_hot.")
     return value
+
+
+def named_dummies(threat: Threat | str) -> list[str]:
+    """The columns that budgets may mean as dummies, which the table must then read as numbers."""
+    names = []
+    for budget in () if isinstance(threat, str) else threat.budgets or ():
+        names += [*map(str, budget.one_hot), *_dummies_of(budget)]
+    return names
+
+
+def _dummies_of(budget: Budget) -> list[str]:
+    """What `get_dummies` calls the categories of a `one_of`."""
+    return [f"{budget.column}_{value_text(value)}" for value in budget.one_of]
 
 
 def match_table(threat: Threat, table: Table, known: Mapping[str, Sequence[Any]]) -> Threat:
@@ -94,8 +108,8 @@ def match_table(threat: Threat, table: Table, known: Mapping[str, Sequence[Any]]
         budgets = _each(lambda budget: _matched(budget, table, known), threat.budgets)
     except ValueError as error:
         raise ValueError(f"the threat does not fit the table: {error}") from None
-    columns = [budget.column for budget in budgets]
-    twice = [name for name in columns if columns.count(name) > 1]
+    counts = Counter(column for budget in budgets for column in budget.columns)
+    twice = [name for name, count in counts.items() if count > 1]
     if twice:
         raise ValueError(f"the threat has two budgets for column {twice[0]!r}.")
     return replace(threat, budgets=budgets)
@@ -115,6 +129,11 @@ def _each(read: Callable[[Any], Budget], items: Sequence[Any]) -> list[Budget]:
 
 
 def _matched(budget: Budget, table: Table, known: Mapping[str, Sequence[Any]]) -> Budget:
+    if budget.one_of and _became_dummies(budget, table):
+        # As under one_of, a row in another category stays in it.
+        budget = Budget(budget.column, one_hot=tuple(_dummies_of(budget)), drop_first=False)
+    if budget.one_hot:
+        return _matched_group(budget, table)
     name = _column(str(budget.column), table)
     if name not in table.categories:
         try:
@@ -133,6 +152,23 @@ def _matched(budget: Budget, table: Table, known: Mapping[str, Sequence[Any]]) -
             raise ValueError(f"column {name!r} has no category {value!r}. It has {shown}.")
         chosen.append(texts[at])
     return read_budgets({name: {"one_of": chosen}})[0]
+
+
+def _became_dummies(budget: Budget, table: Table) -> bool:
+    features = {plain_name(name) for name in table.features}
+    dummies = {plain_name(name) for name in _dummies_of(budget)}
+    return plain_name(budget.column) not in features and dummies <= features
+
+
+def _matched_group(budget: Budget, table: Table) -> Budget:
+    names = sorted(_column(str(column), table) for column in budget.one_hot)
+    for name in names:
+        if name in table.categories:
+            raise ValueError(
+                f"column {name!r} holds categories, and not the 0 and 1 of a dummy. Give it a "
+                "one_of."
+            )
+    return replace(budget, one_hot=tuple(names))
 
 
 def _column(key: str, table: Table) -> str:

@@ -1,6 +1,6 @@
 """The table's rows as one model takes them."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -47,10 +47,12 @@ class View:
         for at in np.flatnonzero(moved.any(axis=0)).tolist():
             cells = rows[self.features[at]].to_numpy(copy=True)
             where = moved[:, at]
-            if at in region.columns.categories or cells.dtype == object:
-                values = region.columns.categories.get(at)
+            values = region.columns.categories.get(at)
+            if cells.dtype == object:
                 found = points[where, at].tolist()
                 cells[where] = [value_text(values[int(p)] if values else p) for p in found]
+            elif values:  # Dummies that the model takes as booleans.
+                cells[where] = [float(values[int(p)]) for p in points[where, at]]
             elif self.unit is None:
                 cells[where] = points[where, at]
             else:
@@ -61,4 +63,17 @@ class View:
 
 def as_budgets(ball: Threat, units: dict[Any, float]) -> Threat:
     """An L∞ ball over these columns alone, each measured in its unit. The radius is the same."""
-    return replace(ball, budgets={column: float(unit) for column, unit in units.items()})
+    budgets = {column: {"change": float(unit), "integer": False} for column, unit in units.items()}
+    return replace(ball, budgets=budgets)
+
+
+def without(threat: Threat, columns: Collection[str | int]) -> Threat | None:
+    """Budgets as they act on a model that lacks some columns. None if nothing is left to move."""
+    budgets = []
+    for budget in threat.budgets:
+        left = tuple(column for column in budget.columns if column not in columns)
+        if len(left) == len(budget.columns):
+            budgets.append(budget)
+        elif left:  # A row in the category of a dummy that is gone has all zeros.
+            budgets.append(replace(budget, one_hot=left, drop_first=True))
+    return threat.with_budgets(budgets) if budgets else None

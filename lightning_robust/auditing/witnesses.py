@@ -1,6 +1,5 @@
 """One model's witnesses in the table's own units, and what they say of its rows and columns."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +8,9 @@ import pandas as pd
 
 from lightning_robust.auditing.measure import Audited
 from lightning_robust.auditing.study import Study
+from lightning_robust.auditing.tables.features import named_as_id
+from lightning_robust.auditing.tables.table import Table
 from lightning_robust.core.deadline import Deadline
-from lightning_robust.results.radii import Radii
 
 WEAKEST_ROWS = 10
 _MAX_TRIMMED_COLUMNS = 200
@@ -20,10 +20,12 @@ _MAX_TRIMMED_COLUMNS = 200
 class Witnesses:
     """For each test row: the row, its witness, and the model's answers to both.
 
-    Without a witness, `after` is the row itself. `order` puts the weakest rows first.
+    Without a witness, `after` is the row itself. `order` puts the weakest rows first, and
+    `points` are the witnesses in the codes of the model's region.
     """
 
     audited: Audited
+    points: np.ndarray
     before: pd.DataFrame
     after: pd.DataFrame
     predicted: np.ndarray
@@ -43,10 +45,12 @@ def witnesses_of(audited: Audited, study: Study, deadline: Deadline) -> Witnesse
     table = study.table
     rows = study.split.test
     view = audited.trained.view
-    points = _trimmed(audited, view.labels[table.y[rows]], deadline)
+    groups = list(study.groups(view.features).values())
+    points = _trimmed(audited, view.labels[table.y[rows]], groups, deadline)
     before = table.frame(table.x[rows])
     return Witnesses(
         audited=audited,
+        points=points,
         before=before,
         after=view.changed(before, audited.region, points),
         predicted=view.class_names(audited.predict(audited.region.values), table),
@@ -55,36 +59,42 @@ def witnesses_of(audited: Audited, study: Study, deadline: Deadline) -> Witnesse
     )
 
 
-def _trimmed(audited: Audited, y: np.ndarray, deadline: Deadline) -> np.ndarray:
-    """The witnesses, with each change taken back that the model errs without."""
+def _trimmed(
+    audited: Audited, y: np.ndarray, groups: list[list[int]], deadline: Deadline
+) -> np.ndarray:
+    """The witnesses, with each change taken back that the model errs without.
+
+    Dummies go back together, since half of a switch is no possible row.
+    """
     points = audited.points.copy()
     values = audited.region.values
     moved = (points != values) & ~np.isnan(values)
-    columns = np.flatnonzero(moved.any(axis=0))
-    for at in columns if len(columns) <= _MAX_TRIMMED_COLUMNS else ():
+    groups = [columns for columns in groups if moved[:, columns].any()]
+    for columns in groups if len(groups) <= _MAX_TRIMMED_COLUMNS else ():
         if deadline.expired:
             break
-        rows = np.flatnonzero(moved[:, at])
+        rows = np.flatnonzero(moved[:, columns].any(axis=1))
         trial = points[rows]
-        trial[:, at] = values[rows, at]
+        trial[:, columns] = values[np.ix_(rows, columns)]
         needless = audited.predict(trial, rows) != y[rows]
         points[rows[needless]] = trial[needless]
     return points
 
 
-def moved_columns(witnesses: Witnesses) -> list[dict[str, Any]]:
+def moved_columns(witnesses: Witnesses, study: Study) -> list[dict[str, Any]]:
     """How often each column moves in the witnesses that overturn a right answer."""
     verdicts = witnesses.audited.verdicts
     moves = []
+    moved = witnesses.moved.to_numpy()
     overturned = (verdicts.refuted & verdicts.correct).numpy()
-    for name, moved in witnesses.moved.items():
-        rows = moved.to_numpy() & overturned
+    for name, columns in study.groups(study.table.features).items():
+        rows = moved[:, columns].any(axis=1) & overturned
         if not rows.any():
             continue
-        before = witnesses.before[name][rows]
-        after = witnesses.after[name][rows]
         move = {"column": name, "witnesses": int(rows.sum())}
-        if before.dtype != object:
+        if name in witnesses.before and witnesses.before[name].dtype != object:
+            before = witnesses.before[name][rows]
+            after = witnesses.after[name][rows]
             change = after - before
             move |= {"up": int((change > 0).sum()), "down": int((change < 0).sum())}
             move["median_change"] = float(change.abs().median())
@@ -95,53 +105,39 @@ def moved_columns(witnesses: Witnesses) -> list[dict[str, Any]]:
 def weakest_rows(witnesses: Witnesses, study: Study) -> list[dict[str, Any]]:
     """The correctly classified rows with the nearest witnesses."""
     audited = witnesses.audited
-    moved = witnesses.moved
+    moved = witnesses.moved.to_numpy()
+    groups = study.groups(study.table.features)
     shown = audited.verdicts.correct.numpy() & witnesses.found
+    ids = _id_column(study.table)
     return [
         {
             "row": str(study.table.rows[study.split.test[at]]),
+            "id": None if ids is None else str(ids[study.split.test[at]]),
             "label": witnesses.predicted[at],
             "becomes": witnesses.fooled[at],
             "radius": float(audited.radii.upper[at]),
             "within_threat": bool(audited.verdicts.refuted[at]),
             "changes": [
-                {
-                    "column": name,
-                    "before": witnesses.before.at[at, name],
-                    "after": witnesses.after.at[at, name],
-                }
-                for name in moved.columns[moved.iloc[at]]
+                _change(witnesses, at, name, columns)
+                for name, columns in groups.items()
+                if moved[at, columns].any()
             ],
         }
         for at in witnesses.order[shown[witnesses.order]][:WEAKEST_ROWS]
     ]
 
 
-def rows_table(
-    study: Study,
-    radii: Mapping[str, Radii],
-    subject: str,
-    witnesses: Witnesses,
-    kept: np.ndarray | None,
-) -> pd.DataFrame:
-    """Test rows by rising radius under the subject, then dropped rows, then the others."""
-    table = study.table
-    split = study.split
-    tested: dict[str, object] = {}
-    for name, bracket in radii.items():
-        tested[f"lower: {name}"] = bracket.lower.numpy()
-        tested[f"upper: {name}"] = bracket.upper.numpy()
-    tested["witness_model"] = subject
-    tested["predicted"] = witnesses.predicted
-    tested["witness_predicted"] = np.where(witnesses.found, witnesses.fooled, None)  # type: ignore[call-overload]
-    points = witnesses.after.set_axis(split.test)[witnesses.found].add_prefix("witness: ")
+def _change(witnesses: Witnesses, row: int, name: str, columns: list[int]) -> dict[str, Any]:
+    """A group of dummies is shown as the one that is set."""
 
-    labels = np.array(table.classes, dtype=object)[table.y]
-    every = pd.DataFrame({"row": list(table.rows), "label": labels, "split": "train"})
-    every.loc[split.test, "split"] = "test"
-    dropped = pd.Series(pd.NA if kept is None else ~kept, split.train, dtype="boolean")
-    every["dropped_by_pruning"] = dropped
-    train = dropped.sort_values(ascending=False, kind="stable").index
-    order = np.concatenate([split.test[witnesses.order], train])
-    parts = (every, pd.DataFrame(tested, split.test), points)
-    return pd.concat([part.reindex(order) for part in parts], axis=1).reset_index(drop=True)
+    def value(rows: pd.DataFrame) -> Any:
+        if name in rows:
+            return rows.at[row, name]
+        cells = rows.iloc[row, columns]
+        return next(iter(cells.index[cells == 1]), "none of them")
+
+    return {"column": name, "before": value(witnesses.before), "after": value(witnesses.after)}
+
+
+def _id_column(table: Table) -> pd.Series | None:
+    return next((cells for name, cells in table.left_out.items() if named_as_id(name)), None)

@@ -1,16 +1,20 @@
-"""An audit's results in sentences and in a table, for the terminal and the page alike."""
+"""An audit's results in figures and sentences, for the terminal and the page alike."""
 
-import textwrap
-from collections.abc import Iterable, Mapping
-from decimal import ROUND_CEILING, ROUND_FLOOR, ROUND_HALF_EVEN, Decimal
+import json
+import shlex
+from collections.abc import Mapping
+from decimal import ROUND_CEILING, ROUND_FLOOR, ROUND_HALF_EVEN, ROUND_UP, Decimal
 from functools import partial
 from typing import Any
 
-import pandas as pd
+from lightning_robust.auditing.gates import ALL_ROWS, Limits, part_of
 
 CONSTANT = "constant"
+BASELINE = "baseline"
+ROBUST = "robust boosting"
+BALANCED = "robust boosting, balanced"
 
-_BRIEF_NOTES = 5
+_FAR_BELOW = 0.5  # A class under this part of the overall astuteness belongs in the headline.
 
 Results = Mapping[str, Any]
 
@@ -42,9 +46,50 @@ def astuteness(bracket: Results) -> str:
     return f"{at_least(bracket['astuteness_lower'])} to {at_most(bracket['astuteness_upper'])}"
 
 
-def interval(bracket: Results) -> str:
-    low, high = bracket["interval"]
+def interval(bracket: Results, key: str = "interval") -> str:
+    low, high = bracket[key]
     return f"{at_least(low)} to {at_most(high)}"
+
+
+def evasion(bracket: Results) -> str:
+    """The share of the right answers that an attacker can overturn."""
+    if bracket["evasion_lower"] is None:
+        return "no right answer"
+    if bracket["evasion_lower"] == bracket["evasion_upper"]:
+        return f"{about(bracket['evasion_lower'])} (exact)"
+    return f"{at_least(bracket['evasion_lower'])} to {at_most(bracket['evasion_upper'])}"
+
+
+def _points(share: float, rounding: str) -> str:
+    """A difference of shares in percentage points, with its sign. Only none is 0.0."""
+    if rounding == ROUND_HALF_EVEN and abs(share) < 0.001:
+        rounding = ROUND_UP
+    size = _percent(share, rounding).rstrip("%")
+    return "0.0" if float(size) == 0 else f"{float(size):+.1f}"
+
+
+exact_points = partial(_points, rounding=ROUND_HALF_EVEN)
+
+
+def _range_of_points(low: float, high: float) -> str:
+    return f"{_points(low, ROUND_FLOOR)} to {_points(high, ROUND_CEILING)}"
+
+
+def change(difference: Results, unit: str = "") -> str:
+    """A paired difference in astuteness on the test rows, in percentage points."""
+    low = difference["astuteness_lower"]
+    high = difference["astuteness_upper"]
+    if low == high:
+        return f"{exact_points(low)}{unit} (exact)"
+    return _range_of_points(low, high) + unit
+
+
+def change_interval(difference: Results) -> str:
+    return _range_of_points(*difference["interval"])
+
+
+def _class(name: str) -> str:
+    return f"class {name[:40]!r}"
 
 
 def subject_title(results: Results) -> str:
@@ -59,33 +104,49 @@ def answer(results: Results) -> list[str]:
     model = results["models"][results["subject"]]
     sentences = [_headline(results, model), _threat(results), _attacks(model)]
     if model["obstacle"] is not None:
-        cause = model["obstacle"].rstrip(".")
-        return [*sentences, f"What stops our proof: {cause}.", _against_constant(results, model)]
-    return [*sentences, _against_constant(results, model), *_weakest_class(model)]
+        sentences.append(f"What stops our proof: {model['obstacle'].rstrip('.')}.")
+    sentences += _evasion_of_weakest(model)
+    return [*sentences, _against_constant(results, model), *_thresholds(results)]
 
 
 def _headline(results: Results, model: Results) -> str:
     title = subject_title(results)
     rows = f"the {model['rows']:,} test rows"
+    name, weakest = weakest_class(model)
+    of_class = f"of the {weakest['rows']:,} rows of {_class(name)}"
     if model["obstacle"] is not None:
-        upper = at_most(model["astuteness_upper"])
-        return (
+        text = (
             f"{title} is beyond what lightning-robust can prove. Attacks show that it is robust "
-            f"on at most {upper} of {rows}."
+            f"on at most {at_most(model['astuteness_upper'])} of {rows}"
         )
+        if weakest["astuteness_upper"] < _FAR_BELOW * model["astuteness_upper"]:
+            return f"{text}, and on at most {weakest['rows'] - weakest['refuted']:,} {of_class}."
+        return f"{text}."
     lower = (about if is_exact(model) else at_least)(model["astuteness_lower"])
-    return (
-        f"{title} is proved right on {lower} of {rows} under every change that the threat allows."
+    text = f"{title} is proved right on {lower} of {rows} under every change that the threat allows"
+    if weakest["astuteness_lower"] < _FAR_BELOW * model["astuteness_lower"]:
+        count = f"only {weakest['proved']:,}" if weakest["proved"] else "none"
+        return f"{text}, but on {count} {of_class}."
+    return f"{text}."
+
+
+def weakest_class(model: Results) -> tuple[str, Results]:
+    classes = model["classes"]
+    name = min(
+        classes, key=lambda n: (classes[n]["astuteness_lower"], classes[n]["astuteness_upper"])
     )
+    return name, classes[name]
 
 
 def _threat(results: Results) -> str:
     threat = results["threat"]
-    count = len(results["features"])
     if not threat["columns"]:
         return "The threat changes nothing, so this is only its accuracy."
-    limit = "their budgets" if "budgets" in threat else f"{threat['title']}, in {threat['units']}"
-    return f"The threat may change {len(threat['columns']):,} of {count:,} columns, within {limit}."
+    count = len(threat["columns"]) + len(threat["fixed"])
+    limit = f"{threat['title']}, in {threat['units']}" if threat["is_ball"] else "their budgets"
+    whole = ", and keeps whole numbers whole" if threat["whole"] else ""
+    moving = f"{len(threat['columns']):,} of {count:,} columns"
+    return f"The threat may change {moving}, within {limit}{whole}."
 
 
 def _attacks(model: Results) -> str:
@@ -110,25 +171,181 @@ def _against_constant(results: Results, model: Results) -> str:
     return f"{text}, so under this threat the model does no better than that."
 
 
-def _weakest_class(model: Results) -> list[str]:
-    name, weakest = min(model["classes"].items(), key=lambda item: item[1]["astuteness_lower"])
-    text = (
-        f"The model is weakest on class {name[:40]!r}, where it is proved on "
-        f"{weakest['proved']:,} of {weakest['rows']:,} rows."
+def _evasion_of_weakest(model: Results) -> list[str]:
+    name, weakest = weakest_class(model)
+    if len(model["classes"]) == 1 or weakest["proved"] == weakest["rows"]:
+        return []
+    text = f"The model is weakest on {_class(name)}, where"
+    correct = weakest["correct"]
+    if correct == 0:
+        return [f"{text} it gives no right answer at all."]
+    overturned = weakest["refuted"] - (weakest["rows"] - correct)
+    if overturned == correct:
+        return [f"{text} every one of its {correct:,} right answers can be evaded."]
+    return [f"{text} the evasion rate of its {correct:,} right answers is {evasion(weakest)}."]
+
+
+def _thresholds(results: Results) -> list[str]:
+    models = results["models"]
+    own = models[results["subject"]].get("threshold")
+    sentences = [] if own is None else [f"The model {_cut_off(own)}."]
+    if results["baseline"] is None:
+        return sentences
+    other = models[BASELINE]["threshold"]
+    if other is not None and other == own:
+        return [f"The model {_cut_off(own)}, and so does the baseline."]
+    if other is not None:
+        sentences.append(f"The baseline {_cut_off(other)}.")
+    elif own is not None:
+        sentences.append("The baseline decides by its own rule.")
+    return sentences
+
+
+def _cut_off(threshold: Results) -> str:
+    name = threshold["class"][:40]
+    return f"answers {name!r} where its probability is at least {threshold['probability']:g}"
+
+
+def against_baseline(results: Results) -> list[str]:
+    difference = results["baseline"]
+    if difference is None:
+        return []
+    return [
+        f"Against the baseline, on the same rows, {_changes(difference)}.",
+        f"On new rows the astuteness changes by {change_interval(difference)} points, with "
+        f"{results['confidence']:.0%} confidence.",
+        *_changes_by_class(results, difference),
+    ]
+
+
+def gain(results: Results, name: str) -> list[str]:
+    """What a robust booster would gain in the place of the user's model, and at what cost."""
+    difference = results["gains"][name]
+    return [
+        f"With {name!r} in your model's place, {_changes(difference)}.",
+        *_changes_by_class(results, difference),
+    ]
+
+
+def _changes(difference: Results) -> str:
+    return (
+        f"the astuteness changes by {change(difference, ' points')}, and the accuracy by "
+        f"{exact_points(difference['accuracy'])} points"
     )
-    return [text] if weakest["astuteness_lower"] < model["astuteness_lower"] else []
 
 
-def gate(results: Results) -> str | None:
+def _changes_by_class(results: Results, difference: Results) -> list[str]:
+    """For the subject's weakest class, and for the one that loses most."""
+    classes = difference["classes"]
+    names = [weakest_class(results["models"][results["subject"]])[0]] if len(classes) > 1 else []
+    losing = _losing_most(difference)
+    if names and losing not in names and classes[losing]["astuteness_lower"] < 0:
+        names.append(losing)
+    return [f"On {_class(name)} {_changes(classes[name])}." for name in names]
+
+
+def _losing_most(difference: Results) -> str:
+    classes = difference["classes"]
+    return min(classes, key=lambda name: classes[name]["astuteness_lower"])
+
+
+def gate(results: Results) -> list[str]:
+    """The outcome, then a sentence for each limit, then what those limits do not see."""
     settings = results["gate"]
     if settings is None:
-        return None
-    model = results["models"][results["subject"]]
+        return []
     outcome = "passes" if settings["passed"] else "fails"
+    checks = [_check(results, check) for check in settings["checks"]]
+    return [f"The gate {outcome}.", *checks, *blind_spots(results)]
+
+
+def _check(results: Results, check: Results) -> str:
+    name = check["class"]
+    where = "all rows together" if name is None else _class(name)
+    text = f"{'Passed' if check['passed'] else 'Failed'} for {where}:"
+    limit = f"{100 * check['limit']:.10g}"
+    if check["kind"] == "min_astuteness":
+        part = part_of(results["models"][results["subject"]], name)
+        share = (about if is_exact(part) else at_least)(part["astuteness_lower"])
+        proved = f"{part['proved']:,} of {part['rows']:,} rows are proved ({share})"
+        return f"{text} {proved}, and the minimum is {limit}%."
+    part = part_of(results["baseline"], name)
+    allowed = f"The limit is {limit} {'point' if limit == '1' else 'points'}."
+    if check["value"] <= 0:
+        return f"{text} the astuteness is not below the baseline's. {allowed}"
+    if part["astuteness_lower"] == part["astuteness_upper"]:
+        size = about(check["value"]).rstrip("%")
+        return f"{text} the astuteness is {size} points below the baseline's. {allowed}"
+    size = at_most(check["value"]).rstrip("%")
     return (
-        f"The gate {outcome}: {model['proved']:,} of {model['rows']:,} rows are proved, and the "
-        f"minimum is {100 * settings['minimum']:.10g}%."
+        f"{text} since rows are undecided, the astuteness may be {size} points below the "
+        f"baseline's. {allowed}"
     )
+
+
+def blind_spots(results: Results) -> list[str]:
+    """For a gate that passes: the worst class that only a limit on all rows covers."""
+    settings = results["gate"]
+    if settings is None or not settings["passed"]:
+        return []
+    sentences = []
+    minimum = _limits(settings, "min_astuteness")
+    name, weakest = weakest_class(results["models"][results["subject"]])
+    if name not in minimum and weakest["astuteness_lower"] < _FAR_BELOW * minimum.get(None, 0):
+        sentences.append(
+            f"But no minimum is set for {_class(name)}, where {weakest['proved']:,} of "
+            f"{weakest['rows']:,} rows are proved. Set one with "
+            f"--min-astuteness {_as_argument(minimum | {name: 0.5})}."
+        )
+    max_drop = _limits(settings, "max_drop")
+    if None in max_drop:
+        name = _losing_most(results["baseline"])
+        part = part_of(results["baseline"], name)
+        if name not in max_drop and -part["astuteness_lower"] > max_drop[None]:
+            sentences.append(
+                f"But no limit is set for {_class(name)}, whose astuteness changes by "
+                f"{change(part, ' points')}. Set one with "
+                f"--max-drop {_as_argument(max_drop | {name: max_drop[None]})}."
+            )
+    return sentences
+
+
+def _limits(settings: Results, kind: str) -> Limits:
+    return {check["class"]: check["limit"] for check in settings["checks"] if check["kind"] == kind}
+
+
+def _as_argument(limits: Limits) -> str:
+    pairs = []
+    for name, share in limits.items():
+        key = ALL_ROWS if name is None else name
+        pairs.append(f"{key if key.isalnum() else json.dumps(key, ensure_ascii=False)}: {share:g}")
+    return shlex.quote(f"{{{', '.join(pairs)}}}")
+
+
+def obstacles(results: Results) -> list[str]:
+    """For each model beside the subject that was only attacked, why."""
+    return [
+        f"What stops our proof for {name!r}: {model['obstacle'].rstrip('.')}."
+        for name, model in results["models"].items()
+        if model["obstacle"] and name != results["subject"]
+    ]
+
+
+def best_column(results: Results) -> list[str]:
+    """The column that gains most from being fixed, on all rows and on the weakest class."""
+    model = results["models"][results["subject"]]
+    names = [None, weakest_class(model)[0]] if len(model["classes"]) > 1 else [None]
+    sentences = []
+    for name in names:
+        columns = results["hardening"]["columns"]
+        parts = {entry["column"]: part_of(entry, name) for entry in columns}
+        best = max(parts, key=lambda column: parts[column]["proved"], default=None)
+        if best is not None and parts[best]["proved"] > part_of(model, name)["proved"]:
+            sentences.append(
+                f"For {'all rows' if name is None else _class(name)}, the best column to harden "
+                f"is {best!r}: with it fixed, the astuteness would be {astuteness(parts[best])}."
+            )
+    return sentences
 
 
 def certificates(results: Results) -> list[str]:
@@ -145,38 +362,3 @@ def certificates(results: Results) -> list[str]:
             "are independent draws and these settings were not chosen by comparing audits."
         )
     return sentences
-
-
-def brackets_table(results: Results) -> str:
-    lines = {
-        name: [about(model["accuracy"]), astuteness(model), interval(model)]
-        for name, model in results["models"].items()
-    }
-    lines["ceiling"] = ["", f"at most {at_most(results['ceiling'])}", ""]
-    columns = ["accuracy", "astuteness", f"new rows ({results['confidence']:.0%})"]
-    table = pd.DataFrame.from_dict(lines, orient="index", columns=columns)
-    title = f"Astuteness on the {results['test_rows']:,} test rows, under "
-    title += textwrap.shorten(results["threat"]["title"], 400, placeholder=" ...")
-    return f"{paragraph(title)}:\n\n{table.to_string(col_space=[10, 18, 18])}"
-
-
-def opening(results: Results) -> list[str]:
-    return [paragraph(text) for text in (" ".join(results["answer"]), gate(results)) if text]
-
-
-def brief(results: Results) -> str:
-    """The answer, the table, and the first notes on what was chosen or left out."""
-    notes = [note for note in results["notes"] if not note.startswith("Distances are in")]
-    if len(notes) > _BRIEF_NOTES + 1:
-        notes[_BRIEF_NOTES:] = [f"The report has {len(notes) - _BRIEF_NOTES} more notes."]
-    return "\n\n".join([*opening(results), brackets_table(results), items(notes)])
-
-
-def paragraph(text: str) -> str:
-    return textwrap.fill(text, 100)
-
-
-def items(texts: Iterable[str]) -> str:
-    return "\n".join(
-        textwrap.fill(text, 100, initial_indent="- ", subsequent_indent="  ") for text in texts
-    )

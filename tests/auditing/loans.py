@@ -14,6 +14,11 @@ months: {change: 2, integer: true, min: 1}
 debts: {up: 1, integer: true}
 insured: {one_of: [yes, no]}
 """
+BUDGETS = {
+    "months": {"change": 2, "integer": True, "min": 1},
+    "debts": {"up": 1, "integer": True},
+    "insured": {"one_of": ["yes", "no"]},
+}
 
 
 def loans(count=60, seed=0):

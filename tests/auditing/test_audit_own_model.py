@@ -84,7 +84,7 @@ def test_rows_that_the_radii_leave_open_are_decided_at_the_threats_radius(monkey
 
 def test_a_scaled_ball_moves_numbers_by_their_range_and_no_code():
     model = fitted(LogisticRegression(max_iter=1000))
-    report = audit(FRAME, "outcome", 0.05, model=model, logger=False)
+    report = audit(FRAME, "outcome", 0.05, model=model, whole_numbers=False, logger=False)
     numbers = X[["months", "debts", "income"]]
     moves = 0.05 * (numbers.max() - numbers.min()).to_numpy() * numbers.notna().to_numpy()
     margins = model.decision_function(X) * np.where(Y == "good", 1, -1)

@@ -13,15 +13,10 @@ from lightning_robust import Threat, audit
 from lightning_robust.auditing import measure, network
 from lightning_robust.auditing.tables.table import read_table
 from lightning_robust.auditing.threat_file import match_table, read_threat
-from tests.auditing.loans import THREAT, astute, fitted, loans
+from tests.auditing.loans import BUDGETS, THREAT, astute, fitted, loans
 
 FRAME = loans(80)
 TABLE = read_table(FRAME, "outcome")
-BUDGETS = {
-    "months": {"change": 2, "integer": True, "min": 1},
-    "debts": {"up": 1, "integer": True},
-    "insured": {"one_of": ["yes", "no"]},
-}
 
 
 def threat_of(text, encoding="utf-8"):
@@ -62,7 +57,7 @@ def test_the_networks_witnesses_leave_the_categories_alone(monkeypatch):
     assert "certificates are void: remove them" in " ".join(report.notes)
     assert rows["witness: insured"].tolist() == frame.insured[rows.row].tolist()
     moves = (rows["witness: months"] - frame.months[rows.row].to_numpy()).abs()
-    assert (moves <= 0.2 * report.scaling.unit["months"] + 1e-9).all()
+    assert moves.isin(range(int(0.2 * 23) + 1)).all()  # The months run from 1 to 24.
     witness = report.radii["network"].witness
     assert torch.isin(witness[~witness.isnan().any(1), -2:], torch.tensor([0, 1])).all()
 

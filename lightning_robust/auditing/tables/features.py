@@ -57,14 +57,17 @@ def read_features(
     sources = {name: name for name in columns} if needed is None else needed
     marks = {name: options.decimal or decimal_mark(columns[name]) for name in sources.values()}
     shared = _shared_mark(set(marks.values()), options, findings)
+    texts = {key if isinstance(key, int) else plain_name(key) for key in options.text}
+    dummies = {plain_name(key) for key in options.dummies}
     features: dict[str, Feature] = {}
     for name, column in sources.items():
-        if needed is None and _named_as_id(name):
+        if needed is None and named_as_id(name):
             findings.notes.append(f"Left out column {name!r}: its name marks an ID.")
             continue
         cells = columns[column]
-        is_text = len(features) in options.text or column in declared
-        if _is_switch(cells, options):
+        is_text = len(features) in texts or plain_name(name) in texts or column in declared
+        is_dummy = str(len(features)) in dummies or plain_name(name) in dummies
+        if not is_dummy and _is_switch(cells, options):
             is_text = True
             if not options.own_model:  # A fitted model may have learned both TRUE and true.
                 cells = cells.groupby(cells.str.lower().to_numpy()).transform("first")
@@ -148,7 +151,7 @@ def _is_switch(cells: pd.Series, options: ReadOptions) -> bool:
     return bool(words.isin(("true", "false", "")).all() and (words != "").any())
 
 
-def _named_as_id(name: str) -> bool:
+def named_as_id(name: str) -> bool:
     return bool(_ID_NAME.fullmatch(plain_name(re.sub("(?<=[a-z])(?=I[dD]$)", " ", name))))
 
 

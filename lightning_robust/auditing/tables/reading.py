@@ -20,12 +20,13 @@ Container = Literal["text", "pandas", "other frame", "array", "sparse"]
 
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions:
-    """How to read a table. `audit` documents all but the last three.
+    """How to read a table. `audit` documents all but the last four.
 
     Attributes:
         needed: The columns that a fitted model takes, by name or as their number. They are kept
             whatever they hold.
-        text: The positions, among those, of the categories, even where they hold only digits.
+        text: The categories among those, by position or name, even where they hold only digits.
+        dummies: The columns in which true and false are 1 and 0, by name or position.
         own_model: Whether the table tests a fitted model. If so, a class may have a single row,
             and a number must be in the unit that the model learned.
     """
@@ -41,7 +42,8 @@ class ReadOptions:
     header: bool | None = None
     sheet: str | None = None
     needed: Sequence[str] | int | None = None
-    text: Collection[int] = ()
+    text: Collection[int | str] = ()
+    dummies: Collection[str] = ()
     own_model: bool = False
 
     def __post_init__(self) -> None:

@@ -48,6 +48,8 @@ class Table:
             that is known. It is kept only for a fitted model.
         native: For a fitted model, the source's rows of the features as a sparse matrix or a frame
             such as polars', if that is the container.
+        originals: By feature, its cells as they were read, unless `x` holds them just as well.
+        left_out: The same for each column that is neither a feature nor the label, such as an ID.
     """
 
     x: np.ndarray
@@ -63,12 +65,19 @@ class Table:
     container: Container
     given: Mapping[str, pd.Series] = field(default_factory=dict)
     native: Any = None
+    originals: Mapping[str, pd.Series] = field(default_factory=dict)
+    left_out: Mapping[str, pd.Series] = field(default_factory=dict)
     units: str = "the table's own units"
 
     @property
     def numeric(self) -> np.ndarray:
         """(d,), bool: the features that are not categories."""
         return np.array([name not in self.categories for name in self.features])
+
+    @property
+    def is_numbers(self) -> bool:
+        """Whether it has neither categories nor gaps."""
+        return not (self.categories or np.isnan(self.x).any())
 
     def frame(self, x: np.ndarray) -> pd.DataFrame:
         """Rows like those of `self.x`, with named columns and each category as its text."""
@@ -108,12 +117,14 @@ def read_table(
     with _naming(source):
         tested = _read(source, label, settings, findings)
     frame = tested.frame
+    trained = None
     if train is not None:
         with _naming(train):
-            frame = _joined(frame, _read(train, label, settings, findings).frame)
+            trained = _read(train, label, settings, findings)
+            frame = _joined(frame, trained.frame)
     with _naming(source, train):
         check_size(*frame.shape)
-        return _interpret(frame, tested, settings, findings)
+        return _interpret(frame, tested, trained, settings, findings)
 
 
 @contextmanager
@@ -205,7 +216,11 @@ def _joined(test: pd.DataFrame, train: pd.DataFrame) -> pd.DataFrame:
 
 
 def _interpret(
-    frame: pd.DataFrame, source: _Source, options: ReadOptions, findings: Findings
+    frame: pd.DataFrame,
+    source: _Source,
+    trained: _Source | None,
+    options: ReadOptions,
+    findings: Findings,
 ) -> Table:
     label = source.label
     labels = label_names(frame[label], findings)
@@ -236,6 +251,12 @@ def _interpret(
         else:
             x[:, position], texts = pd.factorize(feature.values[complete], sort=True)
             categories[name] = tuple(texts)
+    used = {label, *(feature.column for feature in features.values())}
+    originals = {
+        name: _original(feature.column, source, trained, keep)
+        for name, feature in features.items()
+        if not feature.is_numeric or source.as_read(feature.column).dtype.kind in "iub"
+    }
     return Table(
         x=x,
         y=y,
@@ -250,7 +271,26 @@ def _interpret(
         container=source.cells.container,
         given=_given(source, features, keep[:rows_read]) if options.own_model else {},
         native=_native(source, features, keep[:rows_read]) if options.own_model else None,
+        originals=originals,
+        left_out={
+            name: _original(name, source, trained, keep)
+            for name in source.columns
+            if name not in used
+        },
     )
+
+
+def _original(name: str, source: _Source, trained: _Source | None, keep: np.ndarray) -> pd.Series:
+    """A column's cells in the rows that stay, numbered from 0."""
+    cells = source.as_read(name)
+    if trained is not None:
+        same = [other for other in trained.columns if plain_name(other) == plain_name(name)]
+        more = trained.as_read(same[0]) if same else pd.Series([None] * len(trained.rows))
+        if more.dtype != cells.dtype:  # A shared type of number could round an ID.
+            cells = cells.astype(object)
+            more = more.astype(object)
+        cells = pd.concat([cells, more])
+    return cells[keep].reset_index(drop=True)
 
 
 def _declared_categories(source: _Source) -> set[str]:
