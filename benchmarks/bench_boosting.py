@@ -50,7 +50,7 @@ def images(job: Job, fashion: bool, classes) -> list[np.ndarray]:
 
 
 def with_shifts(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each image also one pixel left, right, up and down, as the published figures had."""
+    """Each image also one pixel left, right, up and down, as the published figure had."""
     padded = np.pad(x.reshape(-1, 28, 28), ((0, 0), (1, 1), (1, 1)))
     corners = ((1, 1), (1, 0), (1, 2), (0, 1), (2, 1))
     shifted = [padded[:, top : top + 28, left : left + 28] for top, left in corners]
@@ -70,24 +70,21 @@ def measured(job: Job, model: RobustBoostingClassifier, x, y) -> Outcome:
     return Outcome(f"{len(x):,} test images", not verdicts.refuted.numpy()[claimed].any(), note)
 
 
-def two_classes(fashion: bool, classes, radius: float, job: Job) -> Outcome:
+def by_default(fashion: bool, classes, radius: float, job: Job) -> Outcome:
     x, y, x_test, y_test = images(job, fashion, classes)
     model = booster(Threat("linf", radius, bounds=(0, 1)))
     fit(job, lambda: model.fit(x, y))
     return measured(job, model, x_test, y_test)
 
 
-def fit_ten_classes(job: Job, radius: float, x, y) -> RobustBoostingClassifier:
+def shifted_digits(job: Job) -> Outcome:
     """Images are held back before they are shifted, or their copies would be learnt."""
+    x, y, x_test, y_test = images(job, False, None)
     held = job.scaled(HELD_BACK_IMAGES)
     shifted = with_shifts(x[held:], y[held:])
-    model = booster(Threat("linf", radius, bounds=(0, 1)), learning_rate=0.3, n_estimators=200)
-    return fit(job, lambda: model.fit(*shifted, X_val=x[:held], y_val=y[:held]))
-
-
-def ten_classes(fashion: bool, radius: float, job: Job) -> Outcome:
-    x, y, x_test, y_test = images(job, fashion, None)
-    return measured(job, fit_ten_classes(job, radius, x, y), x_test, y_test)
+    model = booster(Threat("linf", 0.3, bounds=(0, 1)), learning_rate=0.4, n_estimators=120)
+    fit(job, lambda: model.fit(*shifted, X_val=x[:held], y_val=y[:held]))
+    return measured(job, model, x_test, y_test)
 
 
 def folds(folder: Path, count: int):
@@ -147,34 +144,34 @@ ROWS = [
     Row(
         "boosting-mnist-1v5",
         "Robust boosting, MNIST 1v5 at 0.3",
-        partial(two_classes, False, (1, 5), 0.3),
+        partial(by_default, False, (1, 5), 0.3),
         [error_below(1.3), seconds(60)],
         ["mnist"],
     ),
     Row(
         "boosting-mnist-2v6",
         "Robust boosting, MNIST 2v6 at 0.3",
-        partial(two_classes, False, (2, 6), 0.3),
+        partial(by_default, False, (2, 6), 0.3),
         [error_below(3.8), seconds(60)],
         ["mnist"],
     ),
     Row(
         "boosting-fashion-shoes",
         "Robust boosting, sandal v sneaker at 0.1",
-        partial(two_classes, True, (5, 7), 0.1),
+        partial(by_default, True, (5, 7), 0.1),
         [error_below(8.0), seconds(60)],
     ),
     Row(
         "boosting-ten-mnist",
-        "Robust boosting, all of MNIST at 0.3",
-        partial(ten_classes, False, 0.3),
+        "Robust boosting, all of MNIST at 0.3, with shifted images",
+        shifted_digits,
         [error_below(12.46), seconds(1200)],
         ["mnist"],
     ),
     Row(
         "boosting-ten-fashion",
         "Robust boosting, all of Fashion-MNIST at 0.1",
-        partial(ten_classes, True, 0.1),
+        partial(by_default, True, None, 0.1),
         [error_below(23.17), seconds(1200)],
     ),
     Row(

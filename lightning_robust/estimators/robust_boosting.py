@@ -34,16 +34,16 @@ from lightning_robust.estimators import robust_boosting_table as tables
 from lightning_robust.estimators.conversion import Conversion
 from lightning_robust.threat import Threat, threat_to_dict
 from lightning_robust.threat.columns import is_frame, is_other_frame, row_count, take_rows
-from lightning_robust.trees.boosting.bins import Regions
+from lightning_robust.threat.whole_numbers import with_whole_numbers
+from lightning_robust.trees.boosting.bins import Regions, by_column
 from lightning_robust.trees.boosting.forest import Forest, margins
 from lightning_robust.trees.boosting.rounds import Examples
 from lightning_robust.trees.boosting.training import FEW_ROWS, Training, Validation, growth_for
-from lightning_robust.trees.boosting.tree import MAX_DEPTH
+from lightning_robust.trees.boosting.tree import MAX_DEPTH, MAX_TOTAL
 
 FORMAT_VERSION = 1
 MAX_CELLS = 2**31  # A fit takes about six bytes for each.
 MAX_CLASSES = 1_000
-MAX_TOTAL_RATE = 4_000  # It keeps every score below the size up to which float32 adds exactly.
 # scikit-learn 1.6 renamed this argument.
 _FINITE = "ensure_all_finite"
 _ANY_VALUE = {
@@ -74,7 +74,8 @@ class RobustBoostingClassifier(ClassifierMixin, BaseEstimator):
         attacked_classes: The labels of the rows that the attacker moves. None means all.
         class_weight: "balanced", or a weight for each label.
         n_estimators: The most rounds. A round has a tree for each class, or one for two classes.
-        learning_rate: The most that one tree adds to a score.
+        learning_rate: The most that a new tree adds to a score. After the last round all leaves
+            are fitted again together, unless that does worse on the held-back rows.
         max_depth: Up to 32. None is 6, or 20 for a table of more than 128 columns.
         early_stopping: Keep the number of rounds that does best on held-back rows, and none unless
             it beats the constant classifier there. False keeps all `n_estimators`.
@@ -87,7 +88,7 @@ class RobustBoostingClassifier(ClassifierMixin, BaseEstimator):
             is read as a missing value.
         n_estimators_: The rounds that were kept. With 0 it is the constant classifier.
         validation_score_: After 0, 1, ... rounds, the weighted share of held-back rows that the
-            margin proves. These rows chose the model, so it is no test figure.
+            margin proves, before that last fit. These rows chose the model: it is no test figure.
 
     >>> x, y = [[0.0], [0.1], [0.9], [1.0]], ["low", "low", "high", "high"]
     >>> model = RobustBoostingClassifier(Threat("linf", 0.3), random_state=0).fit(x, y)
@@ -180,7 +181,7 @@ class RobustBoostingClassifier(ClassifierMixin, BaseEstimator):
         with interruptible():
             moves = self._attacked()[labels]
             bins = self._reach(table).bins(np.arange(len(labels)), moves, self._forest.cuts)
-            return margins(self._forest.worst_scores(bins, labels), labels)
+            return margins(self._forest.worst_scores(by_column(bins), labels), labels)
 
     def to_xgboost(self) -> Any:
         """An `XGBClassifier` with exactly the same scores, which needs nothing of this package.
@@ -313,9 +314,9 @@ class RobustBoostingClassifier(ClassifierMixin, BaseEstimator):
         if not (isinstance(self.learning_rate, Real) and 0.001 <= self.learning_rate <= 1):
             raise ValueError(f"learning_rate must be from 0.001 to 1, not {self.learning_rate!r}.")
         rounds = check_count("n_estimators", self.n_estimators)
-        if rounds * (self.learning_rate + 0.001) > MAX_TOTAL_RATE:
+        if rounds * (self.learning_rate + 0.001) > MAX_TOTAL:
             raise ValueError(
-                f"n_estimators times learning_rate must stay below {MAX_TOTAL_RATE:,}. Lower one."
+                f"n_estimators times learning_rate must stay below {MAX_TOTAL:,}. Lower one."
             )
         if self.max_depth is not None and check_count("max_depth", self.max_depth) > MAX_DEPTH:
             raise ValueError(f"max_depth must be at most {MAX_DEPTH}, not {self.max_depth}.")
@@ -349,7 +350,9 @@ class RobustBoostingClassifier(ClassifierMixin, BaseEstimator):
 
     def _reach(self, table: Any) -> tables.Reach:
         names = getattr(self, "feature_names_in_", None)
-        return tables.Reach(table, self.threat, self.categories_, names)
+        # Once, so that a warning is about the whole table and not about each chunk of it.
+        threat = with_whole_numbers(self.threat, table, names)
+        return tables.Reach(table, threat, self.categories_, names)
 
     def _scores(self, x: Any) -> np.ndarray:
         check_is_fitted(self)

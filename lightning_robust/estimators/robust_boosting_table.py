@@ -1,5 +1,6 @@
 """A user's table as the robust booster reads it: numbers, and what each can be changed to."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -126,6 +127,8 @@ class Reach:
     def _ends(self, rows: np.ndarray, moves: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The least and the greatest number that the trees can be given in each cell."""
         part = take_rows(self.x, rows)
+        if is_frame(part):
+            part = part.reset_index(drop=True)
         try:
             region = TableRegion(part, self.threat, self.names)
         except ValueError as error:
@@ -147,22 +150,26 @@ class Reach:
         return low, high
 
     def _options(self, region: TableRegion, at: int) -> np.ndarray:
-        given = np.array(region.columns.budgets[at].one_of, dtype=object)
+        """Our numbers for all that a switching column can hold. A dummy is taken on its own."""
+        given = region.choices[at].astype(object)
+        if at in region.columns.categories:
+            given[:] = [region.columns.categories[at][int(code)] for code in given]
         options = _numbers(given, self.categories.get(at))
         if np.isnan(options).any():
             raise ValueError(
-                f"the one_of of {region.columns.title(at)} has {given[np.isnan(options)][0]!r}, "
+                f"the budget of {region.columns.title(at)} has {given[np.isnan(options)][0]!r}, "
                 "which is not among the categories of the fit. Fit again under this threat."
             )
         return options
 
     def _about_one_row(self, error: ValueError, rows: np.ndarray) -> ValueError:
-        """A region counts an array's rows from the start of its chunk, and a user does not."""
-        text, found, rest = str(error).partition(" in row ")
-        place, comma, cause = rest.partition(",")
-        if is_frame(self.x) or not found or not place.isdigit():
-            return error
-        return ValueError(f"{text}{found}{rows[int(place)]}{comma}{cause}")
+        """A region counts rows from the start of its chunk, and a user does not."""
+
+        def own_name(found: re.Match[str]) -> str:
+            row = rows[int(found[2])]
+            return f"{found[1]}{self.x.index[row] if is_frame(self.x) else row}"
+
+        return ValueError(re.sub(r"(^row | in row )(\d+)(?=,| has )", own_name, str(error)))
 
 
 def distinct_rows(x: Any, labels: np.ndarray, categories: Categories) -> tuple[np.ndarray, ...]:

@@ -27,9 +27,10 @@ from lightning_robust import (
     mlflow_logger,
     verify,
 )
-from lightning_robust.trees.boosting import parallel
+from lightning_robust.threat.whole_numbers import with_fractions_elsewhere
+from lightning_robust.trees.boosting import parallel, training
 from lightning_robust.trees.boosting.bins import Regions, choose_cuts, to_bins
-from lightning_robust.trees.boosting.splits import Members, Sample, find_candidates
+from lightning_robust.trees.boosting.splits import Members, Sample, Scoring, find_candidates
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "robust_boosting_v1.skops"
 BALL = Threat("linf", 0.2)
@@ -85,7 +86,8 @@ def test_it_is_a_scikit_learn_classifier():
     check_estimator(booster(Threat("linf", 0.05), n_estimators=8))
 
 
-def test_each_split_is_the_best_against_an_attacker_who_tries_both_orders():
+@pytest.mark.parametrize("spared", [0, 0.2])
+def test_each_split_is_the_best_against_an_attacker_who_tries_both_orders(spared):
     rng = np.random.default_rng(0)
     x = np.where(rng.random((60, 70)) < 0.1, np.nan, rng.integers(8, size=(60, 70)))
     low = x - rng.integers(2, size=x.shape)
@@ -97,20 +99,23 @@ def test_each_split_is_the_best_against_an_attacker_who_tries_both_orders():
     rows = np.arange(60, dtype=np.uint32)
     members = Members(np.array([0, 60]), rows, np.ones(60, np.float32))
     sample = Sample(rows, positive.view(np.uint8), weights)
-    found = find_candidates(regions, sample, members, np.array([60]), 20, 1.0)
+    scoring = Scoring(np.float32(1), np.float32(spared))
+    found = find_candidates(regions, sample, members, np.array([60]), 20, scoring)
 
-    def leaf(rows):
-        lead = (weights * (2 * positive - 1))[rows].sum()
-        value = lead / (weights[rows].sum() + 1)
+    def leaf(shares):
+        lead = (weights * shares * (2 * positive - 1)).sum()
+        value = lead / ((weights * shares).sum() + 1)
         return value, value * lead
 
     for at, column in enumerate(np.roll(regions.order, -60)[:20]):
         best = 0
         for cut, missing_right, rising in itertools.product(cuts[column], [0, 1], [0, 1]):
-            chosen = np.where(positive == rising, low[:, column], high[:, column])
-            right = np.where(np.isnan(chosen), missing_right, chosen >= cut).astype(bool)
-            if (leaf(right)[0] > leaf(~right)[0]) == rising:
-                best = max(best, leaf(right)[1] + leaf(~right)[1] - leaf(slice(None))[1])
+            worse = np.where(positive == rising, low[:, column], high[:, column])
+            better = np.where(positive == rising, high[:, column], low[:, column])
+            right = (1 - spared) * (worse >= cut) + spared * (better >= cut)
+            right[np.isnan(worse)] = missing_right
+            if (leaf(right)[0] > leaf(1 - right)[0]) == rising:
+                best = max(best, leaf(right)[1] + leaf(1 - right)[1] - leaf(1)[1])
         assert found.gain[0, :, at].max() == pytest.approx(best, abs=1e-4)
 
 
@@ -134,6 +139,56 @@ def test_the_margin_and_verify_agree_with_trying_every_point(classes):
     verdicts = verify(model, x, y, threat)
     assert not verdicts.undecided.any()
     assert (verdicts.proved.numpy() == (least > 0))[least != 0].all()
+
+
+@pytest.mark.parametrize("kind", [bool, int, float, "category"])
+def test_a_group_of_dummies_is_trained_and_claimed_as_trying_each_category_allows(kind):
+    rng = np.random.default_rng(0)
+    job = rng.integers(3, size=400)
+    size = rng.normal(size=400)
+    y = size + np.array([0, 0.5, 3])[job] > 1
+
+    def table(jobs):
+        dummies = {f"job_{name}": jobs == at for at, name in enumerate("abc")}
+        return pd.DataFrame(dummies).astype(kind).assign(size=size)
+
+    threat = Threat.from_budgets({"job": {"one_hot": ["job_a", "job_b"], "drop_first": False}})
+    model = booster(threat, robustness=0.5).fit(table(job), y)
+    right = [model.predict(table(np.where(job < 2, other, job))) == y for other in (0, 1)]
+    astute = right[0] & right[1]
+    claimed = model.proved_margin(table(job), y) > 0
+    assert astute[claimed].all()
+    assert claimed.mean() > 0.85
+    assert (verify(model, table(job), y, threat).proved.numpy() == astute).all()
+
+
+def test_a_fault_in_a_group_of_dummies_names_the_users_own_row():
+    x = pd.DataFrame({"a": np.arange(99) % 2, "b": 1 - np.arange(99) % 2}, range(500, 599))
+    x.loc[577] = 1
+    with pytest.raises(ValueError, match="row 577 has a 1 in several"):
+        booster(Threat.from_budgets({"group": {"one_hot": ["a", "b"]}})).fit(x, np.arange(99) % 2)
+
+
+def test_columns_of_an_integer_type_move_by_whole_steps():
+    y = np.arange(100) % 2
+    x = pd.DataFrame({"count": 3 * y})
+    threat = Threat.from_budgets({"count": 1.9})
+    model = booster(threat).fit(x, y)
+    assert (model.proved_margin(x, y) > 0).all()
+    assert verify(model, x, y, threat).lower == 1
+    assert (model.proved_margin(x.astype(float), y) < 0).all()
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_polishing_raises_the_margins_of_many_trees_that_move_together(classes, monkeypatch):
+    rng = np.random.default_rng(0)
+    x = rng.random((1500, 6))
+    y = np.digitize(x[:, :4].sum(axis=1), [1.8, 2.3][: classes - 1])
+    settings = {"n_estimators": 150, "max_depth": 3, "early_stopping": False}
+    model = booster(Threat("linf", 0.03), **settings)
+    polished = (model.fit(x, y).proved_margin(x, y) > 0).mean()
+    monkeypatch.setattr(training, "polished", lambda forest, *_: forest)
+    assert polished > (model.fit(x, y).proved_margin(x, y) > 0).mean() > 0.5
 
 
 def test_the_margin_never_claims_a_row_that_verify_refutes(loan_model):
@@ -328,7 +383,7 @@ def test_format_1_answers_as_it_did():
     stored = json.loads(FIXTURE.with_suffix(".json").read_bytes())
     model = RobustBoostingClassifier.load(FIXTURE)
     x = pd.DataFrame(stored["rows"])
-    assert model.threat == BUDGETS
+    assert model.threat == with_fractions_elsewhere(BUDGETS)
     assert model.decision_function(x).tolist() == stored["scores"]
     assert model.predict(x).tolist() == stored["labels"]
 

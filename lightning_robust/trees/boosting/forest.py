@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lightning_robust.trees.boosting.bins import MAX_CUTS, as_float32, by_column
+from lightning_robust.trees.boosting.bins import MAX_CUTS, as_float32
 from lightning_robust.trees.boosting.parallel import each, spans
 from lightning_robust.trees.boosting.tree import (
     MAX_DEPTH,
@@ -83,9 +83,12 @@ class Forest:
         each(add, spans(len(values), _BLOCK_ROWS), work=8 * len(values) * len(self.classes))
         return scores
 
-    def worst_scores(self, bins: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        """(C, n): over each region, a lower bound on its label's score, upper ones on others."""
-        columns = by_column(bins)
+    def worst_scores(self, columns: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """(C, n): over each region, a lower bound on its label's score, upper ones on others.
+
+        Args:
+            columns: (d, n, 2). The bins, by column.
+        """
         scores = np.repeat(self.base[:, None], len(labels), axis=1)
         for label, tree in self.trees():
             add_worst(tree, columns, labels == label, scores[label])

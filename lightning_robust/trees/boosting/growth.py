@@ -8,12 +8,20 @@ import numpy as np
 from lightning_robust.core.jit import jit
 from lightning_robust.trees.boosting.bins import HIGH, LOW, MISSING, Regions
 from lightning_robust.trees.boosting.leaves import fit_leaves
+from lightning_robust.trees.boosting.memory import prefetch
 from lightning_robust.trees.boosting.parallel import each, spans, workers_for
-from lightning_robust.trees.boosting.splits import Candidates, Members, Sample, find_candidates
+from lightning_robust.trees.boosting.splits import (
+    Candidates,
+    Members,
+    Sample,
+    Scoring,
+    find_candidates,
+)
 from lightning_robust.trees.boosting.tree import BinnedTree, in_units, sides
 
 MAX_LEAVES = 512
 _LAST_PASSES = 6
+_AHEAD = 32  # entries
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +30,7 @@ class Growth:
 
     Attributes:
         columns: How many columns each split chooses from.
-        penalty: λ, which draws the values of light leaves towards 0.
+        penalty, spared: See `Scoring`.
         least_gain: What a split must gain.
     """
 
@@ -30,6 +38,7 @@ class Growth:
     rate: float
     columns: int
     penalty: float
+    spared: float
     least_gain: float
 
 
@@ -69,11 +78,12 @@ def _candidates(
     count = len(regions.order)
     width = min(growth.columns, count)
     work = width * np.diff(members.starts)[windows >= 0].sum()
+    scoring = Scoring(np.float32(growth.penalty), np.float32(growth.spared))
 
     def search(part: slice) -> Candidates:
         starts = np.where(windows < 0, -1, (windows + part.start) % count)
         size = part.stop - part.start
-        return find_candidates(regions, sample, members, starts, size, growth.penalty)
+        return find_candidates(regions, sample, members, starts, size, scoring)
 
     parts = each(search, spans(width, math.ceil(width / workers_for(work))), work)
     if len(parts) == 1:
@@ -143,6 +153,8 @@ def _divide(
         rights = 0
         missing = 0
         for at in entries:
+            ahead = members.rows[min(at + _AHEAD, len(members.rows) - 1)]
+            prefetch(column, 2 * table_rows[ahead])
             member = members.rows[at]
             low = column[table_rows[member], LOW]
             left, right = sides(low, column[table_rows[member], HIGH], cut, missing_left)

@@ -1,11 +1,4 @@
-"""Rounds of boosting on each row's proved margin.
-
-Each class has trees of its own. A row's loss comes from the softmax of its worst scores: the lowest
-of its label, and the highest of every other class. With odds o for its label, it is
-log((o + 1) / (o + s)) / (1 − s). That is the logistic loss down to odds of about s, and is flat
-below them. Regions of different classes overlap, so some rows must be lost, and a loss without
-that ceiling would give up many others to lose them by less.
-"""
+"""Rounds of boosting on each row's proved margin."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -13,13 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from lightning_robust.trees.boosting.bins import Regions
-from lightning_robust.trees.boosting.forest import margins
+from lightning_robust.trees.boosting.forest import Forest, margins
 from lightning_robust.trees.boosting.growth import Growth, grow
+from lightning_robust.trees.boosting.loss import Loss
 from lightning_robust.trees.boosting.parallel import each
 from lightning_robust.trees.boosting.splits import Sample
 from lightning_robust.trees.boosting.tree import BinnedTree, add_worst, in_units
 
-_GIVE_UP_ODDS = 0.2
 _LEAST_SHARE = 1e-9
 # Rows with this share of a typical gradient are always sampled, and lighter ones in proportion.
 _SURE_GRADIENT = 0.5
@@ -70,48 +63,40 @@ class Booster:
     ) -> None:
         self._examples = examples
         self._growth = growth
-        self._weights = examples.weights * learns
-        shares = examples.shares(self._weights)
+        weights = examples.weights * learns
+        shares = examples.shares(weights)
+        self.loss = Loss.of(examples.labels, weights, shares)
         self.base = in_units(np.log(shares / shares[0]))
         self.trees: list[tuple[int, BinnedTree]] = []
         self.scored = range(int(examples.classes <= 2), examples.classes)
         self._scores = np.repeat(self.base[:, None], len(learns), axis=1)
-        self._is_label = examples.labels == np.arange(examples.classes)[:, None]
-        # A rare class starts at low odds, and must not be given up for that.
-        self._give_up = np.minimum(_GIVE_UP_ODDS, shares).astype(np.float32)[examples.labels]
         self._generators = generator.spawn(examples.classes)
 
     def add_round(self) -> None:
         """One tree for each class, or one in all for two classes."""
-        chances, own = self._chances(slice(None))
-        factors = self._weights * own / (own + self._give_up * (1 - own))
+        gradients = np.abs(self.loss.descent(self._scores))
         regions = self._examples.regions
 
         def add_tree(label: int) -> tuple[int, BinnedTree]:
-            positive = self._is_label[label]
-            sample, growth = self._sample(label, factors * np.abs(positive - chances[label]))
+            sample, growth = self._sample(label, gradients[label])
             tree = grow(regions, sample, growth, self._generators[label])
-            add_worst(tree, regions.by_column, positive, self._scores[label])
+            add_worst(tree, regions.by_column, self.loss.is_label[label], self._scores[label])
             return label, tree
 
-        self.trees += each(
-            add_tree, self.scored, len(own) * self._growth.columns * self._growth.depth
-        )
+        work = gradients.shape[1] * self._growth.columns * self._growth.depth
+        self.trees += each(add_tree, self.scored, work)
 
     def outcome(self, rows: np.ndarray) -> Outcome:
-        _, own = self._chances(rows)
-        give_up = self._give_up[rows]
-        losses = -np.log(own + give_up * (1 - own)) / (1 - give_up)
-        return Outcome(margins(self._scores[:, rows], self._examples.labels[rows]) > 0, losses)
+        return self._outcome(self._scores.take(rows, axis=1), rows)
 
-    def _chances(self, rows: np.ndarray | slice) -> tuple[np.ndarray, np.ndarray]:
-        """The softmax of the worst scores, (C, n), and its value for each row's label."""
-        scores = self._scores[:, rows]
-        chances = scores - scores.max(axis=0)
-        # The floor keeps out subnormal numbers, which are slow.
-        np.exp(np.maximum(chances, -30, out=chances), out=chances)
-        chances /= chances.sum(axis=0)
-        return chances, (chances * self._is_label[:, rows]).sum(axis=0)
+    def outcome_of(self, forest: Forest, rows: np.ndarray) -> Outcome:
+        """The same under other trees."""
+        columns = self._examples.regions.by_column.take(rows, axis=1)
+        return self._outcome(forest.worst_scores(columns, self._examples.labels[rows]), rows)
+
+    def _outcome(self, scores: np.ndarray, rows: np.ndarray) -> Outcome:
+        proved = margins(scores, self._examples.labels[rows]) > 0
+        return Outcome(proved, self.loss.of_rows(rows).values(scores))
 
     def _sample(self, label: int, gradients: np.ndarray) -> tuple[Sample, Growth]:
         """Draw light rows in proportion to their gradients, with weights that make up for it."""
@@ -126,7 +111,7 @@ class Booster:
         rows = np.flatnonzero(draws * floor < gradients)
         sample = Sample(
             rows=rows.astype(np.uint32),
-            positive=self._is_label[label, rows].view(np.uint8),
+            positive=self.loss.is_label[label, rows].view(np.uint8),
             weights=np.maximum(gradients[rows], floor),
         )
         # What a split gains by chance grows with the weights.

@@ -4,6 +4,9 @@ A row whose region holds the cut is undecided, and the attacker sends it to the 
 for it. Which child that is depends only on the order of the two values, so both orders are tried.
 With P and N the weights of the positive and negative rows that then arrive, a child's value is
 (P − N) / (P + N + λ), and its gain is that value times P − N.
+
+That is too gloomy for a deep tree, where a later split can still decide the row: boosting stops
+early, since no first split pays alone. So a share of the undecided weight can be spared.
 """
 
 from typing import NamedTuple
@@ -12,9 +15,11 @@ import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
 from lightning_robust.trees.boosting.bins import HIGH, LOW, Regions
+from lightning_robust.trees.boosting.memory import LINE, prefetch
 from lightning_robust.trees.loops import entry, inner
 
 NEGATIVE, POSITIVE = 0, 1
+_AHEAD = 6  # entries
 _ONE = np.uint64(1)
 
 
@@ -58,13 +63,25 @@ class Candidates(NamedTuple):
     last: np.ndarray
 
 
+class Scoring(NamedTuple):
+    """How splits are compared. Both are float32.
+
+    Attributes:
+        penalty: λ, which draws the values of light leaves towards 0.
+        spared: The share of an undecided row's weight that goes to the better child.
+    """
+
+    penalty: np.float32
+    spared: np.float32
+
+
 def find_candidates(
     regions: Regions,
     sample: Sample,
     members: Members,
     windows: np.ndarray,
     width: int,
-    penalty: float,
+    scoring: Scoring,
 ) -> Candidates:
     """Search `width` neighbours in the regions' order of columns, which wraps around.
 
@@ -74,7 +91,7 @@ def find_candidates(
     size = (len(windows), 1 + regions.has_missing, width)
     found = Candidates(*(np.zeros(size, kind) for kind in (np.float32, np.int32, np.int32)))
     histogram = np.empty((2, 2, regions.cuts + 2, width), np.float32)
-    _search(regions, sample, members, windows, np.float32(penalty), histogram, found)
+    _search(regions, sample, members, windows, scoring, histogram, found)
     return found
 
 
@@ -84,7 +101,7 @@ def _search(
     sample: Sample,
     members: Members,
     windows: np.ndarray,
-    penalty: float,
+    scoring: Scoring,
     histogram: np.ndarray,
     found: Candidates,
 ) -> None:
@@ -103,6 +120,9 @@ def _search(
         positive = 0.0
         total = 0.0
         for at in range(members.starts[leaf], members.starts[leaf + 1]):
+            ahead = min(at + _AHEAD, len(members.rows) - 1)
+            if members.shares[ahead] != 0:
+                _prefetch_window(regions, sample.rows[members.rows[ahead]], start, stop)
             if members.shares[at] == 0:
                 continue
             member = members.rows[at]
@@ -122,7 +142,15 @@ def _search(
             best = Candidates(
                 found.gain[leaf, side], found.first[leaf, side], found.last[leaf, side]
             )
-            _scan(histogram, p, n, np.float32(side), penalty, best)
+            _scan(histogram, p, n, np.float32(side), scoring, best)
+
+
+@inner
+def _prefetch_window(regions: Regions, row: int, start: int, stop: int) -> None:
+    columns = len(regions.order)
+    prefetch(regions.marks[row], start >> 3)
+    for column in range(start, stop + LINE // 2, LINE // 2):
+        prefetch(regions.by_row[row], 2 * (column - columns * (column >= columns)))
 
 
 @inner
@@ -167,10 +195,11 @@ def _accumulate(histogram: np.ndarray) -> None:
 
 @inner
 def _scan(
-    sums: np.ndarray, p: float, n: float, missing_right: float, penalty: float, best: Candidates
+    sums: np.ndarray, p: float, n: float, missing_right: float, scoring: Scoring, best: Candidates
 ) -> None:
     """A row may go right if its high end does, and must if its low end does."""
     gains, first, last = best
+    penalty, spared = scoring
     missing_positive = sums[POSITIVE, LOW, -1]
     missing_negative = sums[NEGATIVE, LOW, -1]
     unsplit = (p - n) * (p - n) / (p + n + penalty)
@@ -180,17 +209,24 @@ def _scan(
         must_positive = sums[POSITIVE, LOW, cut + 1]
         must_negative = sums[NEGATIVE, LOW, cut + 1]
         for at in range(len(gains)):
-            more_p = missing_right * missing_positive[at]
-            more_n = missing_right * missing_negative[at]
-            rising = _gain(must_positive[at] + more_p, may_negative[at] + more_n, p, n, penalty)
+            spared_p = spared * (may_positive[at] - must_positive[at])
+            spared_n = spared * (may_negative[at] - must_negative[at])
+            missing_p = missing_right * missing_positive[at]
+            missing_n = missing_right * missing_negative[at]
+            least_p = missing_p + must_positive[at] + spared_p
+            least_n = missing_n + must_negative[at] + spared_n
+            most_p = missing_p + may_positive[at] - spared_p
+            most_n = missing_n + may_negative[at] - spared_n
+            rising = _gain(least_p, most_n, p, n, penalty)
             # The other order is the same one with the classes exchanged.
-            falling = _gain(must_negative[at] + more_n, may_positive[at] + more_p, n, p, penalty)
+            falling = _gain(least_n, most_p, n, p, penalty)
             gain = max(rising, falling) - unsplit
             better = gain > gains[at]
             same_run = (gain == gains[at]) & (last[at] == cut - 1)
-            first[at] = cut if better else first[at]
-            last[at] = cut if better | same_run else last[at]
-            gains[at] = gain if better else gains[at]
+            # A choice would compile to masked stores, which are slow on AMD's processors.
+            first[at] = max(first[at], np.int32(cut * better))
+            last[at] = max(last[at], np.int32(cut * (better | same_run)))
+            gains[at] = np.fmax(gains[at], gain)
 
 
 @inner

@@ -1,9 +1,8 @@
 """A whole fit: its settings for a table's size, and how many rounds held-back rows support."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from lightning_robust.trees.boosting.bins import MAX_CUTS
 from lightning_robust.trees.boosting.forest import Forest
 from lightning_robust.trees.boosting.growth import Growth
 from lightning_robust.trees.boosting.parallel import each
+from lightning_robust.trees.boosting.polish import batches, polished
 from lightning_robust.trees.boosting.rounds import Booster, Examples, Outcome
 
 FEW_ROWS = 50  # Below this none is held back,
@@ -33,14 +33,24 @@ def cuts_for(rows: int, columns: int) -> int:
 
 def growth_for(rows: int, columns: int, rate: float, depth: int | None) -> Growth:
     """Where each of many columns says little, as in images, robust trees need long branches."""
-    if depth is None:
-        depth = 20 if columns > _WIDE else 6
+    sampled = max(1, min(columns, 256, max(8, columns // 2)))
+    penalty = min(math.sqrt(rows) / 5, 50.0)
+    if columns <= _WIDE:
+        return Growth(
+            depth=depth or 6,
+            rate=rate,
+            columns=sampled,
+            penalty=penalty,
+            spared=0.0,
+            least_gain=min(rows / 200, 0.5),
+        )
     return Growth(
-        depth=depth,
+        depth=depth or 20,
         rate=rate,
-        columns=max(1, min(columns, 256, max(8, columns // 2))),
-        penalty=min(math.sqrt(rows) / 5, 50.0),
-        least_gain=min(rows / 200, 0.5),
+        columns=sampled,
+        penalty=2 * penalty,
+        spared=0.1,
+        least_gain=penalty / 100,
     )
 
 
@@ -85,6 +95,36 @@ class Fit:
     held_back_shares: np.ndarray
 
 
+@dataclass(frozen=True)
+class _Judge:
+    """How outcomes on some examples compare.
+
+    Attributes:
+        weights: They add up to 1.
+        constant: Whether the constant classifier is right on each.
+    """
+
+    weights: np.ndarray
+    constant: np.ndarray
+
+    @classmethod
+    def of(cls, examples: Examples, rows: np.ndarray) -> "_Judge":
+        weights = examples.weights[rows].astype(np.float64)
+        likeliest = examples.shares(examples.weights).argmax()
+        return cls(weights / weights.sum(), examples.labels[rows] == likeliest)
+
+    def share(self, outcome: Outcome) -> float:
+        return float(np.sum(self.weights * outcome.proved))
+
+    def cost(self, outcome: Outcome) -> float:
+        return _LOSS_WEIGHT * float(np.sum(self.weights * outcome.losses)) - self.share(outcome)
+
+    def beats_constant(self, outcome: Outcome, clearly: bool) -> bool:
+        """`clearly` asks for more than a standard error."""
+        gains = self.weights * (outcome.proved.astype(float) - self.constant)
+        return bool(gains.sum() > clearly * math.sqrt(np.square(gains).sum()))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Training:
     """One fit.
@@ -102,59 +142,58 @@ class Training:
     progress: bool
 
     def run(self, validation: Validation | None) -> Fit:
-        """Without a validation, every round is fitted and kept."""
+        """Without a validation, every round is fitted and kept, and the leaves are polished."""
         if validation is None:
-            return self._fit(self._on_all_rows(self.rounds), self.rounds, [])
+            return Fit(self._on_all_rows(self.rounds, polish=True), self.rounds, np.empty(0))
         everything = np.ones(len(self.examples.labels), bool)
         boosters = [self._booster(~mask) for mask in validation.held_back]
         boosters = boosters or [self._booster(everything)]
         judged = [np.flatnonzero(mask) for mask in validation.held_back or [everything]]
-        rounds, shares = self._best_round(boosters, judged, needs_proof=bool(validation.held_back))
-        booster = self._on_all_rows(rounds) if validation.refit else boosters[0]
-        return self._fit(booster, rounds, shares if validation.held_back else [])
+        judge = _Judge.of(self.examples, np.concatenate(judged))
+
+        rounds, best, shares = self._best_round(boosters, judged, judge)
+        forests = [self._forest(booster, rounds, polish=True) for booster in boosters]
+        outcome = _joined(map(Booster.outcome_of, boosters, forests, judged))
+        polish = judge.cost(outcome) < judge.cost(best)
+        if not judge.beats_constant(outcome if polish else best, bool(validation.held_back)):
+            rounds = 0
+
+        if validation.refit:
+            forest = self._on_all_rows(rounds, polish)
+        elif polish and rounds:
+            forest = forests[0]
+        else:
+            forest = self._forest(boosters[0], rounds, polish=False)
+        return Fit(forest, rounds, np.array(shares if validation.held_back else []))
 
     def _best_round(
-        self, boosters: list[Booster], judged: list[np.ndarray], needs_proof: bool
-    ) -> tuple[int, list[float]]:
-        """The round that does best on the judged rows, or 0 unless it beats the constant there.
-
-        Args:
-            needs_proof: Whether it must win by more than a standard error.
-        """
-        rows = np.concatenate(judged)
-        weights = self.examples.weights[rows].astype(np.float64)
-        weights /= weights.sum()
+        self, boosters: list[Booster], judged: list[np.ndarray], judge: _Judge
+    ) -> tuple[int, Outcome, list[float]]:
+        """The round that does best on the judged rows, its outcome, and each round's share."""
         work = len(boosters) * len(self.examples.labels) * self.growth.columns
-        best = _joined(boosters, judged)
+        best = _joined(map(Booster.outcome, boosters, judged))
         best_round = 0
-        lowest = math.inf
-        shares = []
-        for done in chain([0], self._counted("Boosting", self.rounds)):
-            if done:
-                each(Booster.add_round, boosters, work)
-            outcome = _joined(boosters, judged)
-            shares.append(float(np.sum(weights * outcome.proved)))
-            criterion = _LOSS_WEIGHT * np.sum(weights * outcome.losses) - shares[-1]
-            if criterion < lowest - _LEAST_PROGRESS * min(1.0, 10 * (1 - shares[0])):
+        shares = [judge.share(best)]
+        least_progress = _LEAST_PROGRESS * min(1.0, 10 * (1 - shares[0]))
+        for done in self._counted("Boosting", self.rounds):
+            each(Booster.add_round, boosters, work)
+            outcome = _joined(map(Booster.outcome, boosters, judged))
+            shares.append(judge.share(outcome))
+            if judge.cost(outcome) < judge.cost(best) - least_progress:
                 best = outcome
                 best_round = done
-                lowest = criterion
             if done - best_round >= _PATIENCE:
                 break
-
-        likeliest = self.examples.shares(self.examples.weights).argmax()
-        gains = weights * (best.proved.astype(float) - (self.examples.labels[rows] == likeliest))
-        chance = math.sqrt(np.square(gains).sum()) if needs_proof else 0.0
-        return (best_round if gains.sum() > chance else 0), shares
+        return best_round, best, shares
 
     def _booster(self, learns: np.ndarray) -> Booster:
         return Booster(self.examples, learns, self.growth, self.generator)
 
-    def _on_all_rows(self, rounds: int) -> Booster:
+    def _on_all_rows(self, rounds: int, polish: bool) -> Forest:
         booster = self._booster(np.ones(len(self.examples.labels), bool))
         for _ in self._counted("Boosting on all rows", rounds):
             booster.add_round()
-        return booster
+        return self._forest(booster, rounds, polish)
 
     def _counted(self, task: str, rounds: int) -> Iterator[int]:
         with progress_bar(task, rounds, self.progress, unit="round") as advance:
@@ -162,11 +201,15 @@ class Training:
                 yield done
                 advance(1)
 
-    def _fit(self, booster: Booster, rounds: int, shares: list[float]) -> Fit:
-        trees = booster.trees[: rounds * len(booster.scored)]
-        return Fit(Forest.of(self.cuts, booster.base, trees), rounds, np.array(shares))
+    def _forest(self, booster: Booster, rounds: int, polish: bool) -> Forest:
+        """The booster's first rounds."""
+        forest = Forest.of(self.cuts, booster.base, booster.trees[: rounds * len(booster.scored)])
+        if not polish or (forest.nodes.left < 0).all():
+            return forest
+        steps = batches(booster.loss.weights, self.generator)
+        with progress_bar("Polishing leaves", len(steps), self.progress, unit="batch") as advance:
+            return polished(forest, self.examples.regions.by_column, booster.loss, steps, advance)
 
 
-def _joined(boosters: list[Booster], judged: list[np.ndarray]) -> Outcome:
-    outcomes = [booster.outcome(rows) for booster, rows in zip(boosters, judged, strict=True)]
+def _joined(outcomes: Iterable[Outcome]) -> Outcome:
     return Outcome(*map(np.concatenate, zip(*outcomes, strict=True)))

@@ -16,7 +16,9 @@ MAX_DEPTH = 32
 # Leaves are multiples of this, so their sums are exact in float32 up to MAX_SCORE, in any order.
 UNIT = 2.0**-12
 MAX_SCORE = 2.0**12
+MAX_TOTAL = 4_000  # What the trees of a class may add. The rest is for the base and for rounding.
 _BLOCK_ROWS = 2**15
+_NO_LEAF = 2**62
 
 
 class BinnedTree(NamedTuple):
@@ -48,6 +50,29 @@ class BinnedTree(NamedTuple):
         )
 
 
+class Stack(NamedTuple):
+    """Room to walk some rows down a tree. Place k has `counts[k]` of `rows[k]` at `nodes[k]`.
+
+    Attributes:
+        worst: For each row, its worst leaf so far in the low 32 bits, and that leaf's value to the
+            row above them, so that one minimum finds both.
+    """
+
+    rows: np.ndarray
+    nodes: np.ndarray
+    counts: np.ndarray
+    worst: np.ndarray
+
+    @classmethod
+    def for_rows(cls, count: int) -> "Stack":
+        return cls(
+            rows=np.empty((MAX_DEPTH + 2, count + 1), np.uint32),
+            nodes=np.empty(MAX_DEPTH + 2, np.int64),
+            counts=np.empty(MAX_DEPTH + 2, np.int64),
+            worst=np.empty(count, np.int64),
+        )
+
+
 def in_units(values: np.ndarray) -> np.ndarray:
     return (np.rint(values / UNIT) * UNIT).astype(np.float32)
 
@@ -64,11 +89,8 @@ def add_worst(
     """
 
     def add(block: slice) -> None:
-        count = block.stop - block.start
-        rows = np.empty((MAX_DEPTH + 2, count + 1), np.uint32)
-        waiting = np.empty((2, MAX_DEPTH + 2), np.int64)
-        worst = np.empty(count, np.float32)
-        _add_worst(tree, columns, block.start, positive[block], scores[block], rows, waiting, worst)
+        stack = Stack.for_rows(block.stop - block.start)
+        add_worst_leaves(tree, 0, columns, block.start, positive[block], scores[block], stack)
 
     each(add, spans(len(scores), _BLOCK_ROWS), work=8 * len(scores))
 
@@ -80,43 +102,47 @@ def sides(low: int, high: int, cut: int, missing_left: bool) -> tuple[bool, bool
     return (low <= cut) | (missing & missing_left), (high > cut) & ~(missing & missing_left)
 
 
+@inner
+def worst_leaf(stack: Stack, row: int) -> int:
+    return stack.worst[row] & 0xFFFFFFFF
+
+
 @entry
-def _add_worst(
-    tree: BinnedTree,
+def add_worst_leaves(
+    trees: BinnedTree,
+    root: int,
     columns: np.ndarray,
     offset: int,
     positive: np.ndarray,
     scores: np.ndarray,
-    rows: np.ndarray,
-    waiting: np.ndarray,
-    worst: np.ndarray,
+    stack: Stack,
 ) -> None:
-    """Depth first. Place k of the stack holds `counts[k]` of `rows[k]`, which reach `nodes[k]`."""
-    nodes = waiting[0]
-    counts = waiting[1]
+    """`add_worst` for the rows from `offset` on, and the tree that begins at node `root`."""
+    rows, nodes, counts, worst = stack
     for row in range(len(scores)):
         rows[0, row] = row
-        worst[row] = np.inf
-    nodes[0] = 0
+        worst[row] = _NO_LEAF
+    nodes[0] = root
     counts[0] = len(scores)
     top = 0
     while top >= 0:
         node = nodes[top]
+        count = counts[top]
         here = rows[top]
-        if tree.left[node] < 0:
-            value = tree.value[node]
-            for at in range(counts[top]):
+        if trees.left[node] < 0 or count == 0:
+            value = np.int64(trees.value[node] / UNIT) << 32
+            for at in range(count):
                 row = here[at]
-                worst[row] = min(worst[row], value * np.float32(2 * positive[row] - 1))
+                worst[row] = min(worst[row], value * (2 * positive[row] - 1) + node)
             top -= 1
             continue
-        column = columns[tree.column[node], offset:]
-        cut = tree.cut[node]
-        missing_left = tree.missing_left[node]
+        column = columns[trees.column[node], offset:]
+        cut = trees.cut[node]
+        missing_left = trees.missing_left[node]
         above = rows[top + 1]
         lefts = np.uint64(0)
         rights = np.uint64(0)
-        for at in range(counts[top]):
+        for at in range(count):
             # Each row is written to both lists, and only counted where it belongs: no branches.
             row = here[at]
             left, right = sides(column[row, LOW], column[row, HIGH], cut, missing_left)
@@ -124,10 +150,10 @@ def _add_worst(
             above[rights] = row
             lefts += np.uint64(left)
             rights += np.uint64(right)
-        nodes[top] = tree.left[node]
+        nodes[top] = root + trees.left[node]
         counts[top] = lefts
         top += 1
-        nodes[top] = tree.left[node] + 1
+        nodes[top] = root + trees.left[node] + 1
         counts[top] = rights
     for row in range(len(scores)):
-        scores[row] += worst[row] * np.float32(2 * positive[row] - 1)
+        scores[row] += trees.value[worst_leaf(stack, row)]
