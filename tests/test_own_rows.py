@@ -23,7 +23,7 @@ from sklearn.preprocessing import StandardScaler
 
 import lightning_robust as lr
 from tests.callbacks.users import Classifier, loader, trainer
-from tests.estimators.oracles import ENSEMBLES
+from tests.estimators.oracles import ENSEMBLES, catboost
 from tests.estimators.wrapped import WRAPPED
 from tests.networks.verification.oracles import relu_network
 
@@ -38,8 +38,8 @@ ESTIMATORS = {
     "k-NN": lambda: KNeighborsClassifier(3),
 }
 KINDS = [*ESTIMATORS, "network"]
-EXACT = [*ENSEMBLES, "logistic", *WRAPPED]
-TAKE_MISSING = ["tree", "forest", "histogram boosting", "xgboost", "lightgbm"]
+EXACT = [*ENSEMBLES, "logistic", "catboost", *WRAPPED]
+TAKE_MISSING = ["tree", "forest", "histogram boosting", "xgboost", "lightgbm", "catboost"]
 DTYPES = {
     "float64": ["float64"] * 3,
     "float32": ["float32"] * 3,
@@ -95,7 +95,7 @@ class Case:
         step = StandardScaler(with_mean=self.container != "sparse")
         if self.container == "reordered pandas":
             step = make_column_transformer((step, NAMES[:2]), remainder="passthrough")
-        model = (ESTIMATORS | WRAPPED)[self.kind]()
+        model = (ESTIMATORS | WRAPPED | {"catboost": catboost})[self.kind]()
         bare = self.seed % 3 == 0 and self.container in ("array", "sparse", "pandas")
         model = model if bare else make_pipeline(step, model)
         return model.fit(self.table(self.train[0], fitting=True), self.train[1])
@@ -138,6 +138,7 @@ SPREAD = itertools.cycle(
     ]
 )
 CASES += [(kind, *rows) for kind, rows in zip(WRAPPED, SPREAD, strict=False)]
+CASES += [("catboost", *each) for each in zip(itertools.cycle(DTYPES), CONTAINERS, strict=False)]
 
 
 def cases(keep=lambda case: True, every=1):

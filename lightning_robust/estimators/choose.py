@@ -9,14 +9,11 @@ from sklearn.neighbors import KNeighborsClassifier
 from sklearn.neural_network import MLPClassifier, MLPRegressor
 
 from lightning_robust.core.errors import NoProofError
-from lightning_robust.estimators import (
-    linear,
-    tree_search,
-)
+from lightning_robust.estimators import linear, tree_search
 from lightning_robust.estimators.fitted import final_step, library_of
 from lightning_robust.estimators.job import Job
 from lightning_robust.estimators.kept_rows import kept_rows
-from lightning_robust.estimators.kinds import converter_of, is_linear
+from lightning_robust.estimators.kinds import is_linear, is_sum_of_trees
 from lightning_robust.estimators.knn import search_neighbors
 from lightning_robust.estimators.members import prove_members
 from lightning_robust.estimators.mlp import verify_perceptron
@@ -67,7 +64,7 @@ class RefittedModel(RobustModel):
 
 
 def _method(model: Any) -> Method:
-    if converter_of(model) is not None or is_wrapper(model):
+    if is_sum_of_trees(model) or is_wrapper(model):
         return Method(tree_search.METHOD, prove_members)
     if is_linear(model):
         return Method(linear.METHOD, linear.solve_linear)

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from lightning_robust.estimators.fitted import dense
+from lightning_robust.estimators.preprocessing import Feature
 from lightning_robust.threat.columns import as_table, is_frame, is_other_frame
 from lightning_robust.trees.ensemble import Ensemble
 
@@ -22,8 +23,10 @@ class Conversion:
             regressor's one output.
         divisor: By what it divides the sums of the leaves to get them.
         link: What makes probabilities, or a regressor's outputs, of `link_scale` times the scores.
+        link_offset: What a classifier adds to that product first.
         share_error: How far the leaves are from the library's, if they were rounded.
         read: The numbers that the trees test, (N, F).
+        features: Where those come from, if they are more than the model's inputs.
         order: The input's position of each of those numbers, if they are rearranged.
         categorical: The numbers that are codes, even if no tree tests them.
         sparse_is_missing: Whether the absent entries of a sparse input count as missing.
@@ -35,8 +38,10 @@ class Conversion:
     divisor: int = 1
     link: Link = "softmax"
     link_scale: float = 1.0
+    link_offset: float = 0.0
     share_error: float = 0.0
     read: Callable[[Any], np.ndarray] = dense
+    features: list[Feature] | None = None
     order: Sequence[int] | None = None
     categorical: Sequence[int] = ()
     sparse_is_missing: bool = False

@@ -15,8 +15,8 @@ MAX_BYTES = 2**31
 _IMPORT_PATH = re.compile(r"(\w+(?:\.\w+)*):(\w+(?:\.\w+)*)")
 _PICKLES = (".pkl", ".pickle", ".joblib", ".sav", ".p", ".gz", ".z")
 _SOURCES = (
-    "Give a skops file, a file from the save_model of XGBoost or LightGBM, or an import path "
-    "such as package.module:name."
+    "Give a skops file, a file from the save_model of XGBoost, LightGBM or CatBoost, or an import "
+    "path such as package.module:name."
 )
 _RUNS_CODE = "If you trust the file, pass --allow-code-execution (allow_code_execution=True)."
 
@@ -43,6 +43,8 @@ def _read(path: Path, allow_code_execution: bool) -> Any:
         return _read_skops(content, allow_code_execution)
     if content.startswith(b"{"):
         return _read_xgboost(content)
+    if content.startswith(b"CBM1"):
+        return _read_catboost(content)
     if content.startswith(b"tree"):
         return _optional("lightgbm").Booster(model_str=path.read_text(encoding="utf-8"))
     if not content.startswith(b"\x80") and path.suffix.lower() not in _PICKLES:
@@ -88,11 +90,23 @@ def _read_xgboost(content: bytes) -> Any:
     return classifier
 
 
+def _read_catboost(content: bytes) -> Any:
+    catboost = _optional("catboost")
+    model = catboost.CatBoostClassifier().load_model(blob=content)
+    if len(model.classes_):
+        return model
+    # Its loss says whether it answers with its scores or with their exponentials.
+    loss = model.get_all_params().get("loss_function")
+    return catboost.CatBoostRegressor(loss_function=loss).load_model(blob=content)
+
+
 def _optional(library: str) -> Any:
     try:
         return importlib.import_module(library)
     except ImportError as error:
-        raise ValueError(f"it needs {library}: pip install {library}") from error
+        raise ValueError(
+            f'it needs {library}: pip install "PATH_TO_THE_CLONE[{library}]"'
+        ) from error
 
 
 def _imported(module: str, name: str) -> Any:

@@ -48,6 +48,11 @@ class Fitted:
                 check_is_fitted(self.final)
         names = getattr(model, "feature_names_in_", None)
         classes = getattr(model, "classes_", None)
+        if library_of(self.final) == "catboost":
+            if not self.final.is_fitted():
+                raise ValueError(f"this {self.title} is not fitted yet. Call its fit first.")
+            self.is_regressor = not len(self.final.classes_)
+            classes = None if self.is_regressor else classes
         self.names = None if names is None else list(names)
         if isinstance(classes, list) and classes and np.ndim(classes[0]):
             raise ValueError(f"{self.title} predicts several labels for a row. Fit one model each.")

@@ -10,7 +10,7 @@ from torch import nn
 from lightning_robust.estimators.cut_off import CutOff
 from lightning_robust.estimators.fitted import Fitted, library_of
 from lightning_robust.estimators.native import as_fitted
-from lightning_robust.estimators.preprocessing import Lineage
+from lightning_robust.estimators.preprocessing import Lineage, Shape
 from lightning_robust.estimators.robust_boosting import RobustBoostingClassifier
 from lightning_robust.estimators.wrappers import is_wrapper, members_of
 
@@ -23,7 +23,9 @@ class ModelInputs:
 
     Attributes:
         categories: By position, the values of each column that it reads as categories.
-        wants_categorical: Whether those, and any text, must have pandas' categorical type.
+        coded: The positions of further such columns, whose values it does not keep. They must
+            hold text or integers.
+        wants_categorical: Whether `categories`, and any text, must have pandas' categorical type.
         is_module: Whether it takes an array of numbers, and class indices as labels.
     """
 
@@ -31,6 +33,7 @@ class ModelInputs:
     count: int | None = None
     classes: np.ndarray | None = None
     categories: Categories = field(default_factory=dict)
+    coded: tuple[int, ...] = ()
     wants_categorical: bool = False
     is_module: bool = False
 
@@ -44,10 +47,12 @@ def model_inputs(model: Any) -> ModelInputs:
         )
     fitted = as_fitted(model.estimator if isinstance(model, CutOff) else model)
     fitted.require_classifier()
-    names = fitted.names
     count = getattr(model, "n_features_in_", None)
     categories: Categories = {}
     members = members_of(fitted) if is_wrapper(fitted.final) else [fitted]
+    names = fitted.names
+    if names is None and not members[0].steps:
+        names = as_fitted(members[0].final).names  # No wrapper passes CatBoost's on.
     for member in members:
         count, own = _columns(member, count)
         for at, values in own.items():
@@ -61,6 +66,7 @@ def model_inputs(model: Any) -> ModelInputs:
         count=count,
         classes=fitted.classes,
         categories=categories,
+        coded=tuple(sorted({at for member in members for at in _coded(member, count)})),
         wants_categorical=bool(libraries & {"xgboost", "lightgbm"}),
     )
 
@@ -74,6 +80,8 @@ def _columns(fitted: Fitted, count: int | None) -> tuple[int | None, Categories]
         return _xgboost(final)
     if library_of(final) == "lightgbm":
         return _lightgbm(final)
+    if library_of(final) == "catboost":
+        return len(final.feature_names_), {}
     if isinstance(final, RobustBoostingClassifier):
         return count, final.categories_
     if getattr(final, "is_categorical_", None) is None:
@@ -81,6 +89,15 @@ def _columns(fitted: Fitted, count: int | None) -> tuple[int | None, Categories]
     encoder = final._preprocessor.named_transformers_["encoder"]
     positions = np.flatnonzero(final.is_categorical_).tolist()
     return count, dict(zip(positions, map(list, encoder.categories_), strict=True))
+
+
+def _coded(fitted: Fitted, count: int | None) -> list[int]:
+    """The columns that reach CatBoost's `cat_features` as they are."""
+    if library_of(fitted.final) != "catboost":
+        return []
+    features = Lineage(fitted.steps, range(count or 0), set()).features
+    coded = [features[at] for at in fitted.final.get_cat_feature_indices() if at < len(features)]
+    return [feature.column for feature in coded if feature.shape == Shape.COPY]
 
 
 def _xgboost(model: Any) -> tuple[int, Categories]:

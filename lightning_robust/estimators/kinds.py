@@ -11,6 +11,8 @@ from sklearn.linear_model._stochastic_gradient import BaseSGDRegressor
 from lightning_robust.estimators import from_lightgbm, from_sklearn, from_xgboost
 from lightning_robust.estimators.conversion import Conversion
 from lightning_robust.estimators.fitted import library_of, unwrap
+from lightning_robust.estimators.from_catboost import convert_catboost
+from lightning_robust.estimators.job import Job
 from lightning_robust.estimators.robust_boosting import (
     RobustBoostingClassifier,
     convert_robust_boosting,
@@ -42,8 +44,20 @@ _OF_TREES: dict[type, Converter] = {
 }
 
 
-def converter_of(model: Any) -> Converter | None:
-    """The function that reads this model's trees, if it is a sum of trees."""
+def is_sum_of_trees(model: Any) -> bool:
+    return library_of(model) == "catboost" or _converter_of(model) is not None
+
+
+def convert_trees(job: Job) -> Conversion | None:
+    """The trees of the job's final model, if it is a sum of trees."""
+    model = job.fitted.final
+    if library_of(model) == "catboost":
+        return convert_catboost(job)
+    convert = _converter_of(model)
+    return None if convert is None else convert(model)
+
+
+def _converter_of(model: Any) -> Converter | None:
     library = library_of(model)
     if library == "lightning_robust" and isinstance(model, RobustBoostingClassifier):
         return convert_robust_boosting

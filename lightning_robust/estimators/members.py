@@ -9,7 +9,7 @@ from lightning_robust.estimators.conversion import Conversion
 from lightning_robust.estimators.formulas import EPS, Score
 from lightning_robust.estimators.head import ClassifierHead, Limit, RegressionHead
 from lightning_robust.estimators.job import Job
-from lightning_robust.estimators.kinds import converter_of, is_linear
+from lightning_robust.estimators.kinds import convert_trees, is_linear, is_sum_of_trees
 from lightning_robust.estimators.linear import LinearScores
 from lightning_robust.estimators.mixture import Mixture, score_count
 from lightning_robust.estimators.outputs import (
@@ -55,13 +55,13 @@ def prove_members(job: Job) -> str:
 def _conversion(whole: Job, job: Job) -> Conversion | None:
     """A member's trees, or None if it is linear."""
     fitted = job.fitted
-    convert = converter_of(fitted.final)
-    if fitted.is_regressor != whole.fitted.is_regressor or not (convert or is_linear(fitted.final)):
+    is_known = is_sum_of_trees(fitted.final) or is_linear(fitted.final)
+    if fitted.is_regressor != whole.fitted.is_regressor or not is_known:
         raise NoProofError(
             f"we cannot yet bound the {fitted.title} inside it. Inside a {whole.fitted.title} we "
             "prove classifiers that are tree ensembles or linear, so replace it with one of those."
         )
-    return None if convert is None else convert(fitted.final)
+    return convert_trees(job)
 
 
 def _head(

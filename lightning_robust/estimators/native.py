@@ -3,6 +3,7 @@
 from typing import Any
 
 from lightning_robust.estimators.fitted import Fitted, library_of
+from lightning_robust.estimators.from_catboost import FittedCatBoost
 from lightning_robust.estimators.from_lightgbm import FittedLightGBMBooster
 from lightning_robust.estimators.from_xgboost import FittedXGBooster
 
@@ -14,4 +15,4 @@ def as_fitted(model: Any) -> Fitted:
         return FittedXGBooster(model)
     if is_booster and library == "lightgbm":
         return FittedLightGBMBooster(model)
-    return Fitted(model)
+    return FittedCatBoost(model) if library == "catboost" else Fitted(model)

@@ -90,7 +90,8 @@ def tree_outputs(model: Any, conversion: Conversion, scores: Sequence[Formula]) 
         if conversion.share_error:
             probabilities = [Curve(share, np.positive, conversion.share_error) for share in shares]
     else:
-        logits = [Sum([each], conversion.link_scale, rounding=2 * eps) for each in decision]
+        scale = conversion.link_scale
+        logits = [Sum([each], scale, conversion.link_offset, rounding=2 * eps) for each in decision]
         probabilities = softmax(logits, eps)
         if link == "sigmoid" and len(logits) > 1:
             probabilities = [sigmoid(logit, eps) for logit in logits]

@@ -58,7 +58,7 @@ class TracedTrees:
 
 
 def trace(job: Job, conversion: Conversion) -> TracedTrees:
-    features = _features(job, conversion)
+    features = conversion.features or _features(job, conversion)
     ensemble = conversion.ensemble
     read = conversion.read
     inputs = job.fitted.transform(job.real.given(np.zeros(1, np.int64)))

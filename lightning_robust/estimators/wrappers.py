@@ -28,7 +28,7 @@ from lightning_robust.estimators.formulas import (
     constant,
     is_positive,
 )
-from lightning_robust.estimators.kinds import converter_of, is_linear
+from lightning_robust.estimators.kinds import is_linear, is_sum_of_trees
 from lightning_robust.estimators.outputs import (
     Outputs,
     linear_outputs,
@@ -89,7 +89,7 @@ def _members(steps: list[Any], final: Any) -> Iterator[Member]:
 def _wrapper(model: Any) -> _Wrapper | None:
     if type(model) is CutOff:
         return _Wrapper(_inner, _cut_off)
-    if library_of(model) != "sklearn" or converter_of(model) is not None:
+    if library_of(model) != "sklearn" or is_sum_of_trees(model):
         return None
     return next((found for kind, found in _WRAPPERS.items() if isinstance(model, kind)), None)
 

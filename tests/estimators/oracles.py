@@ -3,6 +3,7 @@
 import itertools
 
 import numpy as np
+from catboost import CatBoostClassifier
 from lightgbm import LGBMClassifier
 from scipy.optimize import Bounds, LinearConstraint, milp
 from sklearn import ensemble
@@ -32,6 +33,11 @@ ENSEMBLES = {
         verbose=-1,
     ),
 }
+
+
+def catboost(kind=CatBoostClassifier, **more):
+    quiet = {"verbose": 0, "thread_count": 1, "allow_writing_files": False}
+    return kind(**quiet | {"iterations": 8, "depth": 3, "learning_rate": 0.6} | more)
 
 
 def whole_numbers(seed, classes=2, rows=150, columns=3):

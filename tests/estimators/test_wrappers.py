@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xgboost
+from catboost import CatBoostRegressor
 from scipy.optimize import brentq
 from sklearn import ensemble
 from sklearn.calibration import CalibratedClassifierCV
@@ -27,7 +28,7 @@ from lightning_robust.estimators import wrappers
 from lightning_robust.estimators.cut_off import with_threshold
 from lightning_robust.estimators.inputs import model_inputs
 from lightning_robust.threat.specification import NeverClass, OutputRange
-from tests.estimators.oracles import ENSEMBLES, nearest_errors, thresholds, whole_numbers
+from tests.estimators.oracles import ENSEMBLES, catboost, nearest_errors, thresholds, whole_numbers
 from tests.estimators.wrapped import ANY_CLASSES, WRAPPED, calibrated, logistic
 
 pytestmark = pytest.mark.filterwarnings("error::lightning_robust.NoProofWarning")
@@ -44,6 +45,8 @@ REGRESSORS = {
     "histogram, poisson": lambda: ensemble.HistGradientBoostingRegressor(
         "poisson", max_iter=5, learning_rate=0.5
     ),
+    "catboost": lambda: catboost(CatBoostRegressor),
+    "catboost, poisson": lambda: catboost(CatBoostRegressor, loss_function="Poisson"),
     "xgboost": lambda: xgboost.XGBRegressor(**FEW, n_jobs=1),
     "xgboost, tweedie": lambda: xgboost.XGBRegressor(**FEW, n_jobs=1, objective="reg:tweedie"),
     "lightgbm, gamma": lambda: lightgbm.LGBMRegressor(**LIGHT, objective="gamma"),

@@ -1,5 +1,6 @@
 """Small models as people deploy them: with cut-offs, calibrators, samplers, votes and stacks."""
 
+from imblearn.ensemble import BalancedBaggingClassifier
 from imblearn.pipeline import make_pipeline as make_sampling_pipeline
 from imblearn.under_sampling import RandomUnderSampler
 from sklearn import ensemble
@@ -12,7 +13,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MinMaxScaler, StandardScaler
 from sklearn.tree import DecisionTreeClassifier
 
-from tests.estimators.oracles import ENSEMBLES
+from tests.estimators.oracles import ENSEMBLES, catboost
 
 forest = ENSEMBLES["forest"]
 xgboost = ENSEMBLES["xgboost"]
@@ -57,6 +58,7 @@ ANY_CLASSES = {
     "sigmoid folds, ridge": lambda: calibrated(RidgeClassifier(), "sigmoid", 3),
     "isotonic folds, forest": lambda: calibrated(forest(), "isotonic", 3),
     "temperature folds, boosting": lambda: calibrated(ENSEMBLES["boosting"](), "temperature", 2),
+    "sigmoid folds, catboost": lambda: calibrated(catboost(), "sigmoid", 2),
     "soft vote": lambda: ensemble.VotingClassifier(members(), voting="soft", weights=[2, 1, 1.5]),
     "hard vote": lambda: ensemble.VotingClassifier(members(), weights=[1, 1, 2]),
     "bagging": lambda: ensemble.BaggingClassifier(**stumps(max_features=2)),
@@ -73,6 +75,7 @@ ANY_CLASSES = {
     "stack": lambda: ensemble.StackingClassifier(
         members()[:2], LogisticRegression(max_iter=2000), cv=2, passthrough=True
     ),
+    "balanced bagging": lambda: BalancedBaggingClassifier(**stumps()),
     "sampler": lambda: make_sampling_pipeline(
         StandardScaler(), RandomUnderSampler(random_state=0), forest()
     ),
