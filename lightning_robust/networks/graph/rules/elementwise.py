@@ -110,6 +110,8 @@ def power(site: Site, x: Any, exponent: Any) -> Node:
     require(math.isfinite(exponent), "its exponent is not finite")
     if exponent in (0, 1):
         return site.scaled(x.node, exponent, 1 - exponent)
+    if exponent % 2 == 0 and isinstance(x.node, nodes.Activation) and x.node.curve is curves.ABS:
+        x = Value(x.node.inputs[0], x.sample)
     node = _bent(site, x, _power_curve(site, exponent))
     site.idioms.raised(node, x, exponent)
     return node

@@ -294,9 +294,10 @@ def moved(function: Callable[..., Tensor], *inputs: Value) -> Value:
     numbers = function(*numbered).long()
     parts = []
     for first, x in zip(firsts, inputs, strict=True):
-        places = numbers - first
-        parts.append(gathered(x, places.where((places >= 0) & (places < x.step.size), x.step.size)))
-    return added(*parts)
+        if size := x.step.size:  # A cache of keys starts as an empty tensor.
+            places = numbers - first
+            parts.append(gathered(x, places.where((places >= 0) & (places < size), size)))
+    return added(*parts) if parts else replace(inputs[0], shape=numbers.shape)
 
 
 def expanded(x: Value, shape: torch.Size) -> Value:
