@@ -13,15 +13,14 @@ from lightning_robust.networks.verification.branch.duality import Proof
 from lightning_robust.networks.verification.branch.system import Goals, System
 
 # A parameter moves by its rate times its neuron's input, as a share of that input's range.
-_SLOPE_RATE = 1.0
+_SLOPE_RATE = 0.6
 _SHARE_RATE = 0.2
-_PRICE_RATE = 2.5
+_PRICE_RATE = 2.0
 _WEIGHT_RATE = 0.7
 _MEMORY = 0.6
 _LAST_RATE = 0.35  # The rates fall to this share of themselves.
 _SMOOTHING = 0.1
 _PROMISE = 0
-_KEEP = 0
 _TINY = 1e-30
 
 
@@ -44,8 +43,7 @@ class Parameters(NamedTuple):
     def first(cls, system: System, weights: Tensor) -> "Parameters":
         """The chord's slope lies between CROWN's two choices."""
         slopes = system.neurons.slope.float().clamp(0, 1).repeat(1, weights.shape[1])
-        shares = 0.5 * system.can_have_plane.expand_as(slopes)
-        return cls(slopes, shares.float(), torch.zeros_like(slopes), weights.float())
+        return cls(slopes, torch.zeros_like(slopes), torch.zeros_like(slopes), weights.float())
 
     @classmethod
     def like(cls, proof: Proof, cells: Cells, weights: Tensor) -> "Parameters":
@@ -121,7 +119,7 @@ class Ascent:
         self._lower_shift = self._cells.lower_shift - self._middle
 
         size, count = cells.shape
-        self.multipliers = like.new_zeros(size, system.ways, count)
+        self.multipliers = like.new_zeros(size, system.wiring.ways, count)
         self.values = like.new_zeros(system.inputs + size, count)
         self._products = torch.zeros_like(self.multipliers)
         # For each neuron: the coefficient on its residual, and the line that stands in for that.
@@ -143,13 +141,13 @@ class Ascent:
         system, cells = self._system, self._cells
         start, floor = self._start(parameters.weights)
         lower_slope = torch.addcmul(self._lower_slope, self._is_relu, parameters.slopes)
-        shares = parameters.shares * (1 if _KEEP else self._free)
+        shares = parameters.shares * self._free
         chords = 1 - shares
         upper_slope = (cells.upper_slope * chords).sub_(self._slope)
         flat = self.multipliers.flatten(0, 1)
         for index, layer in reversed(list(enumerate(self._layers, 1))):
             own = layer.neurons
-            later = system.backward[index] @ flat
+            later = system.wiring.backward[index] @ flat
             a = torch.add(start[system.variables(layer)], later, out=self._a[own])
             rising = torch.gt(a, 0, out=self._rising[own])
             slopes = torch.lerp(upper_slope[own], lower_slope[own], rising, out=self._slopes[own])
@@ -161,7 +159,7 @@ class Ascent:
         torch.lerp(upper_shift, self._lower_shift, self._rising, out=self._shifts)
         ends = torch.maximum(parameters.prices * cells.low, parameters.prices * cells.high)
         lines = ends.neg_().addcmul_(self._a, self._shifts).sum(0)
-        self._input_slopes = (system.backward[0] @ flat).add_(start[: system.inputs])
+        self._input_slopes = (system.wiring.backward[0] @ flat).add_(start[: system.inputs])
         if self._unit.low is None:
             self._reach = self._input_slopes.abs().sum(0)
             least = -self._reach
@@ -211,7 +209,7 @@ class Ascent:
             saved = torch.addcmul(cells.upper_shift, cells.upper_slope, z)
             saved.sub_(self._momentum[:, 1], alpha=1 / weight)
             saved.addcmul_(saved, self._rising, value=-1)
-            rates = self._system.can_have_plane * (rate * _SHARE_RATE) / self._height
+            rates = (rate * _SHARE_RATE) / self._height
             parameters.shares.addcmul_(saved, rates).clamp_(0, 1)
         rates = self._price_rates * rate
         prices = parameters.prices.addcmul_(rates, z)
@@ -272,9 +270,9 @@ class Ascent:
             scale = -system.inputs / (_SMOOTHING * self._reach + _TINY)
             torch.mul(self._input_slopes, scale, out=self.values[: system.inputs]).clamp_(-1, 1)
         offsets = system.offsets.to(self.values)[:, :, None]
-        for layer, matrix in zip(self._layers, system.forward, strict=False):
+        for layer, matrix in zip(self._layers, system.wiring.forward, strict=False):
             own = layer.neurons
-            products = (matrix @ self.values).unflatten(0, (-1, system.ways))
+            products = (matrix @ self.values).unflatten(0, (-1, system.wiring.ways))
             products = torch.add(products, offsets[own], out=self._products[own])
             residuals = self.values[system.variables(layer)]
             torch.addcmul(self._shifts[own], self._slopes[own], products[:, 0], out=residuals)

@@ -17,7 +17,6 @@ from lightning_robust.networks.verification.linear.substitution import Targets, 
 
 MAX_NEURONS = 20_000
 MAX_TERMS = 10_000_000
-_PLANES_UP_TO = 4_000_000
 _FEW = 64  # With fewer open neurons than this in a layer, none of them is worth leaving out.
 
 
@@ -61,8 +60,7 @@ def fold(bounds: Bounds, weights: Tensor, offsets: Tensor, neglect: float) -> Fo
     entries = Entries(*map(torch.cat, zip(empty, *(part for part, _ in layers), strict=True)))
     columns = (vars(part).values() for _, part in layers)
     neurons = Neurons(*map(torch.cat, zip(like.new_zeros(8, 0, 1), *columns, strict=True)))
-    planes = folder.unit.low is None and 0 < len(entries.values) <= _PLANES_UP_TO
-    system = System(len(folder.moving), folder.unit, folder.layers, neurons, entries, planes)
+    system = System(len(folder.moving), folder.unit, folder.layers, neurons, entries)
     return Folded(system, rows, folder.moving, folder.origin, folder.scale, whole)
 
 

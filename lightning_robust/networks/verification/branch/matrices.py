@@ -30,57 +30,60 @@ class Entries(NamedTuple):
 
 
 class Matrix:
-    """Some rows of a matrix. Its pattern is fixed, and `fill` gives it values.
+    """Some rows of a matrix. Its pattern is fixed, and `filled` gives it values.
 
     Args:
-        rows, columns: Those of all the entries.
-        part: The rows to keep.
+        kept: The numbers of its entries among all the matrix's, in the order of their rows.
+        rows, columns: Those of these entries.
 
     Attributes:
         cost: That of a product with one column.
     """
 
-    def __init__(self, rows: Tensor, columns: Tensor, part: slice) -> None:
-        kept = ((rows >= part.start) & (rows < part.stop)).nonzero()[:, 0]
-        rows = rows[kept] - part.start
-        columns = columns[kept]
+    def __init__(self, kept: Tensor, rows: Tensor, columns: Tensor, height: int) -> None:
         first, last = map(int, columns.aminmax()) if len(kept) else (0, -1)
+        self._kept = kept.int()
         self._reads = slice(first, last + 1)
-        self._shape = (part.stop - part.start, last + 1 - first)
-        size = self._shape[0] * self._shape[1]
+        self._shape = (height, last + 1 - first)
+        size = height * self._shape[1]
         small = size < (_SPARSE_FROM if rows.is_cpu else _DENSE_ON_A_DEVICE)
         self._is_dense = small or _SPARSE_COST * len(kept) > size
         self.cost = size if self._is_dense else _SPARSE_COST * len(kept)
         self._values: dict[torch.dtype, Tensor] = {}
         if self._is_dense:
-            self._kept = kept.int()
             self._places = rows * self._shape[1] + columns - first
         else:
-            order = rows.int().argsort(stable=True)
-            self._kept = kept.index_select(0, order).int()
-            self._places = (columns.index_select(0, order) - first).int()
-            ends = rows.bincount(minlength=self._shape[0]).cumsum(0)
-            self._starts = functional.pad(ends, (1, 0)).int()
+            self._places = (columns - first).int()
+            every_row = torch.arange(height + 1, device=rows.device)
+            self._starts = torch.searchsorted(rows, every_row, out_int32=True)
 
-    def fork(self) -> "Matrix":
+    @classmethod
+    def parts(cls, rows: Tensor, columns: Tensor, spans: list[slice]) -> list["Matrix"]:
+        """These spans of the rows of the matrix that has entries at these places."""
+        rows, order = rows.sort(stable=True)
+        columns = columns.index_select(0, order)
+        found = []
+        for span in spans:
+            own = slice(*torch.searchsorted(rows, rows.new_tensor([span.start, span.stop])).tolist())
+            found.append(cls(order[own], rows[own] - span.start, columns[own], span.stop - span.start))
+        return found
+
+    def filled(self, *values: Tensor) -> "Matrix":
+        """With the values of all the matrix's entries, once for each dtype of its products."""
         other = copy.copy(self)
-        other._values = dict(self._values)
+        other._values = {each.dtype: self._arranged(each) for each in values}
         return other
 
-    def empty(self) -> None:
-        self._values = {}
-
-    def fill(self, values: Tensor) -> None:
-        """Set the entries for products in this dtype."""
+    def _arranged(self, values: Tensor) -> Tensor:
         own = values.index_select(0, self._kept)
         if self._is_dense:
             zeros = own.new_zeros(self._shape[0] * self._shape[1])
-            own = zeros.scatter_(0, self._places, own).view(self._shape)
-        elif own.dtype != torch.float32:
-            own = torch.sparse_csr_tensor(
-                self._starts, self._places, own, self._shape, check_invariants=False
-            )
-        self._values[values.dtype] = own
+            return zeros.scatter_(0, self._places, own).view(self._shape)
+        if own.dtype == torch.float32:
+            return own
+        return torch.sparse_csr_tensor(
+            self._starts, self._places, own, self._shape, check_invariants=False
+        )
 
     def __matmul__(self, columns: Tensor) -> Tensor:
         values = self._values[columns.dtype]

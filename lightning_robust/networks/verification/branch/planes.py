@@ -9,16 +9,17 @@ import torch
 from torch import Tensor
 
 from lightning_robust.networks.verification.branch.duality import plane_offsets
-from lightning_robust.networks.verification.branch.system import System
+from lightning_robust.networks.verification.branch.system import System, Wiring
 
 _TINY = 1e-30
 
 
 class Planes:
-    """The share of each entry of the rows that the planes have. It starts as the chord's."""
+    """Planes for a fork of a system. Each entry is a share of the row's, at first the chord's."""
 
-    def __init__(self, system: System) -> None:
+    def __init__(self, system: System, wiring: Wiring) -> None:
         self._system = system
+        self._wiring = wiring
         self._entries = system.entries
         self._values = system.entries.values.float()
         self._signs = self._values.sign()
@@ -46,19 +47,24 @@ class Planes:
         self._drift = shift / rate
         moved.add_(shift.index_select(0, rows)).clamp_(0, 1)
         used = self._row_sums(self.shares * self._weights)
-        self._system.offsets[:, 1] = used.maximum(self._offset + self._total - used)
-        self._system.unload()  # So that nothing can be proved with these constants.
-        self._system.fill(torch.cat([self._values, self.shares * self._values]))
+        # With no float64 matrix, nothing can be proved with these rough constants.
+        both = torch.cat([self._values, self.shares * self._values])
+        self._set(self._wiring.filled(both), used.maximum(self._offset + self._total - used))
 
     def install(self) -> None:
         """Give the system the planes in float64, with constants that hold in exact arithmetic."""
         values = self._entries.values
         planes = values * self.shares.nan_to_num(0).clamp(0, 1)
         both = torch.cat([values, planes])
-        self._system.fill(both)
-        self._system.fill(both.float())
-        self._system.offsets[:, 1] = plane_offsets(self._system, planes)
-        self._system.can_have_plane = self._system.is_relu
+        self._set(self._wiring.filled(both, both.float()), plane_offsets(self._system, planes))
+
+    def uninstall(self) -> None:
+        """Free the matrix's memory."""
+        self._system.wiring = self._wiring
+
+    def _set(self, wiring: Wiring, offsets: Tensor) -> None:
+        self._system.wiring = wiring
+        self._system.offsets = torch.cat([self._system.neurons.offset, offsets[:, None]], 1)
 
     def _row_sums(self, terms: Tensor) -> Tensor:
         return self._entries.row_sums(terms, self._system.size)

@@ -102,7 +102,7 @@ def _linear_program(system: System, rows: Goals, cells: Tensor, seconds: float) 
     if not result.success:
         return None
     point, residuals, z, _ = np.split(result.x, [inputs, inputs + size, inputs + 2 * size])
-    multipliers = np.zeros((size, system.ways, 1))
+    multipliers = np.zeros((size, system.wiring.ways, 1))
     multipliers[:, 0, 0] = -scale * result.eqlin.marginals
     weights = -result.ineqlin.marginals[: len(goal), None]
     slack = residuals + slope * z + middle - z.clip(0)

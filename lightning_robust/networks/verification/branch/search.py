@@ -22,9 +22,10 @@ _LEAST_PATIENCE = 3
 _ROUNDS_A_LOOK = 4
 _TRIAL_LEAVES = 64
 _CLIP_GAIN = 0.85
-_ADAPT = 0.0
+_ADAPT = 0.1
 _ADAPT_EVERY = 4
 _USE_CUTS = True
+_PLANES_UP_TO = 4_000_000
 
 
 class GroupSearch:
@@ -41,9 +42,12 @@ class GroupSearch:
         self._system = system.fork()
         self._objective = Objective(None, rows)
         self._look_at = look_at
-        self._planes = Planes(self._system) if system.has_planes else None
+        self._planes: Planes | None = None
+        if system.unit.low is None and 0 < len(system.entries.values) <= _PLANES_UP_TO:
+            self._planes = Planes(self._system, system.wiring_for_planes)
         count = len(rows.floor)
         self._root = Parameters.first(system, rows.floor.new_full((count, 1), 1 / count))
+        self._root.shares.fill_(0.5 if self._planes else 0)
         self._tree: Tree | None = None
         self._ceiling = torch.inf
         self._patience = _LEAST_PATIENCE
@@ -77,7 +81,8 @@ class GroupSearch:
             self._start(turn, deadline)
         while not (turn.expired or self._is_over):
             self._round(turn)
-        self._system.unload()
+        if self._planes is not None:
+            self._planes.uninstall()
 
     @property
     def _is_over(self) -> bool:

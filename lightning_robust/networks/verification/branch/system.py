@@ -9,6 +9,7 @@ Tensors have one row for each variable or neuron, and one column for each subpro
 
 import copy
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -64,61 +65,69 @@ class Neurons:
     high: Tensor
 
 
-class System:
-    """Each neuron has its row, and if `has_planes`, a plane that lies above its output.
-
-    The matrix has these in turn, so multipliers and products are (n, rows of a neuron, B).
+class Wiring(NamedTuple):
+    """A matrix with `ways` rows for each neuron: its own row, and then perhaps its plane's.
 
     Attributes:
-        entries: Those of the rows.
-        offsets: (n, rows of a neuron). The constants of the rows and the planes.
-        can_have_plane: (n, 1), bool. None can until `Planes` installs them.
-        is_empty: Whether the ranges have shown that no point is left.
-        forward: For each layer, its rows of the matrix.
+        forward: For each layer, its rows.
         backward: For the inputs and then each layer, their rows of the transposed matrix.
     """
 
+    ways: int
+    forward: list[Matrix]
+    backward: list[Matrix]
+
+    def filled(self, *values: Tensor) -> "Wiring":
+        """With the entries of the rows and then of the planes, once for each dtype."""
+        parts = ([matrix.filled(*values) for matrix in side] for side in self[1:])
+        return Wiring(self.ways, *parts)
+
+
+class System:
+    """Layers of neurons over the unit set.
+
+    A fork can have a plane above each ReLU's output. Multipliers and products then have two rows
+    for each neuron, and are (n, ways, B).
+
+    Attributes:
+        entries: Those of the rows.
+        offsets: (n, ways). The constants of the rows and the planes.
+        is_empty: Whether the ranges have shown that no point is left.
+    """
+
     def __init__(
-        self,
-        inputs: int,
-        unit: UnitSet,
-        layers: list[Layer],
-        neurons: Neurons,
-        entries: Entries,
-        has_planes: bool,
+        self, inputs: int, unit: UnitSet, layers: list[Layer], neurons: Neurons, entries: Entries
     ) -> None:
         self.inputs = inputs
         self.unit = unit
         self.layers = layers
         self.neurons = neurons
         self.entries = entries
-        self.has_planes = has_planes
         self.size = len(neurons.low)
         self.radii = torch.cat([neurons.low.new_ones(inputs), neurons.radius[:, 0]])
         self.is_relu = torch.zeros_like(neurons.low, dtype=torch.bool)
         for layer in layers:
             self.is_relu[layer.neurons] = layer.curve is RELU
+        self.is_empty = False
+
         self.cuts = cuts_for(int((~self.is_relu).sum()))
         self.cells = Cells(*neurons.low.new_zeros(6, self.size, 2 ** (self.cuts + 1) - 1))
-        self.is_empty = False
         for layer in layers:
             self._update_cells(layer)
         self._first_gaps = self._gaps()
 
-        rows, columns = entries.rows, entries.columns
-        self.ways = 2 if has_planes else 1
-        if has_planes:
-            rows, columns = torch.cat([2 * rows, 2 * rows + 1]), columns.repeat(2)
-        spans = [layer.neurons for layer in layers]
-        own_rows = [slice(self.ways * span.start, self.ways * span.stop) for span in spans]
-        self.forward = [Matrix(rows, columns, part) for part in own_rows]
-        variables = [slice(0, inputs), *map(self.variables, layers)]
-        self.backward = [Matrix(columns, rows, part) for part in variables]
-        self.offsets = neurons.offset.repeat(1, self.ways)
-        values = functional.pad(entries.values, (0, len(entries.values) if has_planes else 0))
-        self.fill(values)
-        self.fill(values.float())
-        self.can_have_plane = torch.zeros_like(self.is_relu)
+        self.offsets = neurons.offset
+        plain = self._wire(1, entries.rows, entries.columns)
+        self.wiring = plain.filled(entries.values, entries.values.float())
+
+    @cached_property
+    def wiring_for_planes(self) -> Wiring:
+        rows = torch.cat([2 * self.entries.rows, 2 * self.entries.rows + 1])
+        return self._wire(2, rows, self.entries.columns.repeat(2))
+
+    @property
+    def has_planes(self) -> bool:
+        return self.wiring.ways == 2
 
     @property
     def open(self) -> Tensor:
@@ -132,15 +141,7 @@ class System:
         low, high = self.neurons.low.clone(), self.neurons.high.clone()
         other.neurons = replace(self.neurons, low=low, high=high)
         other.cells = Cells(*(part.clone() for part in self.cells))
-        other.offsets = self.offsets.clone()
-        other.forward = [matrix.fork() for matrix in self.forward]
-        other.backward = [matrix.fork() for matrix in self.backward]
         return other
-
-    def unload(self) -> None:
-        """Free the memory of a fork's planes, until they are installed again."""
-        for matrix in self.forward + self.backward if self.has_planes else ():
-            matrix.empty()
 
     def narrow(self, neurons: Tensor, bounds: Tensor) -> None:
         """Take lower bounds on the goals of `goals_on` into the ranges."""
@@ -177,10 +178,15 @@ class System:
     def variables(self, layer: Layer) -> slice:
         return slice(self.inputs + layer.neurons.start, self.inputs + layer.neurons.stop)
 
-    def fill(self, values: Tensor) -> None:
-        """Set the matrix in one dtype: the rows' entries, then those of the planes if any."""
-        for matrix in self.forward + self.backward:
-            matrix.fill(values)
+    def _wire(self, ways: int, rows: Tensor, columns: Tensor) -> Wiring:
+        spans = [layer.neurons for layer in self.layers]
+        own_rows = [slice(ways * span.start, ways * span.stop) for span in spans]
+        variables = [slice(0, self.inputs), *map(self.variables, self.layers)]
+        return Wiring(
+            ways,
+            Matrix.parts(rows, columns, own_rows),
+            Matrix.parts(columns, rows, variables),
+        )
 
     def _update_cells(self, layer: Layer) -> None:
         z = Range(self.neurons.low[layer.neurons], self.neurons.high[layer.neurons])
@@ -204,8 +210,8 @@ class System:
         offset, slope, middle = (
             part.float() for part in (self.neurons.offset, self.neurons.slope, self.neurons.middle)
         )
-        for layer, matrix in zip(self.layers, self.forward, strict=True):
+        for layer, matrix in zip(self.layers, self.wiring.forward, strict=True):
             own = layer.neurons
-            z = (matrix @ values)[:: self.ways] + offset[own]
+            z = (matrix @ values)[:: self.wiring.ways] + offset[own]
             values[self.variables(layer)] = layer.curve.function(z) - slope[own] * z - middle[own]
         return values

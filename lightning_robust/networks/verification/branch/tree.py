@@ -14,7 +14,9 @@ from lightning_robust.networks.verification.branch.system import System
 from lightning_robust.networks.verification.branch.work import cost_of_passes
 
 # A child starts from its parent's parameters, so more subproblems pay better than more steps.
-_CHILD_STEPS = 4
+_CHILD_STEPS = 3
+# With few neurons a split moves the minimiser far, and a batch costs little beyond its calls.
+_FEW_NEURONS, _STEPS_FOR_FEW = 100, 10
 _CHILD_RATE = 1.0
 _CHECKED_EVERY = 4  # An open leaf's bound proves nothing yet, so few levels get the exact check.
 _STALL = 0.02  # A split stalls if it closes less than this share of the way to 0.
@@ -124,7 +126,8 @@ class Tree:
         parents = pick(parents, ~whole)
         if not len(parents.goal):
             return
-        children = self._bounded(self._halves(parents), _CHILD_STEPS)
+        steps = _CHILD_STEPS if self.system.size > _FEW_NEURONS else _STEPS_FOR_FEW
+        children = self._bounded(self._halves(parents), steps)
         gains = (children.estimate.clamp(max=0).view(2, -1) - parents.estimate).nan_to_num(0, 0, 0)
         gains.clamp_(min=0)
         self._gained.index_add_(0, parents.choice, gains.prod(0).sqrt() + gains.mean(0) / 4)

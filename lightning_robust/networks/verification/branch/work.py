@@ -15,7 +15,7 @@ _LOOK_BACK = 4
 
 def cost_of_passes(system: System, passes: float, columns: int) -> float:
     calls = 1.2e-4 + 5e-5 * len(system.layers)
-    products = sum(matrix.cost for matrix in system.forward)
+    products = sum(matrix.cost for matrix in system.wiring.forward)
     column = 3e-11 * products + 8e-9 * system.size + 1e-9 * system.inputs
     return passes * (calls + (columns + 12) * column)
 
