@@ -50,7 +50,9 @@ def prove(system: System, goals: Goals, cells: Tensor, multipliers: Tensor) -> P
     on_rows, on_planes = multipliers[:, 0], multipliers[:, 1:]
     on_planes.clamp_(max=0).mul_(system.is_relu[:, :, None])
     flat = multipliers.flatten(0, 1)
-    coefficients = goals.coefficients + torch.cat([matrix @ flat for matrix in system.wiring.backward])
+    coefficients = goals.coefficients + torch.cat(
+        [matrix @ flat for matrix in system.wiring.backward]
+    )
     slopes, on_residuals = coefficients[: system.inputs], coefficients[system.inputs :]
 
     neurons = system.neurons

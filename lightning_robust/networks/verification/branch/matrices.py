@@ -64,8 +64,12 @@ class Matrix:
         columns = columns.index_select(0, order)
         found = []
         for span in spans:
-            own = slice(*torch.searchsorted(rows, rows.new_tensor([span.start, span.stop])).tolist())
-            found.append(cls(order[own], rows[own] - span.start, columns[own], span.stop - span.start))
+            own = slice(
+                *torch.searchsorted(rows, rows.new_tensor([span.start, span.stop])).tolist()
+            )
+            found.append(
+                cls(order[own], rows[own] - span.start, columns[own], span.stop - span.start)
+            )
         return found
 
     def filled(self, *values: Tensor) -> "Matrix":

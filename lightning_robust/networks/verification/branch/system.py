@@ -14,7 +14,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from lightning_robust.networks.graph.curves import RELU, Curve
 from lightning_robust.networks.verification.branch.cells import Cells, cuts_for

@@ -12,6 +12,7 @@ from torch import Tensor
 from lightning_robust.core.deadline import Deadline
 from lightning_robust.networks.graph.curves import Staircase
 from lightning_robust.networks.verification.linear.coefficients import Coefficients
+from lightning_robust.networks.verification.linear.deviations import Deviations
 from lightning_robust.networks.verification.linear.program import Nonlinear, Program, Value
 from lightning_robust.networks.verification.linear.relaxations import Range, Relaxation
 from lightning_robust.networks.verification.linear.steps import Linear, Scale, Step
@@ -20,7 +21,6 @@ from lightning_robust.threat.enclosure import Enclosure
 
 # The multiplications that one example may spend on one layer: some tens of seconds of a core.
 LAYER_ALLOWANCE = 5e11
-_CROWDED = 8
 _HUGE = 1e150  # A larger value counts as infinite, so that no product of two overflows unseen.
 
 
@@ -71,11 +71,11 @@ class Bounds:
         self._like = enclosure.low
         self._substituted: dict[Value, Range] = {}
         self._parallel: dict[Step, Relaxation] = {}
-        self._unstable_share = self._like.new_ones(len(enclosure.low))
 
         box = Range(self.inputs.low, self.inputs.high)
         self.planes: dict[Step, Relaxation] = {program.source: Relaxation.flat(box)}
         self._boxes = {program.source: _Box.around(box)}
+        self._deviations = Deviations(program, self.inputs, self.planes, self.ranges)
         for step in program.steps[1:]:
             if isinstance(step, Linear):
                 self._boxes[step] = self._through(step)
@@ -171,14 +171,14 @@ class Bounds:
 
     def _relu_range(self, value: Value, z: Range) -> Range:
         """Only a ReLU whose sign is open gains from a tighter range."""
-        if self._is_worth_substituting(value, z.unstable):
-            # Where intervals leave far more open than will stay so, one pass settles most.
-            crowded = z.unstable.double().mean(0) > _CROWDED * self._unstable_share
-            z = self._both_ends(value, z, z.unstable & crowded)
-            z = self._upper_end(value, z, z.unstable)
-            z = self._lower_end(value, z, z.unstable)
-        self._unstable_share = z.unstable.double().mean(0)
-        return z
+        if not self._is_worth_substituting(value, z.unstable):
+            return z
+        # The end that may settle the sign goes first. Most neurons then need no second pass.
+        from_below = torch.zeros_like(z.unstable)
+        if self._deviations.covers(value.step):
+            from_below = self._deviations.around(value).middle > 0
+        z = z.within(self._ends(value, z.unstable, from_below, both=True))
+        return z.within(self._ends(value, z.unstable, ~from_below))
 
     def _whole_range(self, value: Value, z: Range) -> Range:
         if value.repeats is not None:
@@ -188,7 +188,8 @@ class Bounds:
         if value not in self._substituted:
             varies = z.high - z.low > 4 * self.rounding(value).clamp(max=_HUGE)
             if self._is_worth_substituting(value, varies):
-                z = self._lower_end(value, self._upper_end(value, z, varies), varies)
+                for from_below in (torch.zeros_like(varies), torch.ones_like(varies)):
+                    z = z.within(self._ends(value, varies, from_below))
             self._substituted[value] = z
         return z.within(self._substituted[value])
 
@@ -210,23 +211,21 @@ class Bounds:
             return True
         return step is self.program.source and mixing <= 1 and self.inputs.axes is None
 
-    def _lower_end(self, value: Value, z: Range, wanted: Tensor) -> Range:
-        [least] = self._substitute(Targets(value.step, wanted, self._like), self._least)
-        low = _finite_or(value.offset + least - self.rounding(value), -math.inf)
-        return Range(z.low.maximum(low), z.high)
-
-    def _upper_end(self, value: Value, z: Range, wanted: Tensor) -> Range:
-        [least] = self._substitute(Targets(value.step, wanted, self._like, sign=-1), self._least)
-        high = _finite_or(value.offset - least + self.rounding(value), math.inf)
-        return Range(z.low, z.high.minimum(high))
-
-    def _both_ends(self, value: Value, z: Range, wanted: Tensor) -> Range:
-        if not wanted.any():
-            return z
-        least, most = self._substitute(Targets(value.step, wanted, self._like), self._ends, 2)
-        low = _finite_or(value.offset + least - self.rounding(value), -math.inf)
-        high = _finite_or(value.offset + most + self.rounding(value), math.inf)
-        return z.within(Range(low, high))
+    def _ends(self, value: Value, wanted: Tensor, from_below: Tensor, both: bool = False) -> Range:
+        """A tight lower or upper end for each. With `both`, a loose other one where it is cheap."""
+        signs = from_below.to(self._like) * 2 - 1
+        if self._deviations.covers(value.step):
+            targets = Targets(value.step, wanted, self._like.float(), signs=signs.float())
+            near, far = self._substitute(targets, partial(self._deviations.reach, both=both), 2)
+            low, high = self._deviations.around(value)
+            low, high = low - near.where(from_below, far), high + far.where(from_below, near)
+        else:
+            targets = Targets(value.step, wanted, self._like, signs=signs)
+            [least] = self._substitute(targets, self._least)
+            low = value.offset + least.where(from_below, -math.inf)
+            high = value.offset - least.where(~from_below, -math.inf)
+        rounding = self.rounding(value)
+        return Range(_finite_or(low - rounding, -math.inf), _finite_or(high + rounding, math.inf))
 
     def _substitute(
         self, targets: Targets, bound: Callable[[Step, Coefficients], Tensor], results: int = 1
@@ -250,24 +249,10 @@ class Bounds:
             least = least.maximum(slopes.dot(self.inputs.center) - self._ball_reach(slopes))
         return constants + least
 
-    def _ends(self, start: Step, a: Coefficients) -> Tensor:
-        planes = self.parallel_planes()
-        middle = a.values.new_zeros(a.values.shape[1:])
-        spread = torch.zeros_like(middle)
-        for step, own in walk(self.program, start, a, planes):
-            if step is self.program.source and self.inputs.center is not None:
-                middle += own.dot(self.inputs.center)
-                spread += self._ball_reach(own)
-            elif not isinstance(step, Linear):
-                middle += own.dot(planes[step].middle)
-                spread += own.absolute_dot(planes[step].spread)
-        return torch.stack([middle - spread, middle + spread])
-
     def _ball_reach(self, slopes: Coefficients) -> Tensor:
         """By Cauchy-Schwarz. The floor covers squares that underflow."""
         assert self.inputs.axes is not None
-        squares = (slopes.values * slopes.pick(self.inputs.axes)).square_().sum(0)
-        return squares.sqrt_() * (1 + self.program.error) + 1 / _HUGE
+        return slopes.norms(self.inputs.axes) * (1 + self.program.error) + 1 / _HUGE
 
 
 def _finite_or(values: Tensor, fallback: float) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 Pair = tuple[int, int]
-_TILE_WIDTHS = (1, 8, 16, 24, 32, 48, 64, 96, 128)
+_TILE_WIDTHS = (1, 2, 4, 9, *range(8, 129, 8))
 _TILE_COST = 4  # Fetching a tile's lines costs about as much as this many more functions in it.
 
 
@@ -58,7 +58,8 @@ class Window:
 
     Attributes:
         places: (2, P). A tile's patch starts at row and column `place * stride + corner`.
-        size: The patch's height and width. It may reach beyond the image.
+        size: The patch's height and width.
+        overhangs: Whether a patch may reach beyond the image.
     """
 
     image: Image
@@ -66,6 +67,7 @@ class Window:
     stride: Pair = (1, 1)
     corner: Pair = (0, 0)
     size: Pair = (1, 1)
+    overhangs: bool = False
 
     @cached_property
     def _axes(self) -> list[Tensor]:
@@ -116,7 +118,7 @@ class Coefficients:
         count = data.shape[1]
         if self.window is None:
             if count > 1:
-                data = data.gather(1, self.examples.expand(len(data), -1))
+                data = data.gather(1, self.examples.expand(data.shape[0], -1))
             return data[:, :, None]
         cells = self.window.cells if count == 1 else self.window.cells * count + self.examples
         channels = self.window.image.channels
@@ -129,6 +131,10 @@ class Coefficients:
 
     def absolute_dot(self, data: Tensor) -> Tensor:
         return _column_sums(self.magnitudes, self.pick(data))
+
+    def norms(self, scales: Tensor) -> Tensor:
+        """(P, T): each function's Euclidean length, after scaling."""
+        return (self.values * self.pick(scales)).square_().sum(0).sqrt_()
 
     def whole(self) -> "Coefficients":
         """The same functions, over the whole layer."""
@@ -151,7 +157,7 @@ class Coefficients:
             max(window.corner[axis] + window.size[axis] for window in (ours, theirs))
             for axis in (0, 1)
         )
-        union = replace(ours, corner=(top, left), size=(bottom - top, right - left))
+        union = replace(ours, corner=(top, left), size=(bottom - top, right - left), overhangs=True)
         values = _padded(self.values, ours, union) + _padded(other.values, theirs, union)
         return Coefficients(values, self.examples, union)
 

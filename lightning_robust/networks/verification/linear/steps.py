@@ -18,6 +18,10 @@ from lightning_robust.networks.verification.linear.coefficients import (
     Window,
 )
 
+_LONG_ROW = 256
+_WORTH_SORTING_OUT = 2_000_000  # Multiplications for each example.
+_FULL_PRODUCT = 64  # A matrix with fewer rows spends its time on reading the other factor.
+
 
 @dataclass(frozen=True, eq=False)
 class Step:
@@ -43,6 +47,11 @@ class Step:
 
 class Linear(Step):
     """A linear map of the sum of its inputs."""
+
+    @property
+    def fan_out(self) -> int:
+        """The most roundings that a float32 coefficient meets in `backward`."""
+        return 2
 
     def evaluate(self, *inputs: Tensor) -> Tensor:
         return self.forward(sum(inputs[1:], inputs[0]))
@@ -80,7 +89,7 @@ class Scale(Linear):
         return x * (self.factors.abs() if absolute else self.factors)
 
     def backward(self, a: Coefficients) -> Coefficients:
-        return a.with_values(a.values * a.pick(self.factors))
+        return a.with_values(a.values * a.pick(self.factors).to(a.values))
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,6 +97,10 @@ class Gather(Linear):
     """Value i is the input's value `places[i]`, or 0 where that is one past the input's end."""
 
     places: Tensor
+
+    @cached_property
+    def fan_out(self) -> int:
+        return int(self.places.bincount(minlength=self.inputs[0].size + 1)[:-1].max())
 
     def forward(self, x: Tensor, absolute: bool = False) -> Tensor:
         return torch.cat([x, torch.zeros_like(x[:1])]).index_select(0, self.places)
@@ -109,16 +122,42 @@ class Dense(Linear):
     def fan_in(self) -> int:
         return self.weight.shape[1]
 
+    @property
+    def fan_out(self) -> int:
+        return len(self.weight) + 1
+
     @cached_property
     def _magnitudes(self) -> Tensor:
         return self.weight.abs()
+
+    @cached_property
+    def _transposed(self) -> dict[torch.dtype, Tensor]:
+        return {self.weight.dtype: self.weight.T, torch.float32: self.weight.float().T}
 
     def forward(self, x: Tensor, absolute: bool = False) -> Tensor:
         return _on_runs(self._magnitudes if absolute else self.weight, x)
 
     def backward(self, a: Coefficients) -> Coefficients:
-        values = _on_runs(self.weight.T, a.whole().values.flatten(1))
+        matrix, values = self._transposed[a.values.dtype], a.whole().values
+        if values.is_cpu and len(values) == len(self.weight) and len(matrix) >= _LONG_ROW:
+            counts = a.examples.unique_consecutive(return_counts=True)[1].tolist()
+            if matrix.numel() * values[0].numel() >= _WORTH_SORTING_OUT * len(counts):
+                return Coefficients(_without_zeros(matrix.T, values, counts), a.examples)
+        values = _on_runs(matrix, values.flatten(1))
         return Coefficients(values.unflatten(1, a.values.shape[1:]), a.examples)
+
+
+def _without_zeros(weight: Tensor, values: Tensor, counts: list[int]) -> Tensor:
+    """The transposed product, for so many tiles at a time. An example's inactive ReLUs drop out."""
+    result = values.new_empty(weight.shape[1], *values.shape[1:])
+    for own, out in zip(values.split(counts, 1), result.split(counts, 1), strict=True):
+        own = own.flatten(1)
+        used = own.abs().amax(1).nonzero()[:, 0]
+        if len(used) < 0.8 * len(own):
+            torch.mm(weight.index_select(0, used).T, own.index_select(0, used), out=out.flatten(1))
+        else:
+            torch.mm(weight.T, own, out=out.flatten(1))
+    return result
 
 
 def _on_runs(matrix: Tensor, x: Tensor) -> Tensor:
@@ -152,6 +191,17 @@ class Convolution(Linear):
     def fan_in(self) -> int:
         return math.prod(self.weight.shape[1:])
 
+    @property
+    def fan_out(self) -> int:
+        return self.weight[:, 0].numel() + 1
+
+    @cached_property
+    def _transposed(self) -> dict[torch.dtype, list[Tensor]]:
+        """`_kernel_rows` in parts (groups, rows × width × inputs, outputs) that fill a product."""
+        rows = max(1, _FULL_PRODUCT // self._kernel_rows.shape[2])
+        parts = [part.transpose(0, 1).flatten(1, 2) for part in self._kernel_rows.split(rows)]
+        return {self.weight.dtype: parts, torch.float32: [part.float() for part in parts]}
+
     @cached_property
     def _kernel_rows(self) -> Tensor:
         """(kernel's height, groups, its width × a group's inputs, a group's outputs)."""
@@ -177,28 +227,40 @@ class Convolution(Linear):
             values = self._spread(a.whole().values, self.writes[1:], self.reads[1:], self.padding)
             return Coefficients(values, a.examples)
         window = self._read_by(a.window)
-        values = self._spread(a.values, a.window.size, window.size, (0, 0))
-        values.unflatten(0, (self.reads.channels, -1)).mul_(window.inside[:, :, None].to(values))
+        if window.size == self.weight.shape[2:] and self.weight.shape[1] == self.reads.channels:
+            # The first patch of a neuron is just its kernel.
+            values = self.weight.flatten(1).T.to(a.values) @ a.values.flatten(1)
+            values = values.unflatten(1, a.values.shape[1:])
+        else:
+            values = self._spread(a.values, a.window.size, window.size, (0, 0))
+        if window.overhangs:
+            inside = window.inside[:, :, None].to(values)
+            values.unflatten(0, (self.reads.channels, -1)).mul_(inside)
         patches = Coefficients(values, a.examples, window)
         return patches if len(values) < self.inputs[0].size else patches.whole()
 
     def _read_by(self, window: Window) -> Window:
         stride, corner, size = [], [], []
+        overhangs = window.overhangs
         for axis, taps in enumerate(self.weight.shape[2:]):
             step = self.stride[axis]
             stride.append(window.stride[axis] * step)
             corner.append(window.corner[axis] * step - self.padding[axis])
             size.append((window.size[axis] - 1) * step + (taps - 1) * self.dilation[axis] + 1)
-        return Window(self.reads, window.places, *map(_pair, (stride, corner, size)))
+            last = (self.writes[1 + axis] - 1) * step + (taps - 1) * self.dilation[axis]
+            overhangs |= self.padding[axis] > 0 or last - self.padding[axis] >= self.reads[1 + axis]
+        return Window(self.reads, window.places, *map(_pair, (stride, corner, size)), overhangs)
 
     def _spread(self, values: Tensor, outputs: Pair, inputs: Pair, padding: Pair) -> Tensor:
-        """The transposed convolution, one row of the kernel at a time."""
+        """The transposed convolution, a few rows of the kernel at a time."""
         groups, count = self._kernel_rows.shape[1], values.shape[1] * values.shape[2]
         flat = values.reshape(groups, self._kernel_rows.shape[3], -1)
         rows, columns = self._taps(outputs, inputs, padding)
         result = values.new_zeros(groups, self.weight.shape[1], *inputs, count)
-        for weights, (output_rows, input_rows) in zip(self._kernel_rows, rows, strict=True):
-            products = torch.bmm(weights, flat).view(groups, len(columns), -1, *outputs, count)
+        shape = (groups, -1, len(columns), self.weight.shape[1], *outputs, count)
+        parts = (torch.bmm(part, flat).view(shape) for part in self._transposed[values.dtype])
+        by_row = (row for part in parts for row in part.unbind(1))
+        for products, (output_rows, input_rows) in zip(by_row, rows, strict=True):
             sources = products[:, :, :, output_rows].unbind(1)
             target = result[:, :, input_rows]
             for source, (output_columns, input_columns) in zip(sources, columns, strict=True):
@@ -248,8 +310,9 @@ class Mapped(Linear):
         return function(x.T.reshape(-1, *self.entry)).reshape(x.shape[1], -1).T.contiguous()
 
     def backward(self, a: Coefficients) -> Coefficients:
-        values = a.whole().values.flatten(1)
+        values = a.whole().values.flatten(1).double()
         with torch.enable_grad():
             x = values.new_zeros(self.inputs[0].size, values.shape[1], requires_grad=True)
             [transposed] = torch.autograd.grad(self.forward(x), x, values)
-        return Coefficients(transposed.contiguous().unflatten(1, a.values.shape[1:]), a.examples)
+        transposed = transposed.to(a.values).contiguous()
+        return Coefficients(transposed.unflatten(1, a.values.shape[1:]), a.examples)

@@ -16,6 +16,7 @@ from lightning_robust.networks.verification.linear.steps import Linear, Step
 from lightning_robust.networks.verification.memory import in_parts, values_at_once
 
 T = TypeVar("T")
+_CACHES = 3
 _FEWEST_AT_ONCE = 16  # Fewer functions would spend their time on reading the weights.
 
 
@@ -44,14 +45,15 @@ class Targets:
     Attributes:
         wanted: (m, B), bool.
         like: A tensor of the dtype and device to work in.
-        weights: (B, m, step's size). Without them, the functions are the values times `sign`.
+        weights: (B, m, step's size). Without them, the functions are the values.
+        signs: (m, B). A factor on each of the values.
     """
 
     step: Step
     wanted: Tensor
     like: Tensor
     weights: Tensor | None = None
-    sign: float = 1.0
+    signs: Tensor | None = None
 
     @cached_property
     def as_patches(self) -> bool:
@@ -82,7 +84,11 @@ class Targets:
             return Coefficients(weights.permute(2, 0, 1).contiguous(), tiles.owners)
         image = self.step.image
         values = self.like.new_zeros(image.channels if image else self.step.size, *members.shape)
-        values.scatter_(0, members[None], self.sign)
+        if self.signs is None:
+            values.scatter_(0, members[None], 1.0)
+        else:
+            functions, examples = self.positions(Tiles(tiles.owners, members))
+            values.scatter_(0, members[None], self.signs[functions, examples[:, None]][None])
         if image is None:
             return Coefficients(values, tiles.owners)
         area = image.height * image.width
@@ -94,7 +100,8 @@ class Targets:
         key = (self.step, self.as_patches)
         if key not in program.efforts:
             first = self.wanted.new_zeros(1, 1, dtype=torch.int64)
-            trial = walk(program, self.step, self.coefficients(Tiles(first[0], first)), planes)
+            a = self.coefficients(Tiles(first[0], first))
+            trial = walk(program, self.step, a.with_values(a.values.double()), planes)
             sizes = [(len(a.values), step.fan_in) for step, a in trial]
             products = sum(size * fan_in for size, fan_in in sizes)
             program.efforts[key] = Effort(max(size for size, _ in sizes), products)
@@ -106,7 +113,8 @@ class Targets:
         """`positions` and the result of `work`, for a few tiles at a time while there is time."""
         if deadline.expired:
             return
-        at_once = max(_FEWEST_AT_ONCE, values_at_once(self.like) // effort.values)
+        values = _CACHES * values_at_once(self.like) * 8 // self.like.element_size()
+        at_once = max(_FEWEST_AT_ONCE, values // effort.values)
         tiles = self.tiles(at_once)
         functions, examples = self.positions(tiles)
         parts = in_parts(
