@@ -28,7 +28,7 @@ TABLES = (
 
 def booster(threat: Threat, **settings) -> RobustBoostingClassifier:
     """With the compiled loops loaded, so that no time includes compiling them."""
-    RobustBoostingClassifier(Threat("linf", 0.1)).fit([[0.0], [1.0]], [0, 1])
+    RobustBoostingClassifier(Threat("linf", 0.1), progress=False).fit([[0.0], [1.0]], [0, 1])
     return RobustBoostingClassifier(threat, random_state=0, progress=False, **settings)
 
 

@@ -27,7 +27,8 @@ def plot(table: pd.DataFrame, threat: Threat) -> Figure:
     axes = figure.subplots()
     axes.bar(table.index, table.accuracy, color="#b8c7d9", label="accuracy")
     axes.bar(table.index, table.astuteness_lower, 0.5, color="#173f73", label="proved astuteness")
-    axes.axhline(table.ceiling.iloc[0], color="#c8452c", linestyle="--", label="ceiling")
+    ceiling = table.ceiling.iloc[0]
+    axes.axhline(ceiling, color="#c8452c", linestyle="--", label="ceiling on astuteness")
     axes.set(ylabel="share of the test rows", ylim=(0, 1.03), title=threat.title)
     figure.legend(loc="outside lower center", ncols=3, frameon=False)
     return figure

@@ -39,11 +39,12 @@ from lightning_robust.trees.boosting.bins import Regions, by_column
 from lightning_robust.trees.boosting.forest import Forest, margins
 from lightning_robust.trees.boosting.rounds import Examples
 from lightning_robust.trees.boosting.training import FEW_ROWS, Training, Validation, growth_for
-from lightning_robust.trees.boosting.tree import MAX_DEPTH, MAX_TOTAL
+from lightning_robust.trees.boosting.tree import MAX_DEPTH
 
 FORMAT_VERSION = 1
 MAX_CELLS = 2**31  # A fit takes about six bytes for each.
 MAX_CLASSES = 1_000
+MAX_TOTAL_RATE = 4_000  # It keeps every score below the size up to which float32 adds exactly.
 # scikit-learn 1.6 renamed this argument.
 _FINITE = "ensure_all_finite"
 _ANY_VALUE = {
@@ -314,9 +315,9 @@ class RobustBoostingClassifier(ClassifierMixin, BaseEstimator):
         if not (isinstance(self.learning_rate, Real) and 0.001 <= self.learning_rate <= 1):
             raise ValueError(f"learning_rate must be from 0.001 to 1, not {self.learning_rate!r}.")
         rounds = check_count("n_estimators", self.n_estimators)
-        if rounds * (self.learning_rate + 0.001) > MAX_TOTAL:
+        if rounds * (self.learning_rate + 0.001) > MAX_TOTAL_RATE:
             raise ValueError(
-                f"n_estimators times learning_rate must stay below {MAX_TOTAL:,}. Lower one."
+                f"n_estimators times learning_rate must stay below {MAX_TOTAL_RATE:,}. Lower one."
             )
         if self.max_depth is not None and check_count("max_depth", self.max_depth) > MAX_DEPTH:
             raise ValueError(f"max_depth must be at most {MAX_DEPTH}, not {self.max_depth}.")

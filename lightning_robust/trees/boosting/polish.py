@@ -15,7 +15,8 @@ from lightning_robust.trees.boosting.forest import Forest
 from lightning_robust.trees.boosting.loss import Loss
 from lightning_robust.trees.boosting.parallel import each, spans
 from lightning_robust.trees.boosting.tree import (
-    MAX_TOTAL,
+    MAX_SCORE,
+    UNIT,
     BinnedTree,
     Stack,
     add_worst_leaves,
@@ -71,7 +72,8 @@ def polished(
         descent = part.descent(scores)
         _descend(values, squares, totals, leaves, forest.classes, descent, step, damping)
         advance(1)
-    limit = MAX_TOTAL / rounds
+    # Sums must stay exact in float32.
+    limit = (MAX_SCORE - float(abs(forest.base).max())) / rounds // UNIT * UNIT
     values[:] = in_units(np.clip(values, -limit, limit))
     return forest
 
@@ -89,7 +91,9 @@ def _worst(forest: Forest, columns: np.ndarray, is_label: np.ndarray) -> tuple[n
         _walk(forest.nodes, roots, classes, columns, is_label, scores, leaves[trees], stack)
         return scores
 
-    parts = each(walk, spans(len(leaves), _TREES_IN_A_TASK), work=16 * leaves.size)
+    # Every task has scores of its own, which must not outgrow its leaves.
+    tasks = spans(len(leaves), max(_TREES_IN_A_TASK, len(is_label)))
+    parts = each(walk, tasks, work=16 * leaves.size)
     return sum(parts, forest.base[:, None]), leaves
 
 

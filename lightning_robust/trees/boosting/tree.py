@@ -16,7 +16,6 @@ MAX_DEPTH = 32
 # Leaves are multiples of this, so their sums are exact in float32 up to MAX_SCORE, in any order.
 UNIT = 2.0**-12
 MAX_SCORE = 2.0**12
-MAX_TOTAL = 4_000  # What the trees of a class may add. The rest is for the base and for rounding.
 _BLOCK_ROWS = 2**15
 _NO_LEAF = 2**62
 
