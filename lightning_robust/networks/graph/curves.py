@@ -262,6 +262,16 @@ class Staircase(Curve):
         slope = many.to(low)
         return slope, least.masked_fill(many, -1), slope, most.masked_fill(many, 1)
 
+    def edge(self, low: Tensor, high: Tensor) -> Tensor:
+        """The last number before the step in the middle of a range, or NaN if it has no step."""
+        least = self.function(low)
+        most = self.function(high)
+        level = ((least + most) / 2).floor()
+        steps = torch.stack([level, level + 0.5, level + 1])
+        near = torch.cat([steps, steps.nextafter(steps - 1)])
+        last = near.where(self.function(near) <= level, -math.inf).amax(0)
+        return last.where((low <= last) & (last < high), math.nan)
+
 
 def _rounded_up(values: Tensor, dtype: torch.dtype) -> Tensor:
     plain = values.detach()

@@ -11,6 +11,7 @@ from torch.nn import functional
 from lightning_robust import Threat, verify
 from lightning_robust.networks.calling.margins import margins_of
 from lightning_robust.networks.graph import nodes
+from lightning_robust.networks.graph.curves import Staircase
 from lightning_robust.networks.graph.graph import trace_for_proof
 from lightning_robust.networks.graph.precision import EPS, proof_like
 from lightning_robust.networks.verification.linear import relaxations
@@ -175,9 +176,21 @@ def test_a_switching_embedding_before_linear_layers_is_bounded_exactly(look_up):
     torch.testing.assert_close(proved, least_margins(net, x, y, [2, 3, 4]), rtol=0, atol=1e-5)
 
 
-def test_branching_decides_a_network_with_a_switching_embedding():
+@pytest.mark.parametrize("function", [torch.trunc, torch.floor, torch.ceil, torch.round])
+def test_a_range_is_cut_exactly_at_one_of_its_steps(function):
+    curve = Staircase(function, dtype=torch.float64, is_input=True)
+    low, high = torch.combinations(torch.arange(-3, 3.1, 0.25).double()).T
+    edge = curve.edge(low, high)
+    has_step = function(low) < function(high)
+    assert torch.equal(edge.isfinite(), has_step)
+    assert (function(edge) < function(edge.nextafter(high)))[has_step].all()
+
+
+@pytest.mark.filterwarnings("ignore:Masked gradients")
+@pytest.mark.parametrize("hidden", [nn.ReLU(), nn.LayerNorm(8)])
+def test_branching_decides_a_network_with_a_switching_embedding(hidden):
     torch.manual_seed(1)
-    net = Tabular(nn.ReLU())
+    net = Tabular(hidden)
     net.table.weight.data *= 0.3
     net.head[2].bias.data -= net(table_case(net)[0]).detach().mean(0) - torch.tensor([0.03, 0, 0])
     x, y = table_case(net)

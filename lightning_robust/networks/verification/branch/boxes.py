@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_robust.core.deadline import Deadline
+from lightning_robust.networks.graph.curves import Staircase
 from lightning_robust.networks.verification.branch import halfspaces
 from lightning_robust.networks.verification.branch.duality import BARELY
 from lightning_robust.networks.verification.branch.frontier import Frontier, pick, twice
@@ -63,6 +64,8 @@ class InputSplitting:
         self._moving = (problem.enclosure.high > problem.enclosure.low)[0].nonzero()[:, 0]
         self._widths = (problem.enclosure.high - problem.enclosure.low)[:, self._moving]
         self._hidden_sizes = [step.inputs[0].size for step in self._program.nonlinear]
+        curves = (step.curve for step in self._program.nonlinear)
+        self._staircase = next((c for c in curves if isinstance(c, Staircase) and c.is_input), None)
         self._frontier: Frontier[Boxes] | None = None
         self._pace = Pace()
         self.exhausted = False
@@ -119,9 +122,14 @@ class InputSplitting:
     def _halves(self, parents: Boxes) -> Boxes:
         children = twice(parents)
         count, choice = len(parents.bound), parents.choice[:, None]
-        middle = (parents.low.gather(1, choice) + parents.high.gather(1, choice)) / 2
-        children.high[:count].scatter_(1, choice, middle)
-        children.low[count:].scatter_(1, choice, middle)
+        low, high = parents.low.gather(1, choice), parents.high.gather(1, choice)
+        end = start = (low + high) / 2
+        if self._staircase is not None:  # Halving would never part one code from the next.
+            edge = self._staircase.edge(low, high)
+            end = end.where(edge.isnan(), edge)
+            start = start.where(edge.isnan(), edge.nextafter(high))
+        children.high[:count].scatter_(1, choice, end)
+        children.low[count:].scatter_(1, choice, start)
         return children._replace(depth=children.depth + 1)
 
     def _bounded(self, all_boxes: Boxes, part: slice, deadline: Deadline) -> Boxes:
@@ -244,7 +252,11 @@ class InputSplitting:
                 for slope, x in zip(planes[step].slopes, inputs, strict=False)
             ]
             overall = inputs[0].abs().mean(0).expand(step.size, -1, -1)
-            values[step] = sum(parts[1:], parts[0]) if parts else overall
+            if isinstance(step, Nonlinear) and isinstance(step.curve, Staircase):
+                outputs = planes[step].range
+                parts = [inputs[0] * (outputs.high > outputs.low)[:, None]]
+            spread = planes[step].spread[:, None]
+            values[step] = sum(parts[1:], parts[0]) if parts else overall * spread
             is_curve = isinstance(step, Nonlinear) and step.curve is not None
             moves[step] = inputs[0].abs() if is_curve else sum(map(torch.abs, parts), overall / 8)
         return moves
