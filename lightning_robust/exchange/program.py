@@ -101,9 +101,13 @@ def _fused(node: Node, makers: Mapping[str, Node], constants: Mapping[str, np.nd
         # Attention guards against rows that are all masked. The check of the copy would show one.
         if inputs_of(test, "IsNaN") == (otherwise,) and inputs_of(otherwise, "Softmax"):
             return instead("Identity", otherwise)
+        # Torch's softplus is x itself where βx is above 20, and so is ours.
         compared = inputs_of(test, "Greater")
-        if compared[:1] == inputs_of(otherwise, "Softplus") == (chosen,):
-            threshold = constants.get(compared[1])
-            if threshold is not None and threshold.ndim == 0 and threshold == 20:  # As in torch.
-                return instead("Softplus", chosen)
+        quotient = inputs_of(otherwise, "Div")
+        softplus, *beta = quotient or (otherwise,)
+        scaled = inputs_of(softplus, "Softplus")
+        if scaled and compared[:1] == scaled and np.array_equal(constants.get(compared[1], 0), 20):
+            operands = inputs_of(scaled[0], "Mul") if beta else scaled
+            if operands == (chosen, *beta):
+                return instead("Identity", otherwise)
     return node
