@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_robust.core.deadline import Deadline
+from lightning_robust.core.seeds import stream
 from lightning_robust.networks.graph.curves import Staircase
 from lightning_robust.networks.verification.branch import halfspaces
 from lightning_robust.networks.verification.branch.duality import BARELY
@@ -24,9 +25,9 @@ from lightning_robust.networks.verification.memory import in_parts, values_at_on
 from lightning_robust.threat.enclosure import Enclosure
 
 _NARROWEST = 1e-10  # Of an input's range. A box that is this narrow all round is left open.
-_FEWEST = 64
 _SLOPE_WEIGHT = 0.2
-_WIDTH_WEIGHT = 0.0
+_WIDTH_WEIGHT = 0.1
+_SAMPLES_A_BOX = 3
 
 
 class Boxes(NamedTuple):
@@ -50,6 +51,23 @@ class Boxes(NamedTuple):
     choice: Tensor
 
 
+class _Remainder(NamedTuple):
+    """What planes leave of each box: `margins` (B, G), and the `box` that is still open.
+
+    Attributes:
+        weights, slopes: The worst group's mixed row, over the outputs, and its plane's slopes.
+    """
+
+    margins: Tensor
+    box: Box
+    weights: Tensor
+    slopes: Tensor
+
+    @property
+    def worst_corners(self) -> Tensor:
+        return self.box.low.where(self.slopes > 0, self.box.high)
+
+
 class InputSplitting:
     """What it finds goes to the problem. Its boxes last from one `run` to the next.
 
@@ -68,6 +86,7 @@ class InputSplitting:
         self._staircase = next((c for c in curves if isinstance(c, Staircase) and c.is_input), None)
         self._frontier: Frontier[Boxes] | None = None
         self._pace = Pace()
+        self._generator = stream("boxes")
         self.exhausted = False
 
     @property
@@ -84,7 +103,8 @@ class InputSplitting:
 
     def run(self, work: float, deadline: Deadline) -> float:
         """It returns the work done."""
-        problem, spent = self._problem, 0.0
+        problem = self._problem
+        spent = 0.0
         if self._frontier is None:
             root = self._root()
             self._frontier = Frontier(root)
@@ -121,8 +141,10 @@ class InputSplitting:
 
     def _halves(self, parents: Boxes) -> Boxes:
         children = twice(parents)
-        count, choice = len(parents.bound), parents.choice[:, None]
-        low, high = parents.low.gather(1, choice), parents.high.gather(1, choice)
+        count = len(parents.bound)
+        choice = parents.choice[:, None]
+        low = parents.low.gather(1, choice)
+        high = parents.high.gather(1, choice)
         end = start = (low + high) / 2
         if self._staircase is not None:  # Halving would never part one code from the next.
             edge = self._staircase.edge(low, high)
@@ -138,17 +160,14 @@ class InputSplitting:
         box = Box(boxes.low, boxes.high)
         enclosure = Enclosure(self._inputs(box.low), self._inputs(box.high))
         bounds = Bounds(self._program, enclosure, deadline, self._known(boxes))
-        rows = self._over_inputs(bounds)
-        ball = self._tangent(box)
-        found = halfspaces.decide(rows, problem.groups, len(problem.margins), ball, box)
-        margins = boxes.margins.maximum(found.bounds).maximum(problem.margins)
-        clipped = halfspaces.hull(found.boxes, margins <= 0, box)
-
-        group = margins.argmin(1)
-        weights = found.weights * (problem.groups == group[:, None])
-        slopes = (weights[:, :, None] * rows.slopes).sum(1)
-        self._attack(clipped, slopes, margins.amin(1))
-        scores = self._scores(bounds, weights @ problem.weights, slopes, clipped)
+        left = self._remainder(bounds, box, boxes.margins.maximum(problem.margins))
+        if any(step.is_relu for step in self._program.nonlinear):
+            # Lines that are exact where the first planes are least save up to 95% of the boxes.
+            bounds.touch_at(self._inputs(left.worst_corners))
+            left = self._remainder(bounds, left.box, left.margins)
+        self._attack(left)
+        margins, clipped = left[:2]
+        scores = self._scores(bounds, left.weights, left.slopes, clipped)
         ranges = [bounds.ranges[step][0] for step in self._program.nonlinear]
         hidden = (torch.cat([box.low.T[:0], *ends]).T for ends in zip(*ranges, strict=True))
         hidden_low, hidden_high = hidden if ranges else (boxes.hidden_low, boxes.hidden_high)
@@ -164,6 +183,17 @@ class InputSplitting:
             hidden_high,
             scores.argmax(1),
         )
+
+    def _remainder(self, bounds: Bounds, box: Box, margins: Tensor) -> _Remainder:
+        problem = self._problem
+        rows = self._over_inputs(bounds)
+        ball = self._tangent(box)
+        found = halfspaces.decide(rows, problem.groups, len(problem.margins), ball, box)
+        margins = margins.maximum(found.bounds)
+        clipped = halfspaces.hull(found.boxes, margins <= 0, box)
+        weights = found.weights * (problem.groups == margins.argmin(1)[:, None])
+        slopes = (weights[:, :, None] * rows.slopes).sum(1)
+        return _Remainder(margins, clipped, weights @ problem.weights, slopes)
 
     def _inputs(self, moving: Tensor) -> Tensor:
         """(B, d), from the inputs that can move."""
@@ -197,14 +227,20 @@ class InputSplitting:
             return None
         return halfspaces.tangent(center[:, self._moving], axes[:, self._moving], box)
 
-    def _attack(self, box: Box, slopes: Tensor, bounds: Tensor) -> None:
-        """Try the worst corner and the middle of each box that is still open."""
-        is_open = bounds <= 0
-        corners = box.low.where(slopes > 0, box.high)
-        points = torch.cat([corners[is_open], ((box.low + box.high) / 2)[is_open]])
-        if not len(points):
+    def _attack(self, left: _Remainder) -> None:
+        """Try the worst corner and the middle of each open box, and random points of the region.
+
+        The worst boxes are only the loosest ones, and a counterexample may lie far from them all.
+        """
+        is_open = left.margins.amin(1) <= 0
+        if not is_open.any():
             return
-        points = self._inputs(points)
+        middles = (left.box.low + left.box.high) / 2
+        shape = (_SAMPLES_A_BOX * len(middles), len(self._moving))
+        # A third of the values lie at an end.
+        shares = (1.5 * torch.rand(shape, generator=self._generator) - 0.25).clamp(0, 1)
+        samples = self._enclosure.low[:, self._moving] + shares.to(middles) * self._widths
+        points = self._inputs(torch.cat([left.worst_corners[is_open], middles[is_open], samples]))
         center, axes = self._enclosure.center, self._enclosure.axes
         if center is not None and axes is not None:
             lengths = ((points - center) / axes).nan_to_num(0).norm(dim=1, keepdim=True)
@@ -226,13 +262,11 @@ class InputSplitting:
                 loss = a.whole().magnitudes[:, :, 0] * planes[step].spread
                 reach = moves[step]
                 scores += (reach * (loss / (reach.sum(1) + 1e-300))[:, None]).sum(0)
-        # Where nothing tells them apart, the widest is split.
+        # The widest gets a small lead, so that no input is left unsplit for ever.
         shares = widths / self._widths.T
         scores = scores.nan_to_num(0, 0, 0)
-        return (
-            scores
-            + (_WIDTH_WEIGHT * scores.sum(0) + 1e-300) * shares / shares.amax(0).clamp(min=1e-300)
-        ).T
+        shares = shares / shares.amax(0).clamp(min=1e-300)
+        return (scores + (_WIDTH_WEIGHT * scores.sum(0) + 1e-300) * shares).T
 
     def _moves(self, bounds: Bounds, widths: Tensor) -> dict[Step, Tensor]:
         """(n, moving inputs, B): how far each input moves the operands of each nonlinear step."""
@@ -240,7 +274,8 @@ class InputSplitting:
         count = len(widths)
         start = widths.new_zeros(self._program.source.size, *widths.shape)
         start[self._moving, self._indices(count)] = widths
-        values, moves = {self._program.source: start}, {}
+        values = {self._program.source: start}
+        moves = {}
         for step in self._program.steps[1:]:
             inputs = [values[read] for read in step.inputs]
             if isinstance(step, Linear):

@@ -14,7 +14,7 @@ from lightning_robust.networks.graph.curves import Staircase
 from lightning_robust.networks.verification.linear.coefficients import Coefficients
 from lightning_robust.networks.verification.linear.deviations import Deviations
 from lightning_robust.networks.verification.linear.program import Nonlinear, Program, Value
-from lightning_robust.networks.verification.linear.relaxations import Range, Relaxation
+from lightning_robust.networks.verification.linear.relaxations import Range, Relaxation, relu
 from lightning_robust.networks.verification.linear.steps import Linear, Scale, Step
 from lightning_robust.networks.verification.linear.substitution import Targets, walk
 from lightning_robust.threat.enclosure import Enclosure
@@ -103,6 +103,15 @@ class Bounds:
                 planes = self._over_steps(step, step.parallel(*self.ranges[step]))
             self._parallel[step] = planes
         return self._parallel
+
+    def touch_at(self, points: Tensor) -> None:
+        """Give each open ReLU the lower line that is exact at these inputs (B, d)."""
+        values = self.program.values_at(points)
+        for step in self.program.nonlinear:
+            if step.is_relu:
+                [z] = self.ranges[step]
+                active = (values[step] > 0).where(z.unstable, z.high > 0)
+                self.planes[step] = self._over_steps(step, relu(z, active))
 
     def row_bounds(self, weights: Tensor, offsets: Tensor, wanted: Tensor | None = None) -> Tensor:
         """(B, R): lower bounds on weights (B, R, C) @ outputs + offsets, or -inf if not wanted."""

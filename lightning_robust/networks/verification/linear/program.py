@@ -123,7 +123,11 @@ class Program:
 
     def outputs_at(self, points: Tensor) -> Tensor:
         """(B, C) from (B, d), up to rounding."""
+        return (self.values_at(points)[self.output.step] + self.output.offset).T
+
+    def values_at(self, points: Tensor) -> dict[Step, Tensor]:
+        """Each step's, (size, B)."""
         values = {self.source: points.T.contiguous()}
         for step in self.steps[1:]:
             values[step] = step.evaluate(*(values[read] for read in step.inputs))
-        return (values[self.output.step] + self.output.offset).T
+        return values

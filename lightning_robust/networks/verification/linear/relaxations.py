@@ -201,10 +201,13 @@ def chord_slope(z: Range) -> Tensor:
     return slope.maximum((z.low >= 0) & (z.high > 0))
 
 
-def relu(z: Range) -> Relaxation:
-    """The chord above, and below whichever of 0 and z leaves less room (Zhang et al., 2018)."""
+def relu(z: Range, active: Tensor | None = None) -> Relaxation:
+    """The chord above, and below whichever of 0 and z leaves less room (Zhang et al., 2018).
+
+    Given `active`, the lower line is z there and 0 elsewhere.
+    """
     chord = chord_slope(z)
-    lower_slope = (z.high > -z.low).to(chord)
+    lower_slope = (z.high > -z.low if active is None else active).to(chord)
     half_height = chord_height(z, chord) / 2
     slope = Diagonal((chord + lower_slope) / 2)
     outputs = Range(z.low.relu(), z.high.relu())
