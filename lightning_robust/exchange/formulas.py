@@ -124,6 +124,7 @@ def _term(expression: Expression, declared: Container[str]) -> Term:
         return _sum([result, *rest])
     if operator == "-":
         return _sum([result, _scaled(_sum(rest), -_ONE)]) if rest else _scaled(result, -_ONE)
+    scale = _ONE
     for other in rest:
         if operator == "*" and result.keys() == {_CONSTANT}:
             result, other = other, result
@@ -132,8 +133,8 @@ def _term(expression: Expression, declared: Container[str]) -> Term:
         factor = other[_CONSTANT]
         if operator == "/" and not factor:
             raise expression.error("it divides by 0")
-        result = _scaled(result, factor if operator == "*" else 1 / factor)
-    return result
+        scale = scale * factor if operator == "*" else scale / factor
+    return _scaled(result, scale)
 
 
 def _sum(terms: list[Term]) -> Term:

@@ -60,8 +60,8 @@ def _instance(cells: list[str], line: int, folder: Path) -> Instance:
         is_valid = False
     if not is_valid:
         raise ValueError(
-            "expected a network, a property and seconds, as in 'net.onnx,prop.vnnlib,116', but "
-            f"found {','.join(cells)[:200]!r}. The list has no header."
+            "expected a network, a property and seconds, with commas between them and no header, "
+            f"as in 'net.onnx,prop.vnnlib,116', but found {','.join(cells)[:200]!r}."
         )
     instance = Instance(line, folder, onnx, vnnlib, seconds)
     _ = instance.files

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -42,7 +43,7 @@ def verify_vnnlib(
     Args:
         net: A network from `load_onnx`, any other module, or the path of an ONNX file.
         vnnlib: The property, in VNN-LIB 1: boxes of inputs, and linear inequalities on the
-            outputs. It may be compressed as `.gz`, and may hold 256 MiB of text.
+            outputs. It may be compressed as `.gz`, and may hold 128 MiB of text.
         time_budget: Seconds for the whole call. Without it the effort is fixed, so results repeat.
         example_shape: The shape of one input, for a module that does not take flat ones.
     """
@@ -60,15 +61,19 @@ def verify_vnnlib(
         for search in searches:
             if search.evidence.refuted.any():
                 witness, outputs = search.counterexample()
-                return VnnlibResult("sat", witness, outputs, -math.inf, time.monotonic() - start)
+                seconds = time.monotonic() - start
+                if outputs.isfinite().all():
+                    return VnnlibResult("sat", witness, outputs, -math.inf, seconds)
+                obstacle = "its outputs are NaN or infinite at an allowed input"
+                return VnnlibResult("unknown", None, None, -math.inf, seconds, obstacle)
     evidence = [search.evidence for search in searches]
     is_whole = len(searches) == len(stated.boxes)
     margins = np.concatenate([each.margins for each in evidence])
     margin = margins.min() if is_whole and not np.isnan(margins).any() else -math.inf
     is_proved = is_whole and all(each.proved.all() for each in evidence)
     answer = "unsat" if is_proved else "timeout" if deadline.expired else "unknown"
-    obstacle = next((each.obstacle for each in evidence if each.obstacle), None)
-    return VnnlibResult(answer, None, None, float(margin), time.monotonic() - start, obstacle)
+    reason = next((each.obstacle for each in evidence if each.obstacle), None)
+    return VnnlibResult(answer, None, None, float(margin), time.monotonic() - start, reason)
 
 
 def _on_flat_inputs(
@@ -110,10 +115,13 @@ def _search(net: Net, stated: Property, like: Tensor, deadline: Deadline) -> lis
         searches[-1].begin()
         if deadline.expired:
             break
-    unfinished = [search for search in searches if len(search.evidence.undecided())]
-    for place, search in enumerate(unfinished):
-        if not deadline.expired:
-            search.finish(deadline.share(1 / math.sqrt(len(unfinished) - place)))
+    waiting = deque(search for search in searches if len(search.evidence.undecided()))
+    while waiting and not deadline.expired:
+        turn = deadline.share(1 / len(waiting))
+        search = waiting.popleft()
+        search.finish(turn)
+        if turn.expired and len(search.evidence.undecided()):  # The others may leave it more time.
+            waiting.append(search)
     return searches
 
 

@@ -20,7 +20,7 @@ from lightning_robust.exchange.formulas import (
 )
 from lightning_robust.threat.specification import LinearSpecification
 
-MAX_BYTES = 2**28
+MAX_BYTES = 2**27
 MAX_VALUES = 2**27  # Of the boxes' ends, and of the rows' weights.
 _VARIABLE = re.compile(r"[XY]_(0|[1-9][0-9]{0,8})")
 _IGNORED = ("set-logic", "set-info", "set-option", "check-sat", "get-model", "exit")

@@ -18,7 +18,7 @@ class VnnlibResult:
         margin: A lower bound on how far the outputs stay from the unsafe set. It is above 0 for
             "unsat", and minus infinity for "sat" or where nothing was bounded.
         seconds: The time taken, with that for reading the files.
-        obstacle: Why the network could only be attacked, if that is so.
+        obstacle: What in the network ruled a proof out, if anything did.
     """
 
     answer: Literal["unsat", "sat", "timeout", "unknown"]

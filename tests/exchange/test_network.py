@@ -72,7 +72,8 @@ def test_each_exported_operation_is_read_and_can_be_proved(name):
     ],
 )
 def test_an_exported_network_gets_the_same_verdicts(batch, options, head, device):
-    net = small(LAYERS["batch norm"], nn.ReLU, LAYERS["residual"], head=head)
+    middle = (LAYERS[name] for name in ("batch norm", "ReLU", "softplus", "residual"))
+    net = small(*middle, head=head)
     loaded = load_onnx(exported(net, X[:batch], **options)).to(device)
     verdicts = require_same_verdicts(net.to(device), loaded, X.to(device))
     assert verdicts.proved.any()
@@ -174,6 +175,18 @@ def test_once_it_is_trained_the_module_is_the_real_model():
         verdicts = verify(other, X, torch.ones_like(before), Threat("l2", 0.01), method="intervals")
         assert verdicts.proved.all()
     assert (before != 1).any()
+
+
+def test_a_resume_file_tells_graphs_with_the_same_weights_apart():
+    def run(operator):
+        path = written([make_node(operator, ["x"], ["y"])], [1, 2, 4, 4])
+        wanted = OutputRange(-1, 0.995)
+        return verify(load_onnx(path), X, wanted, Threat("linf", 0.01), resume="run.pt")
+
+    assert run("Tanh").proved.all()
+    assert run("Tanh").proved.all()
+    with pytest.raises(ValueError, match="another model"):
+        run("Relu")
 
 
 def test_examples_may_be_flat_and_a_file_compressed():

@@ -1,5 +1,6 @@
 import csv
 import re
+import warnings
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from torch import nn
 
 from lightning_robust import NoProofWarning, load_onnx, verify_vnnlib
 from lightning_robust.cli import main
+from lightning_robust.networks.verification.branch import boxes
 from tests.exchange.files import box, exported, in_onnxruntime, stated, written
 from tests.networks.verification.parts import Function
 
@@ -77,6 +79,13 @@ def test_without_time_or_without_a_proof_nothing_is_claimed(path):
     assert "sort" in result.obstacle
 
 
+def test_nan_is_no_counterexample():
+    path = written([make_node("Sqrt", ["x"], ["y"])], [1, 1])
+    with warnings.catch_warnings(action="ignore"):
+        result = verify_vnnlib(path, stated(1, 1, box([-1], [9]), "(<= Y_0 -1)"))
+    assert result.answer == "unknown"
+
+
 def test_a_property_of_another_network_is_refused(path):
     with pytest.raises(ValueError, match="has 1 inputs, but the network takes 2"):
         verify_vnnlib(path, stated(1, 2, box([0], [1]), "(<= Y_0 0)"))
@@ -132,14 +141,28 @@ def test_the_command_goes_through_a_list(path, capsys):
         assert message in capsys.readouterr().err
 
 
+@pytest.fixture
+def folder(real_data):
+    if not (real_data / "vnncomp").is_dir():
+        pytest.skip("LIGHTNING_ROBUST_DATA holds no vnncomp/")
+    return real_data / "vnncomp"
+
+
+def test_a_low_plateau_takes_few_boxes(folder, monkeypatch):
+    """The lower lines of least area take ten times as many."""
+    counts = []
+    monkeypatch.setattr(boxes, "cost_of_boxes", lambda _, count: counts.append(count) or 1e-3)
+    region = box([0.6, -0.05, 0, 0.475, -0.475], [0.64, 0.05, 0.06, 0.5, -0.45])
+    prop = stated(5, 5, region, *(f"(<= Y_{other} Y_0)" for other in range(1, 5)))
+    assert verify_vnnlib(folder / "acasxu/ACASXU_run2a_3_3_batch_2000.onnx", prop).answer == "unsat"
+    assert 0 < sum(counts) < 1000
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("network", "number"), [("1_3", 1), ("2_3", 2), ("1_3", 2), ("1_7", 3), ("3_3", 4), ("4_5", 10)]
+    ("network", "number"), [("1_3", 1), ("2_3", 2), ("1_7", 3), ("3_3", 4), ("1_9", 7)]
 )
-def test_acas_xu_gets_the_competitions_answers(real_data, network, number):
-    folder = real_data / "vnncomp"
-    if not folder.is_dir():
-        pytest.skip("LIGHTNING_ROBUST_DATA holds no vnncomp/")
+def test_acas_xu_gets_the_competitions_answers(folder, network, number):
     names = [f"ACASXU_run2a_{network}_batch_2000.onnx", f"prop_{number}.vnnlib"]
     rows = csv.reader((folder / "answers.csv").read_text().splitlines())
     [expected] = [row[3] for row in rows if row[1:3] == names]
@@ -148,7 +171,7 @@ def test_acas_xu_gets_the_competitions_answers(real_data, network, number):
     assert result.answer == expected
     if expected == "sat":
         [y] = in_onnxruntime(path, result.witness[None])
-        assert y[0] == (y.max() if number == 2 else y.min())
+        assert {2: y[0] == y.max(), 3: y[0] == y.min(), 7: y[3:].min() == y.min()}[number]
         ends = re.findall(r"\(([<>])= X_(\d) (\S+?)\)", prop.read_text())
         assert len(ends) == 10
         for side, place, end in ends:
