@@ -273,6 +273,13 @@ def score_pair(formula: Formula) -> tuple[int, int] | None:
     return None
 
 
+def direction(formula: Formula) -> int:
+    """−1 if it falls as its root rises, and else 1."""
+    probes = np.array([-LARGEST, LARGEST])
+    ends = Ranges.given(formula.root, probes, probes)[formula]
+    return -1 if ends.high[1] < ends.low[0] else 1
+
+
 class Crossing(NamedTuple):
     """Where a formula passes n levels, in terms of `sign` times its root.
 
@@ -290,9 +297,7 @@ class Crossing(NamedTuple):
 def crossing(formula: Formula, levels: np.ndarray, or_equal: bool = False) -> Crossing:
     """Where the formula is above each level, by bisection over the float64 values of its root."""
     largest = np.full(len(levels), LARGEST)
-    probes = np.array([-LARGEST, LARGEST])
-    ends = Ranges.given(formula.root, probes, probes)[formula]
-    sign = -1 if ends.high[1] < ends.low[0] else 1
+    sign = direction(formula)
     passes = np.greater_equal if or_equal else np.greater
     stays = np.less if or_equal else np.less_equal
 

@@ -84,6 +84,7 @@ class Mixture(TreeCopy):
 
     Attributes:
         places: (T, W). The score to which each tree's leaves add. Places from S on get only zeros.
+        scored_by_trees: (T, S), bool. The scores to which each tree adds anything.
         switches: The variables of each column that can switch.
         is_linear: (S,), bool.
     """
@@ -104,6 +105,9 @@ class Mixture(TreeCopy):
 
         grid = self.cells.grid
         self.places = grid.first_class[:, None] + np.arange(grid.scores.shape[1])
+        adds = np.zeros((len(grid.roots), len(grid.base)), bool)
+        np.put_along_axis(adds, self.places, np.logical_or.reduceat(grid.scores, grid.roots), 1)
+        self.scored_by_trees = adds[:, : self.count]
         self.switches = [first + np.arange(grid.width[first]) for first in grid.width.nonzero()[0]]
         self._first_trees = np.cumsum([0, *(len(each.ensemble.roots) for _, each in forests)])[:-1]
         # (members, S): each one's error, which exact leaves avoid if it only adds them up.
@@ -196,6 +200,12 @@ class Mixture(TreeCopy):
                 low += row.switches[allowed].min(axis=0)
                 high += row.switches[allowed].max(axis=0)
         return Reach(trees, leaves, error, Ranges(low - error, high + error))
+
+    def leaf_gains(self, reach: Reach, weights: np.ndarray) -> np.ndarray:
+        """(B,): what each leaf adds to a weighted sum of the scores."""
+        padded = np.append(weights, np.zeros(self.places.shape[1]))
+        by_leaf = np.repeat(padded[self.places], np.diff(reach.trees.first_box), axis=0)
+        return np.einsum("bw,bw->b", reach.leaves, by_leaf)
 
     def allowed_categories(self, box: Box) -> list[np.ndarray]:
         """For each column that has a category among the grid's, the variables that it may take."""

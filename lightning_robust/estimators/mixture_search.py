@@ -2,7 +2,8 @@
 
 In a box, each member's scores have a range, and over those ranges a line lies above the wrong
 class's lead. A line in the scores is again a sum of trees, which the tree search decides exactly.
-If its point does not fool the model, the box is split, and the lines get tighter.
+If its point does not fool the model, the box is split, and the lines get tighter. A `Separable`
+lead needs no line, since the tree search follows its curves.
 """
 
 import math
@@ -12,13 +13,15 @@ from enum import Enum, auto
 
 import numpy as np
 
+from lightning_robust.estimators.bracketing import RELATIVE_TOLERANCE
 from lightning_robust.estimators.formulas import Line, Ranges, score_pair
 from lightning_robust.estimators.head import Goal, Lead
 from lightning_robust.estimators.mixture import Box, Mixture, Reach, Row
+from lightning_robust.estimators.separable import NO_TERM, Separable
 from lightning_robust.trees.boxes import Boxes, joined, one_category
 from lightning_robust.trees.branching import FOUND, SAFE, solve
 from lightning_robust.trees.search import CLOSED
-from lightning_robust.trees.state import NO_PRICES, Question
+from lightning_robust.trees.state import NO_PRICES, Curves, Question
 
 LINES = 3  # that are tried in a box, each tight at the point that the last one led to
 LINE_WORK = 150_000  # what the Python around one line costs
@@ -41,7 +44,8 @@ class MixtureSearch:
     Attributes:
         region: The box that the threat's radius allows.
         errs_at: Asks the model itself whether it is wrong at a point.
-        tolerance: The width at which the bracket on the radius counts as closed.
+        separable: Gives a lead as a sum of curves, if it is one.
+        tolerance: The width at which bisection ends. With 0 it is a share of the radius.
         lower: No point that is nearer than this is misclassified.
         upper, point: The nearest misclassified point found, and its distance.
         corner: The last point that a line found worst, and that was no error.
@@ -52,6 +56,7 @@ class MixtureSearch:
     own: Row
     region: Box
     goals: list[Goal]
+    separable: Callable[[Lead], Separable | None]
     radius: float
     errs_at: Callable[[np.ndarray], bool]
     stop: np.ndarray
@@ -66,6 +71,7 @@ class MixtureSearch:
     _tried: float = math.nan
     _waiting: list[tuple[Box, Goal]] = field(default_factory=list)
     _stuck: bool = False
+    _tried_just_below: bool = False
 
     def decide(self, work: float) -> bool:
         """Prove or refute the row at the radius, and say if no more work would help."""
@@ -107,18 +113,26 @@ class MixtureSearch:
         if self.lower > self.radius:
             return None
         ceiling = min(self.upper, too_hard)
-        if ceiling > self.radius:
-            return self.radius
+        # Without a witness the radius grows by doubling, since small boxes are quick.
         if steps is not None:
             first, end = np.searchsorted(steps, [self.lower, ceiling])
             self.lower = min(float(steps[first]), self.upper)
+            if ceiling > self.radius:
+                return min(
+                    float(steps[min(2 * first + len(steps) // 16, len(steps) - 1)]), self.radius
+                )
             return float(steps[(first + end) // 2]) if first < end else None
-        if ceiling - self.lower <= max(self.tolerance, CLOSED * ceiling, 1e-12 * self.radius):
+        if ceiling > self.radius:
+            return min(max(2 * self.lower, self.radius / 16), self.radius)
+        width = ceiling - self.lower
+        if width <= max(CLOSED * ceiling, 1e-12 * self.radius):
             return None
+        is_narrow = width <= (self.tolerance or RELATIVE_TOLERANCE * ceiling)
         # A witness at a threshold or at a whole number is often the nearest one.
-        if turn % 4 == 3 and ceiling == self.upper:
+        if ceiling == self.upper and (turn % 4 == 3 or is_narrow) and not self._tried_just_below:
+            self._tried_just_below = is_narrow
             return ceiling * (1 - CLOSED / 2)
-        return (self.lower + ceiling) / 2
+        return None if is_narrow else (self.lower + ceiling) / 2
 
     @property
     def _is_ball(self) -> bool:
@@ -163,6 +177,22 @@ class MixtureSearch:
         if self._is_ball and self._distance(self._nearest(box)) > self._tried:
             return _Outcome.SAFE
         near = None
+        curves = self.separable(goal[0]) if len(goal) == 1 else None
+        if curves is not None:
+            outcome, cells = self._along_curves(box, reach, curves, reserve)
+            if outcome != FOUND:
+                return _Outcome.SAFE if outcome == SAFE else _Outcome.OUT_OF_WORK
+            point = self._point(box, cells, curves.weights.sum(axis=0))
+            near = self._ranges_at(point)
+            if self._accept(point, near, goal):
+                return _Outcome.FOUND
+            self.corner = point
+            # Only a line sees that two linear models want a column at different ends.
+            if curves.is_linear.sum() < 2:
+                line = Line(reach.ranges, near)
+                goal[0].formula.add_to(line, 1.0)
+                self._waiting += [(half, goal) for half in self._halves(box, reach, line, point)]
+                return _Outcome.OPEN
         tried: list[Lead] = []
         for _ in range(LINES + (len(goal) > 1)):
             # Where all leads of a goal are positive, so is the sum of any of them.
@@ -192,7 +222,9 @@ class MixtureSearch:
         for lead in leads:
             lead.formula.add_to(line, 1.0)
         weights = line.slopes
-        boxes, gains, fixed = self._groups(box, reach, weights)
+        parts, linear_gains, fixed = self._linear_groups(box, weights)
+        boxes = joined([reach.trees, *parts])
+        gains = np.concatenate([mixture.leaf_gains(reach, weights), *linear_gains])
         starts = boxes.first_box[:-1]
         best = np.maximum.reduceat(gains, starts)
         worst = np.minimum.reduceat(gains, starts)
@@ -220,23 +252,76 @@ class MixtureSearch:
         needed -= int(whole[starts[~searched]].sum())
         groups = np.flatnonzero(searched)
         question = Question(own, box.first, box.last, NO_PRICES, 0.0, groups, whole, needed)
-        outcome, cells, spent = solve(boxes, question, self._work - reserve + LINE_WORK, self.stop)
+        return self._solve(boxes, question, reserve)
+
+    def _along_curves(
+        self, box: Box, reach: Reach, lead: Separable, reserve: float
+    ) -> tuple[int, np.ndarray]:
+        """Search for cells in which the curves may add up to enough."""
+        mixture = self.mixture
+        count = len(lead.terms)
+        parts = [reach.trees]
+        all_gains = [mixture.leaf_gains(reach, lead.weights[~lead.is_linear].sum(axis=0))]
+        all_owners = [lead.owners]
+        tops = lead.weights @ self.own.scores
+        sizes = np.abs(tops)
+        for term in np.flatnonzero(lead.is_linear):
+            more, gains_of_more, fixed = self._linear_groups(box, lead.weights[term])
+            parts += more
+            all_gains += gains_of_more
+            all_owners += [np.full(len(part.first_box) - 1, term) for part in more]
+            tops[term] += fixed.sum()
+            sizes[term] += np.abs(fixed).sum()
+        for allowed in mixture.allowed_categories(box):
+            if len(allowed) > 1:
+                parts.append(one_category(allowed, mixture.cells.grid.first_cell))
+                all_gains.append(np.zeros(len(allowed)))
+                all_owners.append(np.array([count]))
+        boxes = joined(parts)
+        gains = np.concatenate(all_gains)
+        owners = np.concatenate(all_owners)
+
+        def by_term(values: np.ndarray) -> np.ndarray:
+            return np.bincount(owners - NO_TERM, values, count + 2)[1:-1]
+
+        best = np.maximum.reduceat(gains, boxes.first_box[:-1])
+        spans = best - np.minimum.reduceat(gains, boxes.first_box[:-1])
+        # Sums of leaves are exact, so that their ties can be proved.
+        rounding = SLACK * lead.is_linear * (sizes + by_term(np.abs(best) + spans))
+        tops += by_term(best) + np.abs(lead.weights) @ reach.error + rounding
+        tables = lead.tables(reach.ranges, tops, by_term(spans))
+        own = self._own_cells(box)
+        if tables is None:
+            return FOUND, own
+        groups = np.flatnonzero((spans > 0) & (owners != NO_TERM) | (owners == count))
+        groups = groups[np.argsort(owners[groups], kind="stable")]
+        counts = np.diff(boxes.first_box)
+        units = np.append(tables.units, 1.0)[owners]
+        whole = np.ceil((gains - np.repeat(best, counts)) / np.repeat(units, counts))
+        question = Question(
+            own, box.first, box.last, NO_PRICES, 0.0, groups, whole.astype(np.int64), tables.needed
+        )
+        return self._solve(boxes, question, reserve, tables.curves(owners[groups]))
+
+    def _solve(
+        self, boxes: Boxes, question: Question, reserve: float, curves: Curves | None = None
+    ) -> tuple[int, np.ndarray]:
+        work = self._work - reserve + LINE_WORK
+        outcome, cells, spent = solve(boxes, question, work, self.stop, curves)
         self._work -= spent + LINE_WORK
         return outcome, cells
 
-    def _groups(
-        self, box: Box, reach: Reach, weights: np.ndarray
-    ) -> tuple[Boxes, np.ndarray, np.ndarray]:
-        """The weighted scores as groups of boxes, what each box gains, and the gains without one.
+    def _linear_groups(
+        self, box: Box, weights: np.ndarray
+    ) -> tuple[list[Boxes], list[np.ndarray], np.ndarray]:
+        """The weighted linear scores as groups of boxes, their gains, and the gains without a box.
 
         A linear model's term in a column is like a tree with a leaf for each cell.
         """
         mixture = self.mixture
         cells = mixture.cells
-        padded = np.append(weights, np.zeros(mixture.places.shape[1]))
-        by_leaf = np.repeat(padded[mixture.places], np.diff(reach.trees.first_box), axis=0)
-        parts = [reach.trees]
-        gains = [(reach.leaves * by_leaf).sum(axis=1)]
+        parts = []
+        gains: list[np.ndarray] = []
         fixed = [np.zeros(1)]
         for allowed in mixture.allowed_categories(box):
             if len(allowed) > 1:
@@ -257,7 +342,7 @@ class MixtureSearch:
                 high = np.minimum(box.high[column], cells.greatest[cell])
                 parts.append(each_cell)
                 gains.append(mixture.gains(self.own, weights, column, low, high))
-        return joined(parts), np.concatenate(gains), np.concatenate(fixed)
+        return parts, gains, np.concatenate(fixed)
 
     def _own_cells(self, box: Box) -> np.ndarray:
         """The cells of the box that are nearest to the row."""

@@ -15,6 +15,7 @@ from lightning_robust.estimators.head import ClassifierHead, Limit
 from lightning_robust.estimators.job import CHUNK_VALUES
 from lightning_robust.estimators.mixture import Mixture
 from lightning_robust.estimators.mixture_search import MixtureSearch
+from lightning_robust.estimators.separable import separable
 from lightning_robust.estimators.tree_copy import TreeCopy
 from lightning_robust.threat import NORM_ORDERS
 from lightning_robust.trees.schedule import search_rows
@@ -184,6 +185,7 @@ class _MixtureRows(_Rows):
         super().__init__(mixture)
         self._mixture = mixture
         self._head = head
+        self._separable = cache(partial(separable, mixture))
 
     def _prepare(self, rows: np.ndarray) -> Iterator[MixtureSearch]:
         job = self._job
@@ -195,6 +197,7 @@ class _MixtureRows(_Rows):
                 own=own,
                 region=region,
                 goals=self._head.goals(job.specification, own.index),
+                separable=self._separable,
                 radius=job.evidence.radius,
                 errs_at=partial(self._errs_at, own.index),
                 stop=self._deadline.flag,

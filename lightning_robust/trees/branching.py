@@ -1,8 +1,11 @@
 """Branch and bound: is there a point whose boxes, one from each group, gain enough?
 
 No point gains more than the sum of each group's best box. What that sum would lose if a variable
-stayed below a cell, or above it, removes hopeless cells and chooses the next split.
+stayed below a cell, or above it, removes hopeless cells and chooses the next split. Under
+`Curves` the same is done for each part, and its losses count by how far they lower its curve.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,8 +23,10 @@ from lightning_robust.trees.state import (
     LOW,
     ORIGIN,
     OWN,
+    STEP_BITS,
     UNLINKED,
     WORK,
+    Curves,
     Question,
     State,
     prepare,
@@ -29,17 +34,38 @@ from lightning_robust.trees.state import (
 
 SAFE, FOUND, UNKNOWN = range(3)
 _EMPTY, _SAME_BEST, _OTHER_BEST = range(3)
+_NO_POINT = -(2**62)
 # The stack's columns after those of a range: the counts to go back to.
 _OLD_CHANGES, _OLD_UNLINKED = range(LAST + 1, 5)
 
 
+class _Parts(NamedTuple):
+    """`Curves`, and the room to work on them.
+
+    Attributes:
+        depths: (M,). How far below 0 each part's best sum lies.
+        losses: Like the state's, for one part at a time. All 0 in between.
+        hints: The same for all parts, as if their curves were straight. They only choose splits.
+    """
+
+    first_group: np.ndarray
+    tops: np.ndarray
+    heights: np.ndarray
+    depths: np.ndarray
+    losses: np.ndarray
+    hints: np.ndarray
+
+
 def solve(
-    boxes: Boxes, question: Question, work: float, stop: np.ndarray
+    boxes: Boxes, question: Question, work: float, stop: np.ndarray, curves: Curves | None = None
 ) -> tuple[int, np.ndarray, int]:
     """The outcome, the point if one was found, and the work spent. Setting `stop[0]` ends it."""
     state, nearest = prepare(boxes, question)
     stack = np.empty((len(state.trail), 5), np.int64)
-    outcome = _search(state, stack, int(question.needed), question.budget, float(work), stop)
+    parts = None
+    if curves is not None:
+        parts = _Parts(*curves, curves.tops.copy(), state.losses.copy(), state.losses.copy())
+    outcome = _search(state, parts, stack, int(question.needed), question.budget, float(work), stop)
     point = question.own.copy()
     if outcome == FOUND:
         ranges = state.ranges.T
@@ -50,22 +76,39 @@ def solve(
 
 @entry
 def _search(
-    state: State, stack: np.ndarray, needed: int, budget: float, work: float, stop: np.ndarray
+    state: State,
+    parts: _Parts | None,
+    stack: np.ndarray,
+    needed: int,
+    budget: float,
+    work: float,
+    stop: np.ndarray,
 ) -> int:
     """Depth first. The stack holds the other half of each split, and the counts to go back to."""
     ranges = state.ranges
     counts = state.counts
+    groups = len(state.following) - len(state.gains)
+    first = groups - groups  # Numba would compile the loops once more for a literal 0.
     top = 0
     while counts[WORK] <= work and not stop[0]:
         spare = budget - _prices(state)[0]
-        slack = _best_sum(state, spare) - needed
+        if parts is None:
+            slack = _best_sum(state, first, groups, spare) - needed
+        else:
+            slack = _best_height(state, parts, spare) - needed
         if spare >= 0 and slack >= 0:
-            _record_losses(state, spare, slack)
+            _clear(state)
+            if parts is None:
+                _record_losses(state, state.losses, first, groups, spare, slack)
+            else:
+                _record_drops(state, parts, spare, slack)
             outcome = _trim(state, slack)
             cheapest, agreed = _prices(state)
             if outcome == _OTHER_BEST or (outcome == _SAME_BEST and cheapest > budget):
                 continue
             if outcome == _SAME_BEST:
+                if parts is not None:
+                    _add_hints(state, parts)
                 variable, cut, below_first = _choose_split(state, agreed > budget)
                 if variable < 0:
                     return FOUND
@@ -159,33 +202,41 @@ def _next_box(state: State, after: int, spare: float) -> int:
 
 
 @inner
-def _best_sum(state: State, spare: float) -> int:
+def _best_sum(state: State, first: int, end: int, spare: float) -> int:
+    """Of the groups from `first` up to `end`."""
     total = 0
-    for start in range(len(state.gains), len(state.following)):
+    for start in range(len(state.gains) + first, len(state.gains) + end):
         best = _next_box(state, start, spare)
         if best < 0:
-            return -(2**62)
+            return _NO_POINT
         total += state.gains[best]
     return total
 
 
 @inner
-def _record_losses(state: State, spare: float, slack: int) -> None:
-    """Find the cells that all best boxes hold, and the steps in which the losses rise.
-
-    Past an end of its best box, a group loses the gap to the best box that reaches further.
-    """
+def _clear(state: State) -> None:
     ranges = state.ranges
-    sides = state.sides
     losses = state.losses
-    ends = state.open_ends
     for variable in range(len(ranges)):
         ranges[variable, AGREED_LOW] = ranges[variable, LOW]
         ranges[variable, AGREED_HIGH] = ranges[variable, HIGH]
         for cell in range(ranges[variable, LOW], ranges[variable, HIGH] + 1):
             losses[cell, LOW] = losses[cell, HIGH] = 0
         state.counts[WORK] += 1 + ranges[variable, HIGH] - ranges[variable, LOW]
-    for start in range(len(state.gains), len(state.following)):
+
+
+@inner
+def _record_losses(
+    state: State, losses: np.ndarray, first: int, end_group: int, spare: float, slack: int
+) -> None:
+    """Find the cells that some groups' best boxes all hold, and the steps in which losses rise.
+
+    Past an end of its best box, a group loses the gap to the best box that reaches further.
+    """
+    ranges = state.ranges
+    sides = state.sides
+    ends = state.open_ends
+    for start in range(len(state.gains) + first, len(state.gains) + end_group):
         best = state.following[start]
         box = best
         count = 0
@@ -234,6 +285,94 @@ def _record_losses(state: State, spare: float, slack: int) -> None:
             state.counts[WORK] += 4 * count
             count = kept
             lost = loss
+
+
+@inner
+def _height(parts: _Parts, part: int, loss: int) -> int:
+    """A part's curve, if it loses so much of its best sum."""
+    return parts.heights[
+        part, min((parts.depths[part] + loss) >> STEP_BITS, parts.heights.shape[1] - 1)
+    ]
+
+
+@inner
+def _best_height(state: State, parts: _Parts, spare: float) -> int:
+    total = 0
+    for part in range(len(parts.tops)):
+        best = _best_sum(state, parts.first_group[part], parts.first_group[part + 1], spare)
+        if best == _NO_POINT:
+            return _NO_POINT
+        parts.depths[part] = -best - parts.tops[part]
+        total += _height(parts, part, 0)
+    return total
+
+
+@inner
+def _record_drops(state: State, parts: _Parts, spare: float, slack: int) -> None:
+    """As `_record_losses`, with the drops of the parts' curves in place of their losses."""
+    ranges = state.ranges
+    heights = parts.heights
+    steps = heights.shape[1]
+    for variable in range(len(ranges)):
+        for cell in range(ranges[variable, LOW], ranges[variable, HIGH] + 1):
+            parts.hints[cell, LOW] = parts.hints[cell, HIGH] = 0
+    for part in range(len(parts.tops)):
+        height = _height(parts, part, 0)
+        if height == heights[part, steps - 1]:
+            continue  # It has nothing to lose, so its boxes need not agree.
+        allowed = 0
+        too_low = steps
+        while too_low - allowed > 1:
+            middle = (allowed + too_low) // 2
+            if heights[part, middle] >= height - slack:
+                allowed = middle
+            else:
+                too_low = middle
+        own_slack = (too_low << STEP_BITS) - 1 - parts.depths[part]
+        first = parts.first_group[part]
+        _record_losses(state, parts.losses, first, parts.first_group[part + 1], spare, own_slack)
+        for variable in range(len(ranges)):
+            low = ranges[variable, LOW]
+            high = ranges[variable, HIGH]
+            if ranges[variable, AGREED_LOW] != low or ranges[variable, AGREED_HIGH] != high:
+                _add_drops(state, parts, part, low, high)
+
+
+@inner
+def _add_drops(state: State, parts: _Parts, part: int, low: int, high: int) -> None:
+    """Move one variable's steps from the part's losses to the state's."""
+    own = parts.losses
+    steps = parts.heights.shape[1]
+    slope = (parts.heights[part, 0] - parts.heights[part, steps - 1]) / (steps << STEP_BITS)
+    lost = 0
+    last = _height(parts, part, 0)
+    for cell in range(high, low - 1, -1):
+        lost += own[cell, LOW]
+        own[cell, LOW] = lost
+        height = _height(parts, part, lost)
+        state.losses[cell, LOW] += last - height
+        parts.hints[cell, LOW] += int(slope * lost)
+        last = height
+    # Two losses together may drop a curve by less than both alone, so the second counts on top.
+    lost = 0
+    last = 0
+    for cell in range(low, high + 1):
+        lost += own[cell, HIGH]
+        drop = _height(parts, part, own[cell, LOW]) - _height(parts, part, own[cell, LOW] + lost)
+        state.losses[cell, HIGH] += drop - last
+        parts.hints[cell, HIGH] += int(slope * lost)
+        last = drop
+        own[cell, LOW] = own[cell, HIGH] = 0
+    state.counts[WORK] += 2 * (1 + high - low)
+
+
+@inner
+def _add_hints(state: State, parts: _Parts) -> None:
+    """On a flat piece of a curve, no split would look better than another."""
+    for variable in range(len(state.ranges)):
+        for cell in range(state.ranges[variable, LOW], state.ranges[variable, HIGH] + 1):
+            state.losses[cell, LOW] += parts.hints[cell, LOW]
+            state.losses[cell, HIGH] += parts.hints[cell, HIGH]
 
 
 @inner

@@ -13,6 +13,7 @@ AFTER, BOX = range(2)
 END, CELL = range(VARIABLE + 1, 3)
 UNLINKED, CHANGES, WORK = range(3)
 NO_PRICES = np.empty(0)
+STEP_BITS = 36  # A step of a curve is 2 to this power in gains.
 
 
 class Question(NamedTuple):
@@ -34,6 +35,20 @@ class Question(NamedTuple):
     groups: np.ndarray
     gains: np.ndarray
     needed: int
+
+
+class Curves(NamedTuple):
+    """The groups form M parts. What counts is the sum of a rising curve of each part's gains.
+
+    Attributes:
+        first_group: (M + 1,). Where each part begins among the question's groups.
+        tops: (M,). What is added to each part's gains. The sum is never above 0.
+        heights: (M, K). The curve's height, if that sum is at least so many steps below 0.
+    """
+
+    first_group: np.ndarray
+    tops: np.ndarray
+    heights: np.ndarray
 
 
 class State(NamedTuple):

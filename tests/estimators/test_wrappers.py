@@ -169,7 +169,7 @@ def test_a_calibrated_linear_model_errs_first_at_its_worst_corner(folds):
         )
         for row in x
     ]
-    found = robust_radii(model, x, model.predict(x), Threat("linf", 9))
+    found = robust_radii(model, x, model.predict(x), Threat("linf", 9), tolerance=1e-8)
     np.testing.assert_allclose(found.lower, exact, rtol=1e-6)
     np.testing.assert_allclose(found.upper, exact, rtol=1e-6)
 
