@@ -127,8 +127,11 @@ class MixtureSearch:
         width = ceiling - self.lower
         if width <= max(CLOSED * ceiling, 1e-12 * self.radius):
             return None
-        is_narrow = width <= (self.tolerance or RELATIVE_TOLERANCE * ceiling)
         # A witness at a threshold or at a whole number is often the nearest one.
+        are_whole = not self._is_ball and self.mixture.job.region.integer[self.own.columns].all()
+        if are_whole and ceiling == self.upper:
+            return math.nextafter(ceiling, 0) if turn % 2 else (self.lower + ceiling) / 2
+        is_narrow = width <= (self.tolerance or RELATIVE_TOLERANCE * ceiling)
         if ceiling == self.upper and (turn % 4 == 3 or is_narrow) and not self._tried_just_below:
             self._tried_just_below = is_narrow
             return ceiling * (1 - CLOSED / 2)
@@ -423,12 +426,13 @@ class MixtureSearch:
         voters = np.flatnonzero(np.diff(first_box) > 1)
         votes = (spans * padded[mixture.places]).sum(axis=1)[voters] + 1e-300
         tested, _, cuts = sides[first_side[starts[voters]]].T
-        merits = np.bincount(tested, votes, len(box.first) + 1)
+        merits = np.zeros(len(box.first) + 1)
+        np.add.at(merits, tested, votes)
         for allowed in mixture.allowed_categories(box):
-            if len(allowed) > 1:
-                changes = self.own.switches[allowed]
+            changes = self.own.switches[allowed]
+            if (changes != changes[0]).any():
                 outlier = (np.abs(changes - changes.mean(axis=0)) @ weights).argmax()
-                merits[allowed[outlier]] += np.ptp(changes, axis=0) @ weights
+                merits[allowed[outlier]] += np.ptp(changes, axis=0) @ weights + 1e-300
 
         columns = self.own.columns[box.low[self.own.columns] < box.high[self.own.columns]]
         if len(columns):

@@ -27,14 +27,17 @@ from lightning_robust.core.errors import NoProofWarning
 from lightning_robust.estimators import wrappers
 from lightning_robust.estimators.cut_off import with_threshold
 from lightning_robust.estimators.inputs import model_inputs
+from lightning_robust.estimators.mixture_search import MixtureSearch
 from lightning_robust.threat.specification import NeverClass, OutputRange
+from lightning_robust.trees.branching import FOUND
 from tests.estimators.oracles import ENSEMBLES, catboost, nearest_errors, thresholds, whole_numbers
 from tests.estimators.wrapped import ANY_CLASSES, WRAPPED, calibrated, logistic
 
 pytestmark = pytest.mark.filterwarnings("error::lightning_robust.NoProofWarning")
 
 MOVES = np.array(list(itertools.product(range(-2, 3), repeat=3)))
-WHOLE = Threat.from_budgets({at: {"change": 1, "integer": True} for at in range(3)})
+WHOLE_BUDGETS = {at: {"change": 1, "integer": True} for at in range(3)}
+WHOLE = Threat.from_budgets(WHOLE_BUDGETS)
 FEW = {"n_estimators": 5, "random_state": 0}
 LIGHT = {**FEW, "n_jobs": 1, "verbose": -1, "min_child_samples": 3, "learning_rate": 0.5}
 REGRESSORS = {
@@ -116,6 +119,24 @@ def test_several_outputs_and_a_certificate():
     assert certificate.empirical == pytest.approx(1 - verify(model, x, wanted, WHOLE).lower)
 
 
+@pytest.mark.parametrize("kind", ["forest", "logistic", "soft vote", "regressor"])
+def test_each_example_has_its_own_box_in_every_entry_point(kind):
+    x, y = whole_numbers(5, 3)
+    kinds = WRAPPED | ENSEMBLES | {"logistic": logistic, "regressor": REGRESSORS["xgboost"]}
+    model = kinds[kind]().fit(x, y)
+    x = np.unique(x, axis=0)[::6]
+    below, above = np.random.default_rng(0).integers(0, 3, (2, *x.shape))
+    threat = Threat.from_budgets(WHOLE_BUDGETS, bounds=(x - below, x + above)).with_radius(2)
+    answers = model.predict((x + MOVES[:, None].clip(-below, above)).reshape(-1, 3))
+    wanted = OutputRange(high=1.5) if kind == "regressor" else NeverClass(2)
+    safe = (answers.reshape(-1, len(x)) < 1.5).all(axis=0)
+    assert 0 < safe.mean() < 1
+    found = verify(model, x, wanted, threat)
+    assert found.proved.tolist() == safe.tolist() == (~found.refuted).tolist()
+    assert robust_radii(model, x, wanted, threat).proved(2).tolist() == safe.tolist()
+    assert certify_network(model, (x, wanted), threat).empirical == pytest.approx(1 - safe.mean())
+
+
 def test_the_question_must_fit_the_model():
     x, y = whole_numbers(0)
     with pytest.raises(ValueError, match="OutputRange"):
@@ -148,6 +169,20 @@ def test_radii_of_calibrated_folds_equal_brute_force(norm):
     found = robust_radii(model, x, y, Threat(norm, 20))
     np.testing.assert_allclose(found.lower, exact, atol=1e-5)
     np.testing.assert_allclose(found.upper, exact, atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["sigmoid", "isotonic"])
+def test_radii_of_larger_folds_equal_enumeration(method):
+    """The search has to branch, and a cut-off lies on a flat piece of a float32 curve."""
+    x, y = whole_numbers(4, rows=300)
+    y[::12] = 1 - y[::12]
+    for folds in (1, 4):
+        inner = calibrated(ENSEMBLES["xgboost"](n_estimators=25), method, folds).fit(x, y)
+        height = float(np.sort(inner.predict_proba(x)[:, 1])[150])
+        model = FixedThresholdClassifier(inner, threshold=height)
+        labels = model.predict(x[:40])
+        assert_enumerated(model, x[:40], labels, lambda answers, own=labels: answers != own)
 
 
 @pytest.mark.parametrize("folds", [1, 3])
@@ -206,6 +241,30 @@ def test_frozen_members_with_their_own_encoders_and_curves(voting):
     )
     astute = (model.predict(points).reshape(-1, 30) == y).all(axis=0)
     assert found.proved.tolist() == astute.tolist() == (~found.refuted).tolist()
+
+
+@pytest.mark.parametrize(("voting", "has_lines"), [("soft", True), ("hard", False)])
+def test_linear_members_under_switches_alone(voting, has_lines, monkeypatch):
+    if not has_lines:  # Splitting must then reach every combination.
+        monkeypatch.setattr(
+            MixtureSearch, "_above", lambda self, box, *_: (FOUND, self._own_cells(box))
+        )
+    rng = np.random.default_rng(0)
+    x = rng.integers(0, 3, (200, 4))
+    y = (rng.normal(size=(4, 3, 3))[np.arange(4), x].sum(1) + rng.normal(size=(200, 3))).argmax(1)
+    parts = [
+        make_pipeline(OneHotEncoder(), LogisticRegression()).fit(x[at::7], y[at::7])
+        for at in range(3)
+    ]
+    frozen = [(str(at), FrozenEstimator(part)) for at, part in enumerate(parts)]
+    model = ensemble.VotingClassifier(frozen, voting=voting).fit(x, y)
+    points = np.array(list(itertools.product(range(3), repeat=4)))
+    answers = model.predict(points).reshape(9, 9)
+    threat = Threat.from_budgets({at: {"one_of": [0, 1, 2]} for at in (2, 3)})
+    for never in range(3):
+        safe = np.repeat((answers != never).all(axis=1), 9)
+        found = verify(model, points, NeverClass(never), threat)
+        assert found.proved.tolist() == safe.tolist() == (~found.refuted).tolist()
 
 
 def test_a_point_that_no_member_claims_gets_no_probability():
