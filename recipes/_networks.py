@@ -55,4 +55,9 @@ def madry_cnn(classes: int) -> nn.Module:
     )
 
 
-NETWORKS = {"small": small_cnn, "thresholded": thresholded_cnn, "madry": madry_cnn}
+def dense(classes: int) -> nn.Module:
+    """For L2. Intervals let each patch of a convolution take the whole radius, which is loose."""
+    return mlp(28 * 28, classes, hidden=128)
+
+
+NETWORKS = {"small": small_cnn, "thresholded": thresholded_cnn, "madry": madry_cnn, "dense": dense}

@@ -12,6 +12,7 @@ from _networks import NETWORKS
 from lightning_robust import (
     Certificate,
     IntervalTraining,
+    PacBayesDataModule,
     Threat,
     certify,
     fit_and_certify,
@@ -26,7 +27,7 @@ def main(
     fashion: bool = False,
     radius: float = 0.1,
     risks: tuple[Literal["averaged", "averaged_max", "worst_case"], ...] = ("worst_case",),
-    network: Literal["small", "thresholded", "madry"] = "small",
+    network: Literal["small", "thresholded", "madry", "dense"] = "small",
     epochs: int = 30,
     overshoot: float = 1.4,
     ramp: float = 0.3,
@@ -43,6 +44,8 @@ def main(
     vote: Literal["drawn", "exact"] = "drawn",
     method: Literal["intervals", "linear", "branch"] | None = None,
     kl_budget: float | None = None,
+    norm: Literal["linf", "l2"] = "linf",
+    pilot: bool = False,
 ) -> list[Certificate]:
     """Train the prior with intervals, then the posterior, and bound the vote's risk.
 
@@ -52,10 +55,10 @@ def main(
         digits: A pair of classes such as 4v9, or "all".
         data_dir: The folder of the IDX files. Without it they are downloaded.
         fashion: Use Fashion-MNIST.
-        radius: The L∞ radius.
+        radius: The threat's radius.
         risks: The risks to certify. The posterior trains for the first.
         network: "thresholded" first pushes each pixel to black or white. "madry" is the paper's,
-            which is 13 times slower.
+            which is 13 times slower. "dense" has one hidden layer, and suits L2.
         epochs: The prior's epochs. The last is the only candidate.
         overshoot: Train at this multiple of the radius.
         ramp: The share of training over which the radius grows.
@@ -72,16 +75,26 @@ def main(
         vote: "drawn" is the vote of 25 networks that you deploy, and "exact" is the paper's.
         method: The verifier of the worst case. The drawn vote's default is "linear".
         kl_budget: How far the posterior may move. The drawn vote's default is 0.02.
+        norm: The threat's norm.
+        pilot: Leave out S and the test set, and certify on a part of S′ that is a third of S's
+            size. Settings that are chosen in this way cost the real certificate nothing.
     """
     torch.manual_seed(seed)
-    classes, threat = parse_classes(digits), Threat("linf", radius, bounds=(0, 1))
-    sets = load_mnist(data_dir, classes=classes, fashion=fashion)
-    logger = mlflow_logger("fashion" if fashion else "mnist", run_name=f"{digits}, L∞ {radius:g}")
+    classes = parse_classes(digits)
+    threat = Threat(norm, radius, bounds=(0, 1))
+    train, test = load_mnist(data_dir, classes=classes, fashion=fashion)
+    if pilot:
+        train = PacBayesDataModule(train, bound_size=bound_size, seed=seed).prior_set
+        test = None
+        bound_size //= 3
+    name = f"{digits}, {'L∞' if norm == 'linf' else 'L2'} {radius:g}{', pilot' if pilot else ''}"
+    logger = mlflow_logger("fashion" if fashion else "mnist", run_name=name)
     augment = partial(jitter, strength=augmentation) if augmentation else None
     shared = {"vote": vote, "method": method, "draws": draws, "seed": seed, "logger": logger}
     result = fit_and_certify(
         NETWORKS[network](len(classes)),
-        *sets,
+        train,
+        test,
         threat,
         risk=risks[0],
         bound_size=bound_size,
@@ -93,7 +106,7 @@ def main(
         kl_budget=kl_budget,
         data_kwargs={"batch_size": batch_size, "augment": augment},
         prior_kwargs={"pick_last": 1, "learning_rate": learning_rate, "tried": tried},
-        trainer_kwargs={"limit_val_batches": 0},
+        posterior_kwargs={"vote_size": 25},
         **shared,
     )
     others = [certify(result.posterior, result.data, risk=risk, **shared) for risk in risks[1:]]

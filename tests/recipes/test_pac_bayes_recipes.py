@@ -9,13 +9,15 @@ import paper_grid
 import prior_share
 import propositions
 import pytest
+import six_tasks
 import torch
 import tree_voters
 from _cli import run
 from _networks import small_cnn
 
-from lightning_robust import load_results, load_run
+from lightning_robust import Threat, fit_and_certify, load_results, load_run
 from lightning_robust.pac_bayes.demo import demo
+from tests.tracking.stores import new_store
 
 CONFIGS = Path(mnist.__file__).parent / "configs"
 
@@ -41,6 +43,28 @@ def test_mnist(bars, config):
     (certificate,) = start(mnist, bars + flags, config)
     assert (certificate.m, certificate.priors, certificate.risk) == (100, 2, "worst_case")
     assert certificate.empirical < 0.05
+
+
+@pytest.mark.slow
+def test_the_six_tasks_and_their_pilot_which_leaves_out_s(bars, monkeypatch):
+    runs = []
+
+    def shortened(net, train, test, threat, **settings):
+        sizes = {"prior_epochs": 3, "bound_size": 30, "posterior_kwargs": {"vote_size": 1}}
+        runs.append(fit_and_certify(net, train, None, threat, **settings | sizes))
+        return runs[-1]
+
+    new_store()
+    monkeypatch.setattr(mnist, "fit_and_certify", shortened)
+    table = start(six_tasks, "--fashion-dir . --tasks [sandal-boot]")
+    assert table["worst_case bound"].tolist() == [run.certificate.bound for run in runs]
+    assert [run.certificate.threat for run in runs] == [
+        Threat("linf", 0.1, (0, 1)),
+        Threat("l2", 1.0, (0, 1)),
+    ]
+    assert [run.certificate.priors for run in runs] == [1, 1]
+    mnist.main("5v9", Path(), bound_size=30, network="dense", augmentation=0, pilot=True)
+    assert torch.equal(runs[-1].data.split.x, runs[0].data.prior_set[:][0])
 
 
 def test_a_stopped_grid_resumes_and_its_table_comes_from_the_store(bars, monkeypatch):
