@@ -181,7 +181,7 @@ class CertifiedTraining(DefendingCallback):
     def _margins(self, examples: Pass, net: Callable[[Tensor], Tensor]) -> Tensor:
         threat, _ = scheduled(self._schedule, 1.0)
         current, clean_weight = scheduled(self._schedule, self._progress)
-        region = Region(examples.x, threat, self.normalized)
+        region = Region(examples.x, threat, self.normalized, lazy=True)
         enclosure = region.enclosure(region.center.dtype)
         if self.method == "sabr":
             enclosure = shrunk(enclosure, self._attacked(examples, net, threat), self.box_share)

@@ -22,6 +22,7 @@ from lightning_robust.pac_bayes.prior import PriorModule
 from lightning_robust.pac_bayes.stages import (
     Stages,
     default_defense,
+    default_schedule,
     drawn_vote_defaults,
     trainer_settings,
 )
@@ -114,8 +115,9 @@ def fit_and_certify(
             default is PGD_U.
         defense: How the prior trains, as in `PriorModule`. "auto" is certified training for the
             worst case, and for a shallow network under L∞; otherwise it is PGD.
-        prior_epochs: The epochs on S′, which T counts. The default is 30, or up to 150 on data so
-            small that 30 would make fewer than 2,000 steps.
+        prior_epochs: The epochs on S′, which T counts. The default is 30, of which only the last
+            3 are candidates and counted, or up to 150 on data so small that 30 would make fewer
+            than 2,000 steps.
         posterior_epochs: The epochs on S. With 0, the posterior is the prior.
         delta: The probability that the bound fails.
         n: The number of perturbations for each example.
@@ -125,7 +127,8 @@ def fit_and_certify(
         logger: The default is `mlflow_logger("lightning-robust")`. False logs nothing.
         data_kwargs: Further arguments of `PacBayesDataModule`, such as `augment`.
         prior_kwargs: Further arguments of `PriorModule`, such as `optimizer` or `tried`.
-        posterior_kwargs: Further arguments of `PosteriorModule`, such as `voters`.
+        posterior_kwargs: Further arguments of `PosteriorModule`, such as `voters`. Up to the
+            default variance, a drawn vote's `vote_size` is 5.
         trainer_kwargs: Further arguments of both Trainers. They run on one GPU or on the CPU,
             unless `devices` or `strategy` asks for more.
         vote: "drawn" or "exact", as in `certify`.
@@ -168,13 +171,16 @@ def fit_and_certify(
     check_within(data.split.x, threat, normalized)
     if defense == "auto":
         defense = default_defense(net, settings, data.split, threat, risk)
+    if prior_epochs is None:
+        prior_epochs, candidates = default_schedule(data, trainers)
+        settings.setdefault("pick_last", candidates)
     prior = PriorModule(net, variance, defense, **settings)
-    settings = drawn_vote_defaults(data) if request.vote == "drawn" else {}
+    settings = (
+        drawn_vote_defaults(data, prior.hparams["variance"]) if request.vote == "drawn" else {}
+    )
     settings |= _given(objective=risk, attack=attack, threat=threat, delta=delta, seed=seed)
     settings |= _given(kl_budget=kl_budget) | dict(posterior_kwargs or {})
     stages = Stages(prior, data, settings, trainers)
-    if prior_epochs is None:
-        prior_epochs = stages.default_prior_epochs()
     if not stages.data_free:
         check_count("prior_epochs", prior_epochs)
 

@@ -1,7 +1,7 @@
 """The two training stages of `fit_and_certify`, and the defaults that it chooses for them."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +31,14 @@ _SHALLOW_LAYERS = 5
 _BUDGET = 0.02
 # Without a trained prior the posterior must learn it all. This adds about as much to the risk.
 _BUDGET_PER_EXAMPLE = 0.1
+# Voters from so narrow a prior hardly differ, and each costs a proof of every example.
+_NARROW_VARIANCE = 1e-6
+_NARROW_VOTE_SIZE = 5
+_EPOCHS = 30
+_MOST_EPOCHS = 150
+_LEAST_STEPS = 2000
+# The radius has stopped growing and the rate is low. Each further one costs a pass over S, and T.
+_CANDIDATES = 3
 
 
 @dataclass(frozen=True)
@@ -45,10 +53,6 @@ class Stages:
     @property
     def data_free(self) -> bool:
         return len(self.data.prior_set) == 0
-
-    def default_prior_epochs(self) -> int:
-        steps = math.ceil(max(1, len(self.data.prior_set)) / self.data.batch_size)
-        return min(150, max(30, 2000 // steps))
 
     def untrained_posterior(self) -> PosteriorModule:
         return PosteriorModule(self.prior, data_free=True, **self.posterior_settings)
@@ -94,17 +98,32 @@ def trainer_settings(given: Mapping[str, Any]) -> dict[str, Any]:
     defaults: dict[str, Any] = {"enable_checkpointing": False, "enable_model_summary": False}
     if given.get("strategy", "auto") == "auto" and "num_nodes" not in given:
         defaults["devices"] = 1
+    if "callbacks" not in given:  # Our modules validate only for a callback's sake.
+        defaults["limit_val_batches"] = 0
     settings = defaults | dict(given)
     if settings.get("accelerator", "auto") == "auto":
         settings["accelerator"] = "cuda" if torch.cuda.is_available() else "cpu"
     return settings
 
 
-def drawn_vote_defaults(data: PacBayesDataModule) -> dict[str, Any]:
-    """A budget and a size for the drawn vote. They depend on the sizes of the split alone."""
-    if len(data.prior_set):
-        return {"kl_budget": _BUDGET}
-    return {"kl_budget": _BUDGET_PER_EXAMPLE * len(data.bound_set), "vote_size": 1}
+def default_schedule(
+    data: PacBayesDataModule, trainers: Mapping[str, Any]
+) -> tuple[int, int | None]:
+    """The prior's epochs, and how many of the last are candidates. None is all of them."""
+    steps = math.ceil(max(1, len(data.prior_set)) / data.batch_size)
+    if _LEAST_STEPS // steps > _EPOCHS:  # So few examples may be overfitted before the end.
+        return min(_MOST_EPOCHS, _LEAST_STEPS // steps), None
+    may_stop_early = trainers.keys() & {"callbacks", "max_steps", "max_time", "fast_dev_run"}
+    return _EPOCHS, None if may_stop_early else _CANDIDATES
+
+
+def drawn_vote_defaults(data: PacBayesDataModule, variances: Sequence[float]) -> dict[str, Any]:
+    """A budget and a size for the drawn vote. Of the split, they depend on the sizes alone."""
+    if not len(data.prior_set):
+        return {"kl_budget": _BUDGET_PER_EXAMPLE * len(data.bound_set), "vote_size": 1}
+    if max(variances) <= _NARROW_VARIANCE:
+        return {"kl_budget": _BUDGET, "vote_size": _NARROW_VOTE_SIZE}
+    return {"kl_budget": _BUDGET}
 
 
 def default_defense(

@@ -23,6 +23,6 @@ def drawn_margins(
             # A copy, since a network may work on its input in place.
             margins = margins_of(gaussian.logits(x.clone()), y)
             return margins, margins
-        region = Region(x, threat, gaussian.normalized)
+        region = Region(x, threat, gaussian.normalized, lazy=True)
         logits, bounded = interval_bounds(gaussian.logits, region, y)
         return margins_of(logits, y), bounded

@@ -17,6 +17,7 @@ from lightning_robust import (
     evaluate_vote,
     fit_and_certify,
 )
+from lightning_robust.pac_bayes.stages import default_schedule
 from tests import toys
 
 quick = partial(certify, n=2, progress=False)
@@ -140,3 +141,17 @@ def test_fit_and_certify_takes_the_normalized_that_it_advises():
     run = fit_and_certify(net, line, line, BOX, normalized=(MEAN, STD), **SHORT)
     near = (run.data.bound_set[:][0].abs() * STD < 0.1).double().mean().item()
     assert (run.certificate.empirical, run.test_risks.white_box) == (near, 0.2)
+
+
+def test_the_default_schedule_counts_few_epochs_only_where_the_last_are_sure_to_come():
+    large = toys.split(batch_size=2)
+    assert default_schedule(large, {}) == (30, 3)
+    assert default_schedule(large, {"max_time": "00:00:01:00"}) == (30, None)
+    assert default_schedule(toys.split(), {}) == (150, None)
+
+
+@pytest.mark.parametrize(("variance", "size"), [(1e-6, 5), ((1e-6, 1e-3), 25)])
+def test_a_narrow_prior_gets_a_small_vote(variance, size):
+    settings = SHORT | {"posterior_epochs": 0, "variance": variance}
+    run = fit_and_certify(toys.network(), toys.blobs(40), None, toys.THREAT, **settings)
+    assert run.certificate.vote_size == size
