@@ -149,6 +149,8 @@ class Follower:
         if not sources:  # A frozen first part leaves no trace in the gradients.
             sources = [inputs for inputs, result in self._under_way if not _has_gradient(result)]
             self._under_way = [each for each in self._under_way if _has_gradient(each[1])]
+        if not sources and self._is_defended:  # It is the pass of the batch's own inputs.
+            return None
         if len(sources) != 1:
             raise UnfollowableStep("the last layer's features do not come from one call's inputs")
         return sources[0]

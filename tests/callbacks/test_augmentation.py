@@ -164,7 +164,7 @@ def in_parts(module, x, batch=None):
 def test_each_pass_through_a_network_in_parts_is_its_own(defense, frozen):
     def run(scores, **options):
         def loss(module, x, y):
-            views = enumerate((x, mixed(x), 0 * x), 1)
+            views = enumerate((mixed(x), x, 0 * x), 1)
             return sum(weight * cross_entropy(scores(module, view), y) for weight, view in views)
 
         module = Parts(loss, frozen=frozen)
