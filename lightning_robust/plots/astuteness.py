@@ -12,6 +12,7 @@ from matplotlib.lines import Line2D
 from lightning_robust.plots.text import literal
 from lightning_robust.results.radii import Radii
 from lightning_robust.threat import Threat
+from lightning_robust.threat.condition import in_common
 
 
 def plot_astuteness(
@@ -42,7 +43,9 @@ def plot_astuteness(
     _, within, box = threat.family.rpartition(" within ") if threat.bounds else ("", "", "")
     chance = max(bracket.alpha for bracket in brackets.values())
     note = f" (α = {chance:g} for each example)" if chance else ""
-    figure, axes = _share_axes(title, threat.unit + within + box, "Astuteness" + note)
+    condition = in_common(bracket.condition for bracket in brackets.values())
+    share = "Astuteness" if condition is None else f"Share where\n{condition}"
+    figure, axes = _share_axes(title, threat.unit + within + box, share + note)
     legend: list[tuple[Artist, str]] = []
     any_open = False
     for name, bracket in brackets.items():

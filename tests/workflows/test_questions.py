@@ -24,6 +24,7 @@ from lightning_robust import (
     Threat,
     Verdicts,
     certify_network,
+    plot_astuteness,
     robust_radii,
     verify,
 )
@@ -180,6 +181,12 @@ def test_results_say_what_was_asked_and_keep_it_in_their_files():
     assert "label" not in verdicts.to_frame()
     robust_radii(linear(CENTERS), X[:4], NeverClass(2), THREAT).save("r.pt")
     assert "the answer is never class 2" in repr(Radii.load("r.pt"))
+
+
+def test_the_plot_says_what_was_asked():
+    radii = robust_radii(linear(CENTERS), X, NeverClass(1), THREAT)
+    figure = plot_astuteness({"linear": radii}, np.linspace(0, 0.25))
+    assert figure.axes[0].get_ylabel() == "Share where\nthe answer is never class 1"
 
 
 def test_a_resume_file_belongs_to_one_specification():
