@@ -7,7 +7,7 @@ number of calls prove or refute, one call without a deadline would have too.
 import math
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from lightning_robust.core.labels import class_indices
 from lightning_robust.core.progress import progress_bar
 from lightning_robust.networks.calling.checks import check_logits
+from lightning_robust.networks.calling.deployed import deployed
 from lightning_robust.networks.calling.outputs import Logits
 from lightning_robust.networks.calling.target import undisturbed
 from lightning_robust.results.radii import Radii
@@ -130,7 +131,9 @@ class SmoothedModel(RobustModel):
         like = next(self._net.parameters(), x)
 
         def logits(points: Tensor) -> Tensor:
-            return self._net(points.to(like.dtype) if like.is_floating_point() else points)
+            # The votes are those of the deployed model. Only an attack's gradients are not.
+            with nullcontext() if torch.is_grad_enabled() else deployed():
+                return self._net(points.to(like.dtype) if like.is_floating_point() else points)
 
         with undisturbed(self._net, like.device):
             yield Examples(logits, like.device, x, search.positions, threat, self._settings)

@@ -15,6 +15,7 @@ from torch import nn
 from lightning_robust import (
     NoProofWarning,
     OutputRange,
+    SmoothedModule,
     Threat,
     UnsupportedOperation,
     certify_network,
@@ -163,6 +164,19 @@ def test_a_misreading_proves_nothing_and_witnesses_are_onnxruntimes(monkeypatch)
     assert verdicts.refuted.any()
     wrong = in_onnxruntime("net.onnx", verdicts.witness).argmax(1) != y
     assert torch.equal(wrong, verdicts.refuted)
+
+
+def test_a_smoothed_network_counts_onnxruntimes_votes(monkeypatch):
+    net = small(nn.ReLU)
+    loaded = load_onnx(exported(net, X[:2], **OPEN_BATCH))
+    monkeypatch.setitem(OPERATORS, "Relu", arithmetic._entrywise(torch.neg))
+    y = net(X).argmax(1)
+    ours, original = (
+        verify(SmoothedModule(each, 0.02, samples=200), X, y, Threat("l2", 0.01), progress=False)
+        for each in (loaded, net)
+    )
+    assert original.proved.any()
+    assert torch.equal(ours.proved, original.proved)
 
 
 def test_once_it_is_trained_the_module_is_the_real_model():
