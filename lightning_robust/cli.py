@@ -24,14 +24,16 @@ from lightning_robust.exchange.command import verify_files
 from lightning_robust.pac_bayes.demo import demo
 from lightning_robust.workflows.ui import ui
 
+# It lets text through, since the audit words the error better than the parser does.
+_SHARES = float | dict[str, float | str | None] | str | None
 # Where a flag takes other values than its argument does.
 _AUDIT_TYPES = {
     "label": str | None,
     "model": str | None,
     "baseline": str | None,
     "threat": str | None,
-    "min_astuteness": float | dict[str, float] | None,
-    "max_drop": float | dict[str, float] | None,
+    "min_astuteness": _SHARES,
+    "max_drop": _SHARES,
     "train": str | None,
     "norm": Literal["linf", "l2", "l1"],
     "scale": Literal["minmax", "standard", "none"],

@@ -185,6 +185,8 @@ def test_a_file_without_a_header_takes_its_threat_by_position():
         (f"{OWN} --models tree", "models must list"),
         (f"{OWN} --model=other.skops", "--model is given twice. To compare"),
         (f"{OWN} --min-astuteness 0.9 --min_astuteness 0", "given twice"),
+        (f"{OWN} --min-astuteness {{bad:0.5}}", "such as '{Yes: 0.5}'"),
+        (f"{OWN} --min-astuteness 50%", "a share from 0 to 1"),
         ("demo --radius -1", "radius"),
         ("ui", "there are no runs"),
     ],

@@ -98,11 +98,12 @@ class OwnModel:
     ) -> dict[str, CategoryColumn]:
         table = study.table
         known = self.known_categories(table)
+        # CatBoost knows a category by its text, so a file's cells are not read as numbers.
+        coded = read.iloc[:, list(self.inputs.coded)]
+        given = {**coded.mask(coded == ""), **table.given}
         findings = Findings(notes=study.notes)
         categories = {
-            name: read_categories(
-                read[name], table.given.get(name), known.get(name), policy, findings
-            )
+            name: read_categories(read[name], given.get(name), known.get(name), policy, findings)
             for name in read
             if name in table.categories
         }
@@ -253,7 +254,8 @@ def read_options(models: Sequence[OwnModel]) -> dict[str, Any]:
             names.setdefault(plain_name(name) if len(models) > 1 else name, name)
         if not inputs.names:
             counts.add(inputs.count)
-        text += [inputs.names[at] if inputs.names else at for at in inputs.categories]
+        positions = [*inputs.categories, *inputs.coded]
+        text += [inputs.names[at] if inputs.names else at for at in positions]
     if len(counts - {None}) > 1:
         raise ValueError(
             "the models take different numbers of columns and do not name them, so one table "

@@ -15,8 +15,8 @@ MAX_BYTES = 2**31
 _IMPORT_PATH = re.compile(r"(\w+(?:\.\w+)*):(\w+(?:\.\w+)*)")
 _PICKLES = (".pkl", ".pickle", ".joblib", ".sav", ".p", ".gz", ".z")
 _SOURCES = (
-    "Give a skops file, a file from the save_model of XGBoost, LightGBM or CatBoost, or an import "
-    "path such as package.module:name."
+    "Give a skops file, a file from the save_model of XGBoost, LightGBM or CatBoost, a .onnx file, "
+    "an MLflow model's URI, or an import path such as package.module:name."
 )
 _RUNS_CODE = "If you trust the file, pass --allow-code-execution (allow_code_execution=True)."
 

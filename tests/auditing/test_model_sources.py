@@ -126,6 +126,25 @@ def test_a_bare_booster_takes_a_threshold():
 
 
 @pytest.mark.slow
+def test_a_catboost_file_gets_its_categories_even_where_they_are_digits():
+    catboost = pytest.importorskip("catboost")
+    y = Y.where(X.branch != 20, "bad")
+    model = catboost.CatBoostClassifier(
+        10, depth=3, cat_features=["insured", "branch"], thread_count=1, allow_writing_files=False
+    )
+    model.fit(X, y, verbose=False).save_model("m.cbm")
+    X.assign(outcome=y).iloc[:, ::-1].to_csv("t.csv", index=False)
+    right = astute(model.predict, X, y)
+    right &= astute(lambda x: model.predict(x.assign(branch=x.branch.replace(10, 20))), X, y)
+    right &= astute(lambda x: model.predict(x.assign(branch=x.branch.replace(20, 10))), X, y)
+    threat = BUDGETS | {"branch": {"one_of": [10, 20]}}
+    assert bracket(audited("m.cbm", "t.csv", threat)) == [right.mean()] * 2
+    default = audited("m.cbm", threat=None).results
+    assert default["threat"]["fixed"][-2:] == ["insured", "branch"]
+    assert default["models"]["model"]["obstacle"] is None
+
+
+@pytest.mark.slow
 def test_an_onnx_file_is_proved_and_its_external_weights_are_hashed():
     onnx = pytest.importorskip("onnx")
     pytest.importorskip("onnxruntime")
