@@ -89,7 +89,8 @@ def _on_flat_inputs(
         )
 
     def flat(x: Tensor) -> Tensor:
-        return net(x if len(shape) == 1 else x.reshape(len(x), *shape))
+        y = net(x if len(shape) == 1 else x.reshape(len(x), *shape))
+        return y.flatten(1) if isinstance(y, Tensor) and y.ndim > 2 else y
 
     read = read_as(flat)
     trial = torch.from_numpy(stated.boxes[0].low[[0, 0]]).to(like)

@@ -93,11 +93,13 @@ def test_a_property_of_another_network_is_refused(path):
         verify_vnnlib(path, stated(2, 1, SQUARE, "(<= Y_0 0)"))
 
 
-def test_inputs_are_counted_in_row_major_order():
-    net = Function(lambda x, pool: pool(x)[:, 0, 0, 1:], nn.AvgPool2d((2, 1)))
-    prop = stated(4, 1, box([0] * 4, [9, 1, 9, 1]), "(>= Y_0 1.01)")
-    assert verify_vnnlib(net, prop, example_shape=(1, 2, 2)).answer == "unsat"
-    assert verify_vnnlib(exported(net, torch.zeros(1, 1, 2, 2)), prop).answer == "unsat"
+def test_inputs_and_outputs_are_counted_in_row_major_order():
+    net = nn.AvgPool2d((2, 1))
+    path = exported(net, torch.zeros(1, 1, 2, 2))
+    for place, answer in enumerate(["sat", "unsat"]):
+        prop = stated(4, 2, box([0] * 4, [9, 1, 9, 1]), f"(>= Y_{place} 1.01)")
+        assert verify_vnnlib(net, prop, example_shape=(1, 2, 2)).answer == answer
+        assert verify_vnnlib(path, prop).answer == answer
 
 
 def values_in(text, letter):
