@@ -199,11 +199,12 @@ def library_of(model: Any) -> str | None:
     """The package whose code makes the predictions, or None if a user has replaced any of it."""
     if any(name in getattr(model, "__dict__", ()) for name in _PREDICTING):
         return None
-    owners = {
-        next((kind for kind in type(model).__mro__ if name in vars(kind)), None)
-        for name in _PREDICTING
-    }
-    packages = {owner.__module__.partition(".")[0] for owner in owners if owner is not None}
+    unseen = set(_PREDICTING)
+    packages = set()
+    for kind in type(model).__mro__:
+        if own := unseen.intersection(kind.__dict__):
+            packages.add(kind.__module__.partition(".")[0])
+            unseen -= own
     return packages.pop() if len(packages) == 1 else None
 
 

@@ -27,7 +27,7 @@ from lightning_robust.estimators.catboost_splits import (
 from lightning_robust.estimators.conversion import Conversion, Link
 from lightning_robust.estimators.fitted import Fitted
 from lightning_robust.estimators.job import Job
-from lightning_robust.trees.ensemble import Ensemble, Nodes, through_float32
+from lightning_robust.trees.ensemble import Ensemble, Nodes
 
 MAX_NODES = 2**23
 _TWO_CLASSES = ("Logloss", "CrossEntropy", "Focal")
@@ -87,7 +87,9 @@ def convert_catboost(job: Job) -> Conversion:
         link = "sigmoid"
     error = 0.0 if link == "identity" else _LINK_ERROR
     return Conversion(
-        ensemble=Ensemble.of(trees, base, [first_class] * len(trees), link_error=error),
+        ensemble=Ensemble.of(
+            trees, base, [first_class] * len(trees), link_error=error
+        ).in_float32(),
         scores=lambda x: _raw_scores(model, x) - cut_off,
         link=link,
         link_offset=cut_off,
@@ -247,7 +249,7 @@ def _nodes(tests: np.ndarray, leaves: np.ndarray, splits: CategorySplits) -> Nod
         left=left.astype(np.int64),
         right=right.astype(np.int64),
         feature=feature.astype(np.int64),
-        threshold=through_float32(border.astype(np.float32)),
+        threshold=border.astype(np.float32),
         missing_left=~np.isin(feature, splits.inputs.missing_highest),
         scores=np.concatenate([np.zeros((len(tests), leaves.shape[1])), leaves]),
     )

@@ -10,7 +10,7 @@ from sklearn.dummy import DummyClassifier, DummyRegressor
 from lightning_robust.core.errors import NoProofError
 from lightning_robust.estimators.conversion import Conversion, Link, boosted_classes, set_bits
 from lightning_robust.estimators.fitted import dense, per_class, unwrap
-from lightning_robust.trees.ensemble import Ensemble, Nodes, through_float32
+from lightning_robust.trees.ensemble import Ensemble, Nodes
 from lightning_robust.trees.grid import SCORE_BITS
 
 
@@ -22,7 +22,7 @@ def convert_tree(model: Any) -> Conversion:
     winners = exact.argmax(axis=1)
     merged = np.flatnonzero(shares.argmax(axis=1) != winners)
     shares[merged, winners[merged]] += unit
-    ensemble = Ensemble.of([_nodes(model.tree_, shares)], np.zeros(shares.shape[1]), [0])
+    ensemble = _ensemble([_nodes(model.tree_, shares)], np.zeros(shares.shape[1]), [0])
     return Conversion(
         ensemble=ensemble, scores=model.predict_proba, link="identity", share_error=2 * unit
     )
@@ -31,7 +31,7 @@ def convert_tree(model: Any) -> Conversion:
 def convert_forest(model: Any) -> Conversion:
     trees = [_nodes(tree.tree_, tree.tree_.value[:, 0]) for tree in model.estimators_]
     return Conversion(
-        ensemble=Ensemble.of(trees, np.zeros(len(model.classes_)), [0] * len(trees)),
+        ensemble=_ensemble(trees, np.zeros(len(model.classes_)), [0] * len(trees)),
         scores=model.predict_proba,
         divisor=len(trees),
         link="identity",
@@ -43,7 +43,7 @@ def convert_regression_forest(model: Any) -> Conversion:
     members = getattr(model, "estimators_", [model])
     trees = [_nodes(tree.tree_, tree.tree_.value[:, :, 0]) for tree in members]
     return Conversion(
-        ensemble=Ensemble.of(trees, np.zeros(model.n_outputs_), [0] * len(trees)),
+        ensemble=_ensemble(trees, np.zeros(model.n_outputs_), [0] * len(trees)),
         scores=model.predict,
         divisor=len(trees),
         link="identity",
@@ -64,7 +64,7 @@ def convert_bagging(model: Any) -> Conversion:
         nodes = _nodes(tree.tree_, scores)
         trees.append(replace(nodes, feature=columns[nodes.feature.clip(0)]))
     return Conversion(
-        ensemble=Ensemble.of(trees, np.zeros(scores.shape[1]), [0] * len(trees)),
+        ensemble=_ensemble(trees, np.zeros(scores.shape[1]), [0] * len(trees)),
         scores=model.predict if regresses else model.predict_proba,
         divisor=len(trees),
         link="identity",
@@ -85,7 +85,7 @@ def convert_adaboost(model: Any) -> Conversion:
         trees.append(_nodes(tree.tree_, 2 * scores[:, 1:] if count == 2 else scores))
     first_class = [int(count == 2)] * len(trees)
     return Conversion(
-        ensemble=Ensemble.of(trees, np.zeros(count), first_class, link_error=0.0),
+        ensemble=_ensemble(trees, np.zeros(count), first_class, link_error=0.0),
         scores=model.decision_function,
         link_scale=1 / (count - 1),
     )
@@ -107,11 +107,11 @@ def convert_boosting(model: Any) -> Conversion:
         for tree in model.estimators_.ravel()
     ]
     if is_regressor(model):
-        ensemble = Ensemble.of(trees, base[0], [0] * len(trees), link_error=0.0)
+        ensemble = _ensemble(trees, base[0], [0] * len(trees), link_error=0.0)
         return Conversion(ensemble=ensemble, scores=model.predict, link="identity")
     classes = boosted_classes(len(trees), model.estimators_.shape[1])
     return Conversion(
-        ensemble=Ensemble.of(trees, per_class(base)[0], classes, link_error=0.0),
+        ensemble=_ensemble(trees, per_class(base)[0], classes, link_error=0.0),
         scores=model.decision_function,
         link_scale=2.0 if model.loss == "exponential" else 1.0,
     )
@@ -140,12 +140,19 @@ def convert_histogram_boosting(model: Any) -> Conversion:
     )
 
 
+def _ensemble(
+    trees: list[Nodes], base: np.ndarray, first_class: Any, link_error: float | None = None
+) -> Ensemble:
+    """Of trees from `_nodes`, which read their inputs as float32."""
+    return Ensemble.of(trees, base, first_class, link_error=link_error).in_float32()
+
+
 def _nodes(tree: Any, scores: np.ndarray) -> Nodes:
     return Nodes(
         left=tree.children_left,
         right=tree.children_right,
         feature=tree.feature,
-        threshold=through_float32(tree.threshold),
+        threshold=tree.threshold,
         missing_left=tree.missing_go_to_left.astype(bool),
         scores=scores,
     )

@@ -119,7 +119,7 @@ def _ensemble(learner: dict[str, Any], link: Link) -> Ensemble:
         # It adds the base to each tree's score, takes it off again, and then multiplies.
         leaves = sum(np.abs(tree.scores[tree.left < 0]).max() for tree in trees)
         error += 4 * (weights.sum() * np.abs(base).max() + leaves) * np.finfo(np.float32).eps
-    return Ensemble.of(trees, base, classes, np.float32, float(error))
+    return Ensemble.of(trees, base, classes, np.float32, float(error)).in_float32(strict=True)
 
 
 def _booster_output(booster: Any, table: Any, margin: bool) -> np.ndarray:
@@ -151,14 +151,14 @@ def _nodes(tree: dict[str, Any], weight: float) -> Nodes:
         if left[node] >= 0
     }
     # XGBoost lists the categories that go right.
-    swapped = list(categories)
-    left[swapped], right[swapped] = right[swapped], left[swapped]
-    missing_left[swapped] = ~missing_left[swapped]
+    if swapped := list(categories):
+        left[swapped], right[swapped] = right[swapped], left[swapped]
+        missing_left[swapped] = ~missing_left[swapped]
     return Nodes(
         left=left,
         right=right,
         feature=np.array(tree["split_indices"]),
-        threshold=through_float32(values, strict=True),
+        threshold=values,
         missing_left=missing_left,
         scores=values[:, None] * np.float64(weight),
         categories=categories,

@@ -57,6 +57,9 @@ class _Rows(ABC):
             np.clip(CHUNK_VALUES // self._job.region.columns.count, 1, BATCH_ROWS)
         )
         self._thresholds_checked = False
+        # We rebuild such rows just as they came, so they need no call of the model for themselves.
+        source = self._job.region.source
+        self._are_plain = isinstance(source, np.ndarray) and source.dtype == np.float64
 
     def run(self) -> None:
         job = self._job
@@ -90,8 +93,9 @@ class _Rows(ABC):
             if self._deadline.expired:
                 return
             chunk = rows[start : start + self._batch_rows]
-            with self._model_lock:
-                self._copy.check(chunk, self._job.region.values[chunk])
+            if not self._are_plain:
+                with self._model_lock:
+                    self._copy.check(chunk, self._job.region.values[chunk])
             yield from self._prepare(chunk)
 
     def _step(self, search: Search, work: float) -> bool:
@@ -117,6 +121,8 @@ class _Rows(ABC):
         found, witnesses = self._points({search.row: search.point for search in searches})
 
         probes = [corners, (rows, self._job.random_points(rows))]
+        if self._are_plain:
+            probes.append((rows, self._job.region.values[rows]))
         with self._model_lock:
             if not self._thresholds_checked:
                 probes.append(self._copy.beside_thresholds(rows))

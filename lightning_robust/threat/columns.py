@@ -184,7 +184,8 @@ def is_frame(x: Any) -> bool:
 
 def is_other_frame(x: Any) -> bool:
     """Whether it is a frame of another library, such as polars."""
-    return not is_frame(x) and nw.dependencies.is_into_dataframe(x)
+    is_plain = isinstance(x, np.ndarray) or is_frame(x)
+    return not is_plain and nw.dependencies.is_into_dataframe(x)
 
 
 def column_names(x: Any) -> list[Any] | None:

@@ -105,6 +105,11 @@ class Ensemble:
         one_sum = self.nodes.scores.shape[1] == 1 and (self.first_class == 1).all()
         return error * (1 if one_sum else 2) + (self.link_error or 0.0)
 
+    def in_float32(self, strict: bool = False) -> "Ensemble":
+        """The same trees, for a library that rounds its inputs as `through_float32` says."""
+        threshold = through_float32(self.nodes.threshold, strict)
+        return replace(self, nodes=replace(self.nodes, threshold=threshold))
+
     def with_missing(self, low: float, high: float, features: np.ndarray) -> "Ensemble":
         """The same trees, where a value from `low` to `high` of these features counts as missing.
 

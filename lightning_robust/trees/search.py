@@ -175,12 +175,12 @@ class RowSearch:
 
     def _within(self, costs: np.ndarray, radius: float) -> _Query:
         """The box of the cells whose cost is within a radius."""
-        cells = np.arange(len(costs))
-        starts = self.grid.first_cell[:-1]
-        allowed = costs <= radius
-        low = np.minimum.reduceat(np.where(allowed, cells, len(cells)), starts)
-        high = np.maximum.reduceat(np.where(allowed, cells, -1), starts)
-        return _Query(low.clip(self.low, self.own), high.clip(self.own, self.high), costs)
+        # The ends stand in for a variable that has no such cell.
+        cells = np.concatenate(([-1], (costs <= radius).nonzero()[0], [len(costs)]))
+        starts = cells.searchsorted(self.grid.first_cell)
+        low = np.minimum(np.maximum(cells[starts[:-1]], self.low), self.own)
+        high = np.minimum(np.maximum(cells[starts[1:] - 1], self.own), self.high)
+        return _Query(low, high, costs)
 
     def _ask(self, query: _Query, share: float = 1.0) -> int:
         """Is the model wrong at one of these points? It spends at most a share of the work."""
@@ -188,7 +188,8 @@ class RowSearch:
         trees, leaves = walks.reachable(grid, self.features, query.low, query.high)
         rules = [
             one_category(first + np.arange(grid.width[first]), grid.first_cell)
-            for first in np.flatnonzero((grid.width > 0) & (query.low < query.high))
+            for first in grid.width.nonzero()[0]
+            if query.low[first] < query.high[first]
         ]
         boxes = joined([trees, *rules])
         prices = NO_PRICES
