@@ -101,6 +101,7 @@ def test_undecided_rows_widen_the_difference_both_ways():
     assert bracket(paired.difference(exact, open_, "ab", 0.05)) == [0, 0.5]
 
 
+@pytest.mark.slow
 def test_a_gate_on_a_class_passes_at_its_proved_share_and_fails_just_above_it():
     share = NEW[PARTS["bad"]].mean()
     assert audited(min_astuteness={"BAD": share, "all": NEW.mean()}).passed
@@ -110,6 +111,7 @@ def test_a_gate_on_a_class_passes_at_its_proved_share_and_fails_just_above_it():
     assert [(check["class"], check["passed"]) for check in checks] == [("bad", False), (None, True)]
 
 
+@pytest.mark.slow
 def test_the_gate_on_the_drop_passes_at_the_drop_and_fails_just_below_it():
     new, old = (FOREST, STUMP) if NEW.sum() < OLD.sum() else (STUMP, FOREST)
     drop = abs(int(NEW.sum()) - int(OLD.sum())) / len(Y)
@@ -143,6 +145,7 @@ def test_a_baseline_that_is_only_attacked_says_why_and_cannot_hide_a_drop():
     assert baseline["obstacle"].rstrip(".") in " ".join(str(report).split())
 
 
+@pytest.mark.slow
 def test_a_threshold_holds_for_both_models_unless_the_baseline_has_its_own():
     def shares(**options):
         models = audited(threshold=0.8, **options).results["models"]
@@ -194,6 +197,7 @@ def test_rows_beyond_the_limit_of_hardening_stay_undecided(monkeypatch):
     assert "At most 2 rows" in found["limits"][0]
 
 
+@pytest.mark.slow
 def test_the_hashes_are_those_of_the_files_and_rows_keep_their_ids():
     ids = [f"{number:05}" for number in range(len(Y))]
     FRAME.assign(customer_id=ids, label="=x").to_csv("test.csv", index=False)
