@@ -1,6 +1,7 @@
 """XGBoost's classifier, its regressor and its native Booster."""
 
 import json
+import re
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,8 @@ _REGRESSING: dict[str, Link] = {
     "reg:gamma": "exp",
     "reg:tweedie": "exp",
 }
+# Statistics of the fit. They are most of a model's text, and slow to parse.
+_UNREAD = re.compile(rb'"(?:base_weights|loss_changes|parents|sum_hessian)":\[[^]]*],')
 _LINK_ERROR = 1e-6  # float32 probabilities cannot tell closer scores apart
 
 
@@ -62,7 +65,7 @@ def convert_xgboost(model: Any) -> Conversion:
     booster = model if native else model.get_booster()
     if not native and booster.attr("best_iteration") is not None and model.booster != "gblinear":
         booster = booster[: booster.best_iteration + 1]
-    learner = json.loads(booster.save_raw("json"))["learner"]
+    learner = json.loads(_UNREAD.sub(b"", booster.save_raw("json")))["learner"]
     objective = learner["objective"]["name"]
     regresses = not objective.startswith(_ANY_CLASSIFYING) if native else is_regressor(model)
     known = _REGRESSING if regresses else _CLASSIFYING

@@ -244,8 +244,8 @@ def totals(grid: Grid, features: np.ndarray, points: np.ndarray) -> tuple[np.nda
 def _add_leaves(
     grid: Grid, features: np.ndarray, points: np.ndarray, scores: np.ndarray, doubt: np.ndarray
 ) -> None:
-    for row in range(len(points)):
-        for tree in range(len(grid.roots)):
+    for tree in range(len(grid.roots)):
+        for row in range(len(points)):
             leaf = _descend(grid, features[row], points[row], points[row], grid.roots[tree])
             doubt[row] += grid.doubt[leaf]
             for place in range(grid.scores.shape[1]):
