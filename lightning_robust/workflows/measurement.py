@@ -90,8 +90,11 @@ class Measurement:
         if not self._is_shared(data, ranks):
             resume = f"{resume}.of-rank-{ranks.rank}" if resume and ranks.rank else resume
             ranks = Ranks(across_ranks=False)
+        # Without the argument, the proofs take the region's units from the attacks.
+        of_attacks = next((attack.normalized for attack in search.attacks.values()), None)
+        access = self.access | {"normalized": self.access.get("normalized") or of_attacks}
         question: dict[str, Any] = {
-            "model": (self.model, self.access),
+            "model": (self.model, access),
             "data": data,
             "threat": threat,
         }

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from lightning_robust import Verdicts, robust_radii, verify
+from lightning_robust import PGD, Verdicts, robust_radii, verify
 from lightning_robust.core.ranks import Ranks
 from lightning_robust.search.journal import Journal
 from tests import grid
@@ -48,6 +48,7 @@ def test_radii_go_on_from_their_file(name):
     [
         ({"model": grid.threshold(slope=2)}, "model"),
         ({"normalized": (0, 2)}, "model"),
+        ({"attack": PGD(grid.THREAT, normalized=(0, 2))}, "model"),
         ({"x": grid.X.flip(0)}, "data"),
         ({"y": 1 - grid.Y}, "data"),
         ({"threat": grid.THREAT.with_radius(0.2)}, "threat"),
