@@ -13,8 +13,8 @@ from torch.nn import functional
 # Torch's exp, erf and tanh are taken to err by less than this many units, times 1 + |z|.
 _LIBRARY_UNITS = 512
 _TINY = torch.finfo(torch.float64).tiny
-# The real network's rounding is taken to move a computed value by less than this many units.
-_STEP_UNITS = 16
+# The real network's rounding is taken to move a result, or a term, by less than this many units.
+STEP_UNITS = 16
 _LARGEST_WHOLE = 2**31 - 1
 _EVEN_KNOTS = 9
 _POSITIVE_KNOTS = (0.5, 1, 1.5, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 200)
@@ -236,7 +236,7 @@ class Staircase(Curve):
     """A rounding to whole numbers, which no value leaves by 1 or more.
 
     Attributes:
-        dtype: The precision in which the real network holds the argument.
+        dtype: The lowest precision in which the real network holds the argument.
         is_input: Whether that is a value of the network's input, and so exactly one of `dtype`.
             Any other carries the network's own rounding, which can move it across a step.
     """
@@ -249,7 +249,7 @@ class Staircase(Curve):
             low, high = _rounded_up(low, self.dtype), -_rounded_up(-high, self.dtype)
             low = low.minimum(high)
         elif unit:
-            share = _STEP_UNITS * torch.finfo(self.dtype).eps
+            share = STEP_UNITS * torch.finfo(self.dtype).eps
             low = low - share * (1 + low.abs())
             high = high + share * (1 + high.abs())
         fits = high.maximum(-low) < _LARGEST_WHOLE

@@ -12,13 +12,15 @@ from lightning_robust.networks.graph.nodes import (
     Activation,
     Blend,
     LogSoftmax,
+    Lookup,
     Move,
     Multiply,
     Node,
     Scale,
     Softmax,
+    ordered,
 )
-from lightning_robust.networks.graph.precision import ieee
+from lightning_robust.networks.graph.precision import ieee, spacing
 from lightning_robust.networks.graph.tracing import Tape, record, refusal
 from lightning_robust.networks.graph.translation import Translation, UnsupportedArguments
 
@@ -37,6 +39,7 @@ class Graph:
         result: The node of the network's output.
         output: A node with the same margins as `result`, which is the one to bound.
         precision: The coarsest precision that the input is rounded to before any arithmetic.
+        coarsest: The lowest precision in which the real forward held a value.
     """
 
     tape: Tape
@@ -44,6 +47,7 @@ class Graph:
     result: Node
     output: Node
     precision: torch.dtype
+    coarsest: torch.dtype
 
     @property
     def logits(self) -> Tensor:
@@ -51,19 +55,12 @@ class Graph:
         return self.tape.output.tensor
 
     @cached_property
-    def coarsest(self) -> torch.dtype:
-        """The lowest precision in which the real forward held a value."""
-        values = [self.tape.source, *(value for call in self.tape.calls for value in call.results)]
-        dtypes = {value.tensor.dtype for value in values if value.tensor.is_floating_point()}
-        return max(dtypes, key=_spacing)
-
-    @cached_property
     def resolution(self) -> Tensor | float:
         """The least margin that the real outputs are sure to show, if they can saturate, or 0.
 
         Far out on a tanh, outputs that differ in exact arithmetic are the same in the network's.
         """
-        return _SATURATED_UNITS * _spacing(self.coarsest) * _saturated_size(self.output)
+        return _SATURATED_UNITS * spacing(self.coarsest) * _saturated_size(self.output)
 
     def as_it_is(self) -> "Graph":
         """For a specification that does more than compare the outputs with each other."""
@@ -83,7 +80,7 @@ def trace_for_proof(net: Net, x: Tensor, like: Tensor) -> Graph:
         tape = record(net, x, rules.RULES, guard=True)
         graph = _translate(tape, like, training=False)
         # Whatever is random, keeps state or leaves torch unseen gives other constants here.
-        other = record(net, _elsewhere(x, tape), rules.RULES, guard=True)
+        other = record(net, _elsewhere(x, graph), rules.RULES, guard=True)
     if not tape.same_as(other):
         raise refusal(
             "forward",
@@ -94,13 +91,16 @@ def trace_for_proof(net: Net, x: Tensor, like: Tensor) -> Graph:
     return graph
 
 
-def _elsewhere(x: Tensor, tape: Tape) -> Tensor:
-    """Other inputs. If some of them index a table, whole numbers stay as valid as they were."""
+def _elsewhere(x: Tensor, graph: Graph) -> Tensor:
+    """Other inputs, on which the index of any table stays as valid as it was."""
     other = x.flip(0)
     moved = other * 0.75 + 0.125
-    results = (value.tensor for call in tape.calls for value in call.results)
-    if all(tensor.is_floating_point() for tensor in results):
+    found = ordered(graph.result)
+    if not any(isinstance(node, Lookup) for node in found):
         return moved
+    used = (node.curve for node in found if isinstance(node, Activation))
+    if any(isinstance(curve, curves.Staircase) and not curve.is_input for curve in used):
+        return other
     return other.where(other == other.round(), moved)
 
 
@@ -120,7 +120,7 @@ def _translate(tape: Tape, like: Tensor, training: bool) -> Graph:
             for result in call.results:
                 if result.tensor.is_floating_point():
                     translation.inputs.add(result)
-                    precision = max(precision, result.tensor.dtype, key=_spacing)
+                    precision = max(precision, result.tensor.dtype, key=spacing)
 
     output = translation.nodes[tape.output]
     logits = tape.output.tensor
@@ -129,11 +129,7 @@ def _translate(tape: Tape, like: Tensor, training: bool) -> Graph:
         raise refusal("forward", "the network", reason)
     # Margins do not change under a last log_softmax.
     bounded = output.inputs[0] if type(output) is LogSoftmax else output
-    return Graph(tape, source, result=output, output=bounded, precision=precision)
-
-
-def _spacing(dtype: torch.dtype) -> float:
-    return torch.finfo(dtype).eps
+    return Graph(tape, source, output, bounded, precision, translation.coarsest)
 
 
 def _saturated_size(node: Node) -> Tensor | float:

@@ -131,6 +131,20 @@ class Add(Node):
 
 
 @dataclass(frozen=True, eq=False)
+class Error(Node):
+    """What the real network's rounding adds to a value: 0, give or take this share of it."""
+
+    share: float
+
+    def at(self, *inputs: Tensor) -> Tensor:
+        return 0 * inputs[0]
+
+    def bound(self, *inputs: Interval, unit: float) -> Interval:
+        [x] = inputs
+        return Interval(0 * x.middle, (self.share if unit else 0) * (x.middle.abs() + x.spread))
+
+
+@dataclass(frozen=True, eq=False)
 class Weighted(Node):
     """A dense layer or a convolution: `function(x, weight, bias)`."""
 

@@ -62,6 +62,10 @@ def _override(stack: ExitStack, holder: Any, name: str, value: Any) -> None:
     setattr(holder, name, value)
 
 
+def spacing(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).eps
+
+
 def largest_of(dtype: torch.dtype) -> float:
     """The size up to which a result is sure not to overflow, with room for rounding."""
     return torch.finfo(dtype if dtype.is_floating_point else torch.float32).max / 2

@@ -1,5 +1,6 @@
 """From recorded calls to nodes: what a rule is given, and how it can lean on other rules."""
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 from lightning_robust.networks.graph import nodes
 from lightning_robust.networks.graph.idioms import Idioms, Value
 from lightning_robust.networks.graph.nodes import Node
+from lightning_robust.networks.graph.precision import spacing
 from lightning_robust.networks.graph.tracing import Call, Varying, leaves, map_leaves, record_part
 
 # It is called with a `Site` and the call's arguments, and gives a node for each result.
@@ -42,6 +44,8 @@ class Translation:
         nodes: That of each recorded tensor, or None for the place of a maximum.
         shapes: Those of these nodes.
         inputs: The tensors that only hold values of the network's input.
+        coarsest: The lowest precision in which the real network has held a value so far.
+        as_computed: For each precision, the nodes' copies that allow for its rounding.
     """
 
     def __init__(self, rules: Mapping[Any, Rule], like: Tensor, training: bool) -> None:
@@ -50,6 +54,8 @@ class Translation:
         self.nodes: dict[Varying, Node | None] = {}
         self.shapes: dict[Node, torch.Size] = {}
         self.inputs: set[Varying] = set()
+        self.coarsest = torch.float64
+        self.as_computed: dict[torch.dtype, dict[Node, Node]] = defaultdict(dict)
         self.idioms = Idioms()
         self._rules = rules
 
@@ -89,6 +95,8 @@ class Translation:
 
     def _store(self, value: Varying, node: Node | None) -> None:
         self.nodes[value] = node
+        if value.tensor.is_floating_point():
+            self.coarsest = max(self.coarsest, value.tensor.dtype, key=spacing)
         if node is not None:
             self.shapes[node] = value.tensor.shape
 

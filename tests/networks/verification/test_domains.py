@@ -212,6 +212,36 @@ def test_an_index_that_the_networks_own_rounding_may_move_counts_as_both(method)
     assert proved.tolist() == [False, True]
 
 
+SEVEN_TENTHS = torch.tensor([[0.7, 0.0]])  # Just below 0.7, and yet 1000 times it rounds to 700.
+BUCKETS = {
+    "shift": lambda x: x[:, 0] * SEVEN_TENTHS[0, 0] - 699,
+    "clamp": lambda x: (x[:, 0] * SEVEN_TENTHS[0, 0] - 699).clamp(0, 1.5),
+    "dense": lambda x: functional.linear(x, SEVEN_TENTHS)[:, 0] - 699,
+    "two inputs": lambda x: x[:, 0] * SEVEN_TENTHS[0, 0] - x[:, 1],
+}
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("name", BUCKETS)
+def test_an_index_counts_as_both_where_terms_cancel(name, method):
+    table = torch.tensor([[1.0, -1.0], [-1.0, 1.0]])
+    net = Function(lambda x: table[BUCKETS[name](x).long()] + 0 * x)
+    x = torch.tensor([[999.75, 699.0], [999.5, 699.0]])
+    assert net(x + torch.tensor([0.25, 0])).argmax(1).tolist() == [1, 0]
+    region = Region(x, Threat("linf", 0.25, bounds=((0, 699), (1000, 699))))
+    proved = Prover(net, method).proves(region, torch.tensor([0, 0]), effort=0.005)
+    assert proved.tolist() == [False, True]
+
+
+def test_an_index_counts_as_both_where_it_was_held_in_a_lower_precision():
+    table = torch.tensor([[1.0, -1.0], [-1.0, 1.0]])
+    net = Function(lambda x: table[(x[:, 0] * 0.9999).half().float().long()])
+    x = torch.tensor([[0.75], [0.5]])
+    assert net(x + 0.25).argmax(1).tolist() == [1, 0]
+    proved = Prover(net).proves(Region(x, Threat("linf", 0.25)), torch.tensor([0, 0]))
+    assert proved.tolist() == [False, True]
+
+
 def test_a_range_of_rows_is_bounded_by_their_extremes_and_none_may_be_missing():
     torch.manual_seed(0)
     node = nodes.Lookup((), torch.randn(11, 3).double())

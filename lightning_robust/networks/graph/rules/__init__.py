@@ -20,6 +20,7 @@ from lightning_robust.networks.graph.rules import (
     reductions,
     softmax,
     spatial,
+    steps,
 )
 from lightning_robust.networks.graph.rules.activations import clamp, clamp_curve, of_curve
 from lightning_robust.networks.graph.rules.elementwise import add, divide, power
@@ -34,7 +35,7 @@ _ANYWHERE: dict[Rule, str] = {
     layout.cast: (
         "to type type_as float double half bfloat16 long int cpu cuda contiguous clone detach"
     ),
-    layout.rounding: "round floor ceil trunc",
+    steps.rounding: "round floor ceil trunc",
     layout.reshape: "flatten unflatten view reshape view_as reshape_as squeeze unsqueeze",
     layout.permute: (
         "permute transpose swapaxes swapdims movedim moveaxis t flip roll narrow select "

@@ -1,6 +1,5 @@
 """Casts, rearrangements, masks with constant conditions, and look-ups in tables."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lightning_robust.networks.graph import curves, nodes
+from lightning_robust.networks.graph import nodes
 from lightning_robust.networks.graph.idioms import Value
 from lightning_robust.networks.graph.nodes import Node
+from lightning_robust.networks.graph.rules.steps import whole
 from lightning_robust.networks.graph.tracing import leaves
 from lightning_robust.networks.graph.translation import Site, moved, require, require_constant
 
@@ -20,20 +20,7 @@ def cast(site: Site, x: Value, *args: Any, **kwargs: Any) -> Node:
     if site.result.is_floating_point():
         return x.node
     require(site.result.dtype in (torch.int32, torch.int64), "it changes the type")
-    return _whole(site, x, torch.trunc)
-
-
-def rounding(site: Site, x: Value) -> Node:
-    return _whole(site, x, getattr(torch, site.call.name))
-
-
-def _whole(site: Site, x: Value, function: Callable[[Tensor], Tensor]) -> Node:
-    is_rounded = isinstance(x.node, nodes.Activation) and isinstance(x.node.curve, curves.Staircase)
-    if is_rounded or not x.sample.is_floating_point():
-        return x.node
-    is_input = site.call.args[0] in site.translation.inputs
-    dtype = site.translation.input_dtype if is_input else x.sample.dtype
-    return nodes.Activation((x.node,), curves.Staircase(function, dtype=dtype, is_input=is_input))
+    return whole(site, x, torch.trunc)
 
 
 def reshape(site: Site, x: Value, *args: Any, **kwargs: Any) -> Node:
