@@ -20,7 +20,6 @@ _WEIGHT_RATE = 0.7
 _MEMORY = 0.6
 _LAST_RATE = 0.35  # The rates fall to this share of themselves.
 _SMOOTHING = 0.1
-_PROMISE = 0
 _TINY = 1e-30
 
 
@@ -119,14 +118,13 @@ class Ascent:
         self._lower_shift = self._cells.lower_shift - self._middle
 
         size, count = cells.shape
-        self.multipliers = like.new_zeros(size, system.wiring.ways, count)
+        self.multipliers = like.new_zeros(size, system.ways, count)
         self.values = like.new_zeros(system.inputs + size, count)
         self._products = torch.zeros_like(self.multipliers)
         # For each neuron: the coefficient on its residual, and the line that stands in for that.
-        self._a, self._rising, self._slopes, self._shares, self._shifts = like.new_zeros(
-            5, size, count
-        )
-        self._input_slopes = self.values[: system.inputs]
+        self._coefficients = torch.zeros_like(self.values)
+        self._input_slopes, self._a = self._coefficients.split([system.inputs, size])
+        self._rising, self._slopes, self._shares, self._shifts = like.new_zeros(4, size, count)
         self._means = torch.zeros_like(self._products)
         self._momentum = torch.zeros_like(self._products)
         self._steps = 0
@@ -145,21 +143,21 @@ class Ascent:
         chords = 1 - shares
         upper_slope = (cells.upper_slope * chords).sub_(self._slope)
         flat = self.multipliers.flatten(0, 1)
-        for index, layer in reversed(list(enumerate(self._layers, 1))):
+        self._coefficients.copy_(start)
+        for layer, matrix in reversed(list(zip(self._layers, system.matrices, strict=False))):
             own = layer.neurons
-            later = system.wiring.backward[index] @ flat
-            a = torch.add(start[system.variables(layer)], later, out=self._a[own])
+            a = self._a[own]
             rising = torch.gt(a, 0, out=self._rising[own])
             slopes = torch.lerp(upper_slope[own], lower_slope[own], rising, out=self._slopes[own])
             torch.addcmul(parameters.prices[own], a, slopes, out=self.multipliers[own, 0])
             if system.has_planes:
                 torch.mul(a.clamp(max=0), shares[own], out=self.multipliers[own, 1])
+            matrix.add_transposed(self.multipliers[own], self._coefficients)
         torch.addcmul(shares, shares, self._rising, value=-1, out=self._shares)
         upper_shift = chords.mul_(cells.upper_shift).sub_(self._middle)
         torch.lerp(upper_shift, self._lower_shift, self._rising, out=self._shifts)
         ends = torch.maximum(parameters.prices * cells.low, parameters.prices * cells.high)
         lines = ends.neg_().addcmul_(self._a, self._shifts).sum(0)
-        self._input_slopes = (system.wiring.backward[0] @ flat).add_(start[: system.inputs])
         if self._unit.low is None:
             self._reach = self._input_slopes.abs().sum(0)
             least = -self._reach
@@ -235,9 +233,7 @@ class Ascent:
         # A split removes the chord's height above the ReLU: at 0, and where the minimisers lay.
         height = cells.upper_shift
         chord = torch.addcmul(height, cells.upper_slope, z)
-        if _PROMISE and self._system.has_planes:
-            chord = chord.lerp(self._means[:, 1], self._shares)
-        slack = (chord - z.relu()).relu_().add_(height, alpha=[1, 1, 0.2, 0.03][_PROMISE])
+        slack = (chord - z.relu()).relu_().add_(height)
         weight = self._a.neg().relu_().add_(self._size, alpha=1e-4)
         promise = (slack * weight).nan_to_num_(0).add_(_TINY).mul_(self._free)
         if self._system.cuts == 1:
@@ -270,10 +266,9 @@ class Ascent:
             scale = -system.inputs / (_SMOOTHING * self._reach + _TINY)
             torch.mul(self._input_slopes, scale, out=self.values[: system.inputs]).clamp_(-1, 1)
         offsets = system.offsets.to(self.values)[:, :, None]
-        for layer, matrix in zip(self._layers, system.wiring.forward, strict=False):
+        for layer, matrix in zip(self._layers, system.matrices, strict=False):
             own = layer.neurons
-            products = (matrix @ self.values).unflatten(0, (-1, system.wiring.ways))
-            products = torch.add(products, offsets[own], out=self._products[own])
+            products = torch.add(matrix @ self.values, offsets[own], out=self._products[own])
             residuals = self.values[system.variables(layer)]
             torch.addcmul(self._shifts[own], self._slopes[own], products[:, 0], out=residuals)
             if system.has_planes:

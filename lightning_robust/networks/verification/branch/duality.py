@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_robust.networks.verification.branch.cells import WHOLE, Cells
+from lightning_robust.networks.verification.branch.matrices import Matrix
 from lightning_robust.networks.verification.branch.system import Goals, System
 
 # The bound of a region that holds no counterexample, where no more is known of it.
@@ -46,13 +47,13 @@ def prove(system: System, goals: Goals, cells: Tensor, multipliers: Tensor) -> P
     For each neuron we add a multiple of (row - z), which is 0, and a multiple of (plane - output)
     that is at most 0. That leaves one term for the inputs, and one for each neuron.
     """
-    multipliers = multipliers.to(goals.floor, copy=True)
+    multipliers = multipliers.to(goals.floor, copy=True).contiguous()
     on_rows, on_planes = multipliers[:, 0], multipliers[:, 1:]
     on_planes.clamp_(max=0).mul_(system.is_relu[:, :, None])
     flat = multipliers.flatten(0, 1)
-    coefficients = goals.coefficients + torch.cat(
-        [matrix @ flat for matrix in system.wiring.backward]
-    )
+    coefficients = goals.coefficients.clone(memory_format=torch.contiguous_format)
+    for layer, matrix in zip(system.layers, system.matrices, strict=True):
+        matrix.add_transposed(multipliers[layer.neurons], coefficients)
     slopes, on_residuals = coefficients[: system.inputs], coefficients[system.inputs :]
 
     neurons = system.neurons
@@ -98,15 +99,18 @@ def _least_of(values: list[Tensor]) -> Tensor:
     return values[0]
 
 
-def plane_offsets(system: System, planes: Tensor) -> Tensor:
-    """(n,): constants with which planes of these entries lie above the ReLUs' outputs.
+def plane_offsets(system: System, matrices: list[Matrix]) -> Tensor:
+    """(n, 1): constants with which the planes of these matrices lie above the ReLUs' outputs.
 
     An output is 0 or z, so the plane must lie above both, on the whole box of the variables.
     Each entry of a plane must lie between 0 and that of its row.
     """
-    entries, neurons = system.entries, system.neurons
-    radii = system.radii.index_select(0, entries.columns)
-    above_zero = entries.row_sums(planes.abs() * radii, system.size)
-    above_z = entries.row_sums((entries.values - planes).abs() * radii, system.size)
-    above_z += (neurons.offset + neurons.error)[:, 0]
-    return above_zero.maximum(above_z) + neurons.rounding[:, 0]
+    above_zero, above_z = [], []
+    for matrix in matrices:
+        rows, planes = matrix.values.unbind(1)
+        radii = matrix.met(system.radii)
+        above_zero.append(planes.abs().mul_(radii).sum(1, keepdim=True))
+        above_z.append((rows - planes).abs_().mul_(radii).sum(1, keepdim=True))
+    neurons = system.neurons
+    lifted = torch.cat(above_z) + neurons.offset + neurons.error
+    return torch.cat(above_zero).maximum(lifted) + neurons.rounding

@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_robust.networks.graph.precision import EPS
-from lightning_robust.networks.verification.branch.matrices import Entries
+from lightning_robust.networks.verification.branch.matrices import Entries, Matrix
 from lightning_robust.networks.verification.branch.system import Goals, Layer, Neurons, System
 from lightning_robust.networks.verification.linear.bounds import Bounds
 from lightning_robust.networks.verification.linear.coefficients import Coefficients
@@ -56,11 +57,10 @@ def fold(bounds: Bounds, weights: Tensor, offsets: Tensor, neglect: float) -> Fo
     if bounds.deadline.expired:
         return None
     like = folder.origin
-    empty = Entries(*like.new_zeros(2, 0, dtype=torch.int64), like.new_zeros(0))
-    entries = Entries(*map(torch.cat, zip(empty, *(part for part, _ in layers), strict=True)))
     columns = (vars(part).values() for _, part in layers)
     neurons = Neurons(*map(torch.cat, zip(like.new_zeros(8, 0, 1), *columns, strict=True)))
-    system = System(len(folder.moving), folder.unit, folder.layers, neurons, entries)
+    matrices = [matrix for matrix, _ in layers]
+    system = System(len(folder.moving), folder.unit, folder.layers, neurons, matrices)
     return Folded(system, rows, folder.moving, folder.origin, folder.scale, whole)
 
 
@@ -70,12 +70,14 @@ class _Kept:
 
     Attributes:
         first: The variable of the first one.
+        variables: (step's size, 1). Each one's variable, or -1.
         spread: That of the step's planes, where of a kept neuron's only the rounding is left.
         slope, middle, radius: (kept, 1), as in `Neurons`.
     """
 
     places: Tensor
     first: int
+    variables: Tensor
     spread: Tensor
     slope: Tensor
     middle: Tensor
@@ -141,41 +143,47 @@ class _Folder:
         size = own.range.magnitude + slope.abs() * z.magnitude + own.middle.abs() + own.spread
         spread = self._planes[step].spread.index_add(0, places, -own.spread[places])
         radius = own.spread + 16 * EPS * size
+        first = len(self._sizes)
         parts = (part[places] for part in (slope, own.middle, radius))
-        self._kept[step] = _Kept(places, len(self._sizes), spread, *parts)
+        self._kept[step] = _Kept(places, first, _numbered(places, first, step), spread, *parts)
         self._sizes = torch.cat([self._sizes, size[places, 0]])
 
-    def layer_rows(self, layer: Layer) -> tuple[Entries, Neurons]:
+    def layer_rows(self, layer: Layer) -> tuple[Matrix, Neurons]:
         assert isinstance(layer.step, Nonlinear)
         [value], [z] = layer.step.operands, self._bounds.ranges[layer.step]
         kept, places = self._kept[layer.step], layer.places
         wanted = torch.zeros_like(z.unstable).index_fill_(0, places, True)
-        entries, middle, spread, size = self._express(Targets(value.step, wanted, self.origin))
-        neuron = wanted[:, 0].cumsum(0) - 1 + layer.neurons.start
+        entries, middle, spread = self._express(Targets(value.step, wanted, self.origin))
+        rows = (wanted[:, 0].cumsum(0) - 1).index_select(0, entries.rows)
+        matrix = Matrix.of(entries._replace(rows=rows), len(places), kept.first)
+        size = torch.zeros_like(middle).index_copy_(0, places, self._size_of_terms(matrix))
         offset = middle + value.offset
         rounding = self._rounding * (size + offset.abs() + z.magnitude + spread)
         error = spread + self._bounds.rounding(value) + rounding
         parts = (kept.slope, kept.middle, kept.radius, z.low[places], z.high[places])
         neurons = Neurons(offset[places], error[places], rounding[places], *parts)
-        return entries._replace(rows=neuron[entries.rows]), neurons
+        return matrix, neurons
 
     def output_rows(self, weights: Tensor, offsets: Tensor) -> Goals:
         wanted = torch.ones_like(offsets, dtype=torch.bool)[:, None]
         targets = Targets(self._program.output.step, wanted, self.origin, weights[None])
-        entries, middle, spread, size = self._express(targets)
+        entries, middle, spread = self._express(targets)
         constant, doubt = self._bounds.row_constants(weights[None], offsets[None])
         coefficients = self.origin.new_zeros(len(self._sizes), len(offsets))
         coefficients[entries.columns, entries.rows] = entries.values
         offset = middle[:, 0] + constant[0]
-        rounding = self._rounding * (size[:, 0] + offset.abs() + spread[:, 0])
+        rounding = self._rounding * (self._sizes @ coefficients.abs() + offset.abs() + spread[:, 0])
         return Goals(coefficients, offset - spread[:, 0] - doubt[0] - rounding)
+
+    def _size_of_terms(self, matrix: Matrix) -> Tensor:
+        return (matrix.values[:, 0].abs() * matrix.met(self._sizes)).sum(1, keepdim=True)
 
     @property
     def _rounding(self) -> float:
         return 8 * (2 * len(self._sizes) + self._rows + 16) * EPS
 
-    def _express(self, targets: Targets) -> tuple[Entries, Tensor, Tensor, Tensor]:
-        """Entries, and (m, 1) each: a middle, a spread, and the size of the entries' terms.
+    def _express(self, targets: Targets) -> tuple[Entries, Tensor, Tensor]:
+        """Entries, row by row, and (m, 1) each: a middle and a spread.
 
         The targets lie within the spread of the entries' product plus the middle.
         """
@@ -183,37 +191,61 @@ class _Folder:
         middle, spread = self.origin.new_zeros(2, count + 1, 1)
         found = [Entries(self.moving[:0], self.moving[:0], self.origin[:0])]
         effort = targets.effort(self._program, self._planes)
-        deadline = self._bounds.deadline
-        for functions, _, part in targets.each_part(
-            partial(self._over_variables, targets.step), effort, deadline
-        ):
-            entries, middles, spreads = part
-            middle[functions, 0], spread[functions, 0] = middles, spreads
-            rows = functions.flatten()[entries.rows]
-            real = (rows < count).nonzero()[:, 0]
-            found.append(Entries(rows[real], entries.columns[real], entries.values[real]))
-            self._terms += len(real)
+        work = partial(self._over_variables, targets.step)
+        for functions, _, part in targets.each_part(work, effort, self._bounds.deadline):
+            middle[functions, 0], spread[functions, 0] = part.middle, part.spread
+            found.append(part.entries(functions, count))
+            self._terms += len(found[-1].rows)
             if self._terms > MAX_TERMS:
                 raise TooLarge(f"its open neurons have more than {MAX_TERMS:,} connections")
-        entries = Entries(*map(torch.cat, zip(*found, strict=True)))
-        sizes = entries.row_sums(entries.values.abs() * self._sizes[entries.columns], count)
-        return entries, middle[:count], spread[:count], sizes[:, None]
+        return Entries(*map(torch.cat, zip(*found, strict=True))), middle[:count], spread[:count]
 
-    def _over_variables(self, start: Step, a: Coefficients) -> tuple[Entries, Tensor, Tensor]:
+    def _over_variables(self, start: Step, a: Coefficients) -> "_Part":
         middle = a.values.new_zeros(a.values.shape[1:])
         spread = torch.zeros_like(middle)
-        matrix = middle.new_zeros(len(self._sizes), middle.numel())
+        terms = [(a.values[:0], a.examples.new_zeros(0, len(a.examples)))]
         for step, own in walk(self._program, start, a, self._planes):
             if step is self._program.source:
                 middle += own.dot(self.origin[:, None])
-                slopes = own.whole().values.flatten(1).index_select(0, self.moving)
-                matrix[: len(self.moving)] = slopes * self.scale[self.moving, None]
+                scaled = own.with_values(own.values * own.pick(self.scale[:, None]))
+                terms.append(_terms_on(scaled, self.moving, _numbered(self.moving, 0, step)))
             elif not isinstance(step, Linear):
                 kept = self._kept.get(step)
                 middle += own.dot(self._planes[step].middle)
                 spread += own.absolute_dot((kept or self._planes[step]).spread)
                 if kept is not None:
-                    slopes = own.whole().values.flatten(1).index_select(0, kept.places)
-                    matrix[kept.first : kept.first + len(slopes)] = slopes
-        columns, rows = matrix.nonzero().T
-        return Entries(rows, columns, matrix[columns, rows]), middle, spread
+                    terms.append(_terms_on(own, kept.places, kept.variables))
+        values, variables = map(torch.cat, zip(*reversed(terms), strict=True))
+        return _Part(values, variables, middle, spread)
+
+
+class _Part(NamedTuple):
+    """P × T functions: their values (K, P, T) on variables (K, P), and the rest (P, T)."""
+
+    values: Tensor
+    variables: Tensor
+    middle: Tensor
+    spread: Tensor
+
+    def entries(self, functions: Tensor, count: int) -> Entries:
+        """Those of the functions (P, T) that are no fillers."""
+        real = (functions.flatten() < count).nonzero()[:, 0]
+        values = self.values.flatten(1).T.index_select(0, real)
+        variables = self.variables.T.index_select(0, real // functions.shape[1])
+        places = ((values != 0) & (variables >= 0)).flatten().nonzero()[:, 0]
+        rows = functions.flatten()[real, None].expand_as(values)
+        return Entries(
+            *(part.flatten().index_select(0, places) for part in (rows, variables, values))
+        )
+
+
+def _numbered(places: Tensor, first: int, step: Step) -> Tensor:
+    numbers = torch.arange(first, first + len(places), device=places.device)
+    return places.new_full((step.size,), -1).index_copy_(0, places, numbers)[:, None]
+
+
+def _terms_on(a: Coefficients, places: Tensor, variables: Tensor) -> tuple[Tensor, Tensor]:
+    """The values (K, P, T) on these places of a step, and their variables (K, P)."""
+    if a.window is not None:
+        return a.values, a.pick(variables)[:, :, 0]
+    return a.values.index_select(0, places), variables[places].expand(-1, len(a.examples))

@@ -13,7 +13,7 @@ from lightning_robust.networks.verification.branch.problem import Problem
 from lightning_robust.networks.verification.branch.refinement import refine
 from lightning_robust.networks.verification.branch.search import ROOT_STEPS, GroupSearch
 from lightning_robust.networks.verification.branch.system import Goals
-from lightning_robust.networks.verification.branch.tree import Tree
+from lightning_robust.networks.verification.branch.tree import Tree, batch_width
 from lightning_robust.networks.verification.branch.work import cost_of_passes, cost_of_planes
 from lightning_robust.networks.verification.linear.bounds import Bounds
 from lightning_robust.networks.verification.linear.relaxations import Range
@@ -22,6 +22,7 @@ from lightning_robust.networks.verification.linear.steps import Step
 _NEGLECT = 1e-4
 _FIRST_STEPS = 12
 _ROWS_AT_ONCE = 64
+_BYTES_A_TERM = 32
 _FEW_NEURONS = 40  # A tree over so few ends soon, however slowly its bound rises until then.
 # The shares of the work that go to the hidden ranges, while that pays and while it does not.
 _REFINING, _TRYING = 0.7, 0.1
@@ -40,6 +41,7 @@ class NeuronSplitting:
         self._known: dict[Step, Range] = {}
         self._neglect = _NEGLECT
         self._refining = 0.0
+        self._width = 1
         self._folded: Folded | None = None
         self._searches: dict[int, GroupSearch] = {}
         self._groups = problem.groups[:0]
@@ -50,8 +52,8 @@ class NeuronSplitting:
     def bytes(self) -> int:
         if self._folded is None:
             return 0
-        terms = len(self._folded.system.entries.values)
-        return 100 * terms + sum(4 * terms + search.bytes for search in self._searches.values())
+        searches = sum(search.bytes for search in self._searches.values())
+        return _BYTES_A_TERM * self._folded.system.terms + searches
 
     def release(self) -> None:
         """Give up the system and the trees for their memory. The hidden ranges stay."""
@@ -93,7 +95,7 @@ class NeuronSplitting:
         if group not in self._searches:
             rows = folded.rows.pick((self._groups == group).nonzero()[:, 0])
             look_at = partial(self._look_at, folded, rows)
-            self._searches[group] = GroupSearch(folded.system, rows, look_at)
+            self._searches[group] = GroupSearch(folded.system, rows, self._width, look_at)
         search = self._searches[group]
         search.run(turn, deadline)
         self._problem.raise_group(group, search.bound)
@@ -129,12 +131,13 @@ class NeuronSplitting:
         )
         self._importance = tree.latest.importance()
         self._groups = problem.groups[rows]
+        self._width = batch_width(system, problem.room)
         self._folded = folded
 
     def _refine(self, folded: Folded, work: float, deadline: Deadline) -> None:
         system = folded.system
         neurons = system.neurons
-        refine(system, self._importance, work, deadline)
+        refine(system, self._importance, work, self._width, deadline)
         for layer in system.layers:
             known = self._known[layer.step]
             known.low[layer.places] = neurons.low[layer.neurons]

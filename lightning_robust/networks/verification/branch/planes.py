@@ -9,62 +9,100 @@ import torch
 from torch import Tensor
 
 from lightning_robust.networks.verification.branch.duality import plane_offsets
-from lightning_robust.networks.verification.branch.system import System, Wiring
+from lightning_robust.networks.verification.branch.matrices import Matrix
+from lightning_robust.networks.verification.branch.system import System
 
 _TINY = 1e-30
+_NEWTON_STEPS = 2
 
 
 class Planes:
-    """Planes for a fork of a system. Each entry is a share of the row's, at first the chord's."""
+    """Planes for a fork of a system. Each entry is a share of the row's, at first the chord's.
 
-    def __init__(self, system: System, wiring: Wiring) -> None:
+    Attributes:
+        shares: For each layer (n, K), as its rows' values.
+    """
+
+    def __init__(self, system: System) -> None:
         self._system = system
-        self._wiring = wiring
-        self._entries = system.entries
-        self._values = system.entries.values.float()
-        self._signs = self._values.sign()
-        self._radii = system.radii.float().clamp(min=_TINY)
-        self._weights = self._values.abs() * self._radii[self._entries.columns]
-        self._total = self._row_sums(self._weights).clamp(min=_TINY)
-        self._offset = system.neurons.offset[:, 0].float()
-        # A plane is lowest if it touches both 0 and z, which fixes the sum of its weights.
-        self._balanced = ((self._total + self._offset) / 2).clamp(min=0).minimum(self._total)
-        self.shares = (self._balanced / self._total)[self._entries.rows]
-        self._drift = torch.zeros_like(self._total)
-
-    def lower_at(self, point: Tensor, rate: float) -> None:
-        """Turn the planes so that they sink at this point (V,). Only float32 products follow."""
-        rows = self._entries.rows
-        pull = (point / self._radii * rate).index_select(0, self._entries.columns)
-        moved = self.shares.addcmul_(self._signs, pull, value=-1)
-        shift = self._drift * rate
-        for _ in range(2):  # Newton's steps towards the balance, from the last shift.
-            trial = moved + shift.index_select(0, rows)
-            shares = trial.clamp(0, 1)
-            excess = self._row_sums(shares * self._weights) - self._balanced
-            free = self._row_sums(torch.eq(trial, shares, out=trial).mul_(self._weights))
-            shift -= excess / free.maximum(0.1 * self._total)
-        self._drift = shift / rate
-        moved.add_(shift.index_select(0, rows)).clamp_(0, 1)
-        used = self._row_sums(self.shares * self._weights)
-        # With no float64 matrix, nothing can be proved with these rough constants.
-        both = torch.cat([self._values, self.shares * self._values])
-        self._set(self._wiring.filled(both), used.maximum(self._offset + self._total - used))
+        self._turning: list[_Turning] = []
+        self.shares: list[Tensor] = []
 
     def install(self) -> None:
         """Give the system the planes in float64, with constants that hold in exact arithmetic."""
-        values = self._entries.values
-        planes = values * self.shares.nan_to_num(0).clamp(0, 1)
-        both = torch.cat([values, planes])
-        self._set(self._wiring.filled(both, both.float()), plane_offsets(self._system, planes))
+        system = self._system
+        self._prepare()
+        matrices = []
+        for rows, shares in zip(system.rows, self.shares, strict=True):
+            planes = rows.values * shares.nan_to_num(0).clamp_(0, 1)[:, None]
+            matrices.append(rows.with_values(torch.cat([rows.values, planes], 1)))
+        self._set(matrices, plane_offsets(system, matrices))
 
     def uninstall(self) -> None:
-        """Free the matrix's memory."""
-        self._system.wiring = self._wiring
+        """Free all memory but that of the shares."""
+        self._turning = []
+        self._system.matrices = self._system.rows
+        self._system.offsets = self._system.neurons.offset
 
-    def _set(self, wiring: Wiring, offsets: Tensor) -> None:
-        self._system.wiring = wiring
-        self._system.offsets = torch.cat([self._system.neurons.offset, offsets[:, None]], 1)
+    def lower_at(self, point: Tensor, rate: float) -> None:
+        """Turn the planes so that they sink at this point (V,).
 
-    def _row_sums(self, terms: Tensor) -> Tensor:
-        return self._entries.row_sums(terms, self._system.size)
+        Until `install`, only float32 products with one column can follow.
+        """
+        self._prepare()
+        pull = point / self._system.radii.float().clamp(min=_TINY) * rate
+        offsets = [
+            layer.turn(shares, pull, rate)
+            for layer, shares in zip(self._turning, self.shares, strict=True)
+        ]
+        self._set([layer.matrix for layer in self._turning], torch.cat(offsets))
+
+    def _prepare(self) -> None:
+        system = self._system
+        if not self._turning:
+            self._turning = [
+                _Turning(rows, system.radii, system.neurons.offset[layer.neurons])
+                for layer, rows in zip(system.layers, system.rows, strict=True)
+            ]
+        self.shares = self.shares or [layer.first_shares() for layer in self._turning]
+
+    def _set(self, matrices: list[Matrix], offsets: Tensor) -> None:
+        self._system.matrices = matrices
+        self._system.offsets = torch.cat([self._system.neurons.offset, offsets], 1)
+
+
+class _Turning:
+    """One layer's planes in float32."""
+
+    def __init__(self, rows: Matrix, radii: Tensor, offset: Tensor) -> None:
+        self.matrix = rows.with_values(rows.values.float().repeat(1, 2, 1))
+        self._values, self._planes = self.matrix.values.unbind(1)
+        self._signs = self._values.sign()
+        self._weights = self._values.abs().mul_(rows.met(radii.float()))
+        self._total = self._weights.sum(1, keepdim=True).clamp(min=_TINY)
+        self._offset = offset.float()
+        # A plane is lowest if it touches both 0 and z, which fixes the sum of its weights.
+        self._balanced = ((self._total + self._offset) / 2).clamp(min=0).minimum(self._total)
+        self._drift = torch.zeros_like(self._total)
+
+    def first_shares(self) -> Tensor:
+        return (self._balanced / self._total).repeat(1, self._values.shape[1])
+
+    def turn(self, shares: Tensor, pull: Tensor, rate: float) -> Tensor:
+        """Move the shares in place, and return the planes' rough constants."""
+        shares.addcmul_(self._signs, self.matrix.met(pull), value=-1)
+        shift = self._drift * rate
+        inside = torch.empty_like(shares)
+        free = torch.empty_like(shares)
+        for _ in range(_NEWTON_STEPS):  # Towards the balance, from the last shift.
+            torch.clamp(torch.add(shares, shift, out=free), 0, 1, out=inside)
+            slope = self._weighted(torch.eq(free, inside, out=free))
+            shift -= (self._weighted(inside) - self._balanced) / slope.maximum(0.1 * self._total)
+        self._drift = shift / rate
+        shares.add_(shift).clamp_(0, 1)
+        torch.mul(shares, self._values, out=self._planes)
+        used = torch.mul(shares, self._weights, out=inside).sum(1, keepdim=True)
+        return used.maximum(self._offset + self._total - used)
+
+    def _weighted(self, terms: Tensor) -> Tensor:
+        return terms.mul_(self._weights).sum(1, keepdim=True)

@@ -19,6 +19,7 @@ class Problem:
 
     Attributes:
         weights, offsets, groups: (R, C), (R,) and (R,), on the enclosure's device.
+        room: The share of its usual size that a batch may have. It falls when memory runs out.
         suspect: A point at which the program breaks the specification, until it is judged.
     """
 
@@ -33,6 +34,7 @@ class Problem:
         self.offsets = rows.offsets[0, needed] - threshold * (1 + 2e-9)
         self.groups = rows.groups[needed]
         self.suspect: Tensor | None = None
+        self.room = 1.0
         self._alarm = 0.0
         self._suspect_margin = 0.0
 

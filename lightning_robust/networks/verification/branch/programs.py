@@ -67,8 +67,10 @@ def _linear_program(system: System, rows: Goals, cells: Tensor, seconds: float) 
     limits = np.stack([np.r_[*lowest, -np.inf], np.r_[*highest, np.inf]], 1)
 
     one = sparse.eye_array(size)
-    places = (_flat(system.entries.rows), _flat(system.entries.columns))
-    matrix = sparse.coo_array((_flat(system.entries.values), places), (size, inputs + size))
+    blocks = [sparse.csr_array(m.dense_rows(slice(None)).numpy(force=True)) for m in system.rows]
+    for block in blocks:
+        block.resize(block.shape[0], inputs + size)
+    matrix = sparse.vstack([sparse.csr_array((0, inputs + size)), *blocks])
     equalities = sparse.hstack([matrix, -one, one, one, -one, sparse.coo_array((size, 1))])
 
     def line(side: int, line_slope: np.ndarray, line_shift: np.ndarray) -> tuple:
@@ -102,7 +104,7 @@ def _linear_program(system: System, rows: Goals, cells: Tensor, seconds: float) 
     if not result.success:
         return None
     point, residuals, z, _ = np.split(result.x, [inputs, inputs + size, inputs + 2 * size])
-    multipliers = np.zeros((size, system.wiring.ways, 1))
+    multipliers = np.zeros((size, system.ways, 1))
     multipliers[:, 0, 0] = -scale * result.eqlin.marginals
     weights = -result.ineqlin.marginals[: len(goal), None]
     slack = residuals + slope * z + middle - z.clip(0)

@@ -6,7 +6,7 @@ from torch import Tensor
 from lightning_robust.core.deadline import Deadline
 from lightning_robust.networks.verification.branch.ascent import Objective, Parameters
 from lightning_robust.networks.verification.branch.system import Goals, System
-from lightning_robust.networks.verification.branch.tree import Tree, batch_width
+from lightning_robust.networks.verification.branch.tree import Tree
 from lightning_robust.networks.verification.branch.work import cost_of_passes
 
 _STEPS = 12
@@ -14,13 +14,12 @@ _CLIPPED = 32
 _FIRST_WEIGHT = 0.25
 
 
-def refine(system: System, importance: Tensor, work: float, deadline: Deadline) -> None:
+def refine(system: System, importance: Tensor, work: float, width: int, deadline: Deadline) -> None:
     """Narrow the system's ranges in place: by ascent, and by branching as far as `work` goes.
 
     Where it does not go round, the neurons of the greatest `importance` (n,) get it.
     """
     no_rows = Goals(system.radii.new_zeros(len(system.radii), 0), system.radii[:0])
-    width = batch_width(system)
     affordable = int(work / cost_of_passes(system, 2 * _STEPS + 10, 2 * width) * width)
     candidates = system.open[:, 0].clone()
     candidates[system.layers[0].neurons] = False  # Their ranges are exact.

@@ -27,6 +27,7 @@ _FIRST_WORK = 0.2
 _LONGEST_TURN = 30.0  # Its findings are then saved, and the others' forecasts looked at.
 _LONGEST_WAIT = 30  # A forecast counts as at most this multiple of the work so far.
 _FALSE_ALARMS = 3
+_LEAST_ROOM = 2**-8
 _KEPT_BYTES = 2**30  # For the systems and trees of all the examples that wait.
 # Up to so many inputs that can move, this share of the work goes to splitting them.
 INPUT_SHARES = ((6, 0.9), (10, 0.5), (20, 0.2))
@@ -87,11 +88,17 @@ class Case:
                 return
             try:
                 self.spent += way.run(work * share / total, deadline)
-            except (TooLarge, RuntimeError, MemoryError) as error:
-                if not (isinstance(error, TooLarge) or is_out_of_memory(error)):
-                    raise
-                self.obstacle = str(error) if isinstance(error, TooLarge) else "memory ran out"
+            except TooLarge as error:
+                self.obstacle = str(error)
                 way.exhausted = True
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                way.release()  # Its tree may have lost the leaves that it was splitting.
+                self.problem.room /= 4
+                if self.problem.room < _LEAST_ROOM:
+                    self.obstacle = "memory ran out"
+                    way.exhausted = True
             if way.exhausted:
                 del self.shares[way]
 

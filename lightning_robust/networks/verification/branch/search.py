@@ -13,7 +13,7 @@ from lightning_robust.networks.verification.branch.cuts import Cuts
 from lightning_robust.networks.verification.branch.planes import Planes
 from lightning_robust.networks.verification.branch.refinement import clip
 from lightning_robust.networks.verification.branch.system import Goals, System
-from lightning_robust.networks.verification.branch.tree import Tree, batch_width, stored
+from lightning_robust.networks.verification.branch.tree import Tree, stored
 
 ROOT_STEPS = 40
 _LAST_ROOT_RATE = 0.15
@@ -24,8 +24,6 @@ _TRIAL_LEAVES = 64
 _CLIP_GAIN = 0.85
 _ADAPT = 0.1
 _ADAPT_EVERY = 4
-_USE_CUTS = True
-_PLANES_UP_TO = 4_000_000
 
 
 class GroupSearch:
@@ -33,18 +31,22 @@ class GroupSearch:
 
     Args:
         system: It is not changed, and gives the search its ranges whenever that goes on.
+        width: How many leaves to split at once.
         look_at: It gets inputs of the system (inputs, B) that may be counterexamples, and says
             whether one is.
     """
 
-    def __init__(self, system: System, rows: Goals, look_at: Callable[[Tensor], bool]) -> None:
+    def __init__(
+        self, system: System, rows: Goals, width: int, look_at: Callable[[Tensor], bool]
+    ) -> None:
+        self._width = width
         self._shared = system
         self._system = system.fork()
         self._objective = Objective(None, rows)
         self._look_at = look_at
         self._planes: Planes | None = None
-        if system.unit.low is None and 0 < len(system.entries.values) <= _PLANES_UP_TO:
-            self._planes = Planes(self._system, system.wiring_for_planes)
+        if system.unit.low is None and system.size:
+            self._planes = Planes(self._system)
         count = len(rows.floor)
         self._root = Parameters.first(system, rows.floor.new_full((count, 1), 1 / count))
         self._root.shares.fill_(0.5 if self._planes else 0)
@@ -69,7 +71,7 @@ class GroupSearch:
 
     @property
     def bytes(self) -> int:
-        return 0 if self._tree is None else self._tree.frontier.bytes
+        return 4 * self._system.terms + (0 if self._tree is None else self._tree.frontier.bytes)
 
     def run(self, turn: Deadline, deadline: Deadline) -> None:
         """Go on for the turn. The root is finished beyond it, unless the deadline passes."""
@@ -120,7 +122,7 @@ class GroupSearch:
         value = ascent.bound(self._root)
         ascent.prepare(self._root, value)
         top = value
-        moving = [*self._root, *([] if self._planes is None else [self._planes.shares])]
+        moving = [*self._root, *([] if self._planes is None else self._planes.shares)]
         best = [part.clone() for part in moving]
         for step in range(steps):
             if deadline.expired or (step % 4 == 0 and value.item() > 0):
@@ -132,8 +134,9 @@ class GroupSearch:
                 turn.spend(work.cost_of_planes(system))
             value = ascent.bound(self._root)
             turn.spend(work.cost_of_passes(system, 2, 1))
+            better = (value > top).to(value)
             for kept, latest in zip(best, moving, strict=True):
-                kept.lerp_(latest, (value > top).to(kept))
+                kept.lerp_(latest, better)
             top = top.fmax(value)
         for kept, latest in zip(best, moving, strict=True):
             latest.copy_(kept)
@@ -142,8 +145,7 @@ class GroupSearch:
         return -top.item(), ascent.promise()[:, 0]
 
     def _plant(self, turn: Deadline) -> None:
-        cuts = Cuts(self._system) if _USE_CUTS else None
-        self._tree = Tree(self._system, self._objective, self._root, 2, 0.1, cuts)
+        self._tree = Tree(self._system, self._objective, self._root, 2, 0.1, Cuts(self._system))
         self.pace = work.Pace()
         turn.spend(self._tree.cost)
         self._found = self._look_at(self._tree.latest.point)
@@ -152,7 +154,7 @@ class GroupSearch:
         assert self._tree is not None
         tree, frontier = self._tree, self._tree.frontier
         slots = frontier.slots
-        places = frontier.worst(batch_width(self._system), slots.estimate)
+        places = frontier.worst(self._width, slots.estimate)
         worst = None if frontier.crowded else slots.estimate[places[0]].item()
         # A program knows no planes, so on a large system it is dearer and no better than ascent.
         is_cheap = work.cost_of_program(self._system) < 0.05
@@ -166,7 +168,7 @@ class GroupSearch:
             self._rounds += 1
             if self._rounds % _ROUNDS_A_LOOK == 0:
                 self._found = self._look_at(tree.latest.point)
-            if _ADAPT and self._planes is not None and self._rounds % _ADAPT_EVERY == 0:
+            if self._planes is not None and self._rounds % _ADAPT_EVERY == 0:
                 self._planes.lower_at(tree.latest.values.mean(1), _ADAPT)
                 self._planes.install()
         turn.spend(cost)

@@ -9,7 +9,6 @@ Tensors have one row for each variable or neuron, and one column for each subpro
 
 import copy
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -17,7 +16,7 @@ from torch import Tensor
 
 from lightning_robust.networks.graph.curves import RELU, Curve
 from lightning_robust.networks.verification.branch.cells import Cells, cuts_for
-from lightning_robust.networks.verification.branch.matrices import Entries, Matrix
+from lightning_robust.networks.verification.branch.matrices import Matrix
 from lightning_robust.networks.verification.linear.relaxations import Range
 from lightning_robust.networks.verification.linear.steps import Step
 from lightning_robust.threat.enclosure import UnitSet
@@ -64,24 +63,6 @@ class Neurons:
     high: Tensor
 
 
-class Wiring(NamedTuple):
-    """A matrix with `ways` rows for each neuron: its own row, and then perhaps its plane's.
-
-    Attributes:
-        forward: For each layer, its rows.
-        backward: For the inputs and then each layer, their rows of the transposed matrix.
-    """
-
-    ways: int
-    forward: list[Matrix]
-    backward: list[Matrix]
-
-    def filled(self, *values: Tensor) -> "Wiring":
-        """With the entries of the rows and then of the planes, once for each dtype."""
-        parts = ([matrix.filled(*values) for matrix in side] for side in self[1:])
-        return Wiring(self.ways, *parts)
-
-
 class System:
     """Layers of neurons over the unit set.
 
@@ -89,19 +70,20 @@ class System:
     for each neuron, and are (n, ways, B).
 
     Attributes:
-        entries: Those of the rows.
+        rows: For each layer, those of its neurons.
+        matrices: The same, with the planes if there are any.
         offsets: (n, ways). The constants of the rows and the planes.
         is_empty: Whether the ranges have shown that no point is left.
     """
 
     def __init__(
-        self, inputs: int, unit: UnitSet, layers: list[Layer], neurons: Neurons, entries: Entries
+        self, inputs: int, unit: UnitSet, layers: list[Layer], neurons: Neurons, rows: list[Matrix]
     ) -> None:
         self.inputs = inputs
         self.unit = unit
         self.layers = layers
         self.neurons = neurons
-        self.entries = entries
+        self.rows = rows
         self.size = len(neurons.low)
         self.radii = torch.cat([neurons.low.new_ones(inputs), neurons.radius[:, 0]])
         self.is_relu = torch.zeros_like(neurons.low, dtype=torch.bool)
@@ -116,17 +98,16 @@ class System:
         self._first_gaps = self._gaps()
 
         self.offsets = neurons.offset
-        plain = self._wire(1, entries.rows, entries.columns)
-        self.wiring = plain.filled(entries.values, entries.values.float())
+        self.matrices = rows
+        self.terms = sum(matrix.values.numel() for matrix in rows)
 
-    @cached_property
-    def wiring_for_planes(self) -> Wiring:
-        rows = torch.cat([2 * self.entries.rows, 2 * self.entries.rows + 1])
-        return self._wire(2, rows, self.entries.columns.repeat(2))
+    @property
+    def ways(self) -> int:
+        return self.offsets.shape[1]
 
     @property
     def has_planes(self) -> bool:
-        return self.wiring.ways == 2
+        return self.ways == 2
 
     @property
     def open(self) -> Tensor:
@@ -177,16 +158,6 @@ class System:
     def variables(self, layer: Layer) -> slice:
         return slice(self.inputs + layer.neurons.start, self.inputs + layer.neurons.stop)
 
-    def _wire(self, ways: int, rows: Tensor, columns: Tensor) -> Wiring:
-        spans = [layer.neurons for layer in self.layers]
-        own_rows = [slice(ways * span.start, ways * span.stop) for span in spans]
-        variables = [slice(0, self.inputs), *map(self.variables, self.layers)]
-        return Wiring(
-            ways,
-            Matrix.parts(rows, columns, own_rows),
-            Matrix.parts(columns, rows, variables),
-        )
-
     def _update_cells(self, layer: Layer) -> None:
         z = Range(self.neurons.low[layer.neurons], self.neurons.high[layer.neurons])
         for table, part in zip(self.cells, Cells.of(layer.curve, z, self.cuts), strict=True):
@@ -194,14 +165,16 @@ class System:
 
     def goals_on(self, neurons: Tensor) -> Goals:
         """Each of these neurons' z, and then each one's -z."""
-        column = neurons.new_full((self.size,), len(neurons))
-        column[neurons] = torch.arange(len(neurons), device=neurons.device)
-        rows = self.radii.new_zeros(len(self.radii), len(neurons) + 1)
-        rows[self.entries.columns, column[self.entries.rows]] = self.entries.values
+        rows = self.radii.new_zeros(len(neurons), len(self.radii))
+        for layer, matrix in zip(self.layers, self.rows, strict=True):
+            own = ((neurons >= layer.neurons.start) & (neurons < layer.neurons.stop)).nonzero()
+            rows[own[:, 0], : matrix.width] = matrix.dense_rows(
+                neurons[own[:, 0]] - layer.neurons.start
+            )
         offset = self.neurons.offset[neurons, 0]
         error = self.neurons.error[neurons, 0]
         floor = torch.cat([offset - error, -offset - error])
-        return Goals(torch.cat([rows[:, :-1], -rows[:, :-1]], 1), floor)
+        return Goals(torch.cat([rows, -rows]).T.contiguous(), floor)
 
     def evaluate(self, points: Tensor) -> Tensor:
         """All variables at these inputs, in float32 and without the errors."""
@@ -209,8 +182,8 @@ class System:
         offset, slope, middle = (
             part.float() for part in (self.neurons.offset, self.neurons.slope, self.neurons.middle)
         )
-        for layer, matrix in zip(self.layers, self.wiring.forward, strict=True):
+        for layer, matrix in zip(self.layers, self.rows, strict=True):
             own = layer.neurons
-            z = (matrix @ values)[:: self.wiring.ways] + offset[own]
+            z = (matrix @ values)[:, 0] + offset[own]
             values[self.variables(layer)] = layer.curve.function(z) - slope[own] * z - middle[own]
         return values

@@ -12,6 +12,7 @@ from lightning_robust.networks.verification.branch.cuts import Cuts
 from lightning_robust.networks.verification.branch.frontier import Frontier, pick, twice
 from lightning_robust.networks.verification.branch.system import System
 from lightning_robust.networks.verification.branch.work import cost_of_passes
+from lightning_robust.networks.verification.memory import values_at_once
 
 # A child starts from its parent's parameters, so more subproblems pay better than more steps.
 _CHILD_STEPS = 3
@@ -20,7 +21,6 @@ _FEW_NEURONS, _STEPS_FOR_FEW = 100, 10
 _CHILD_RATE = 1.0
 _CHECKED_EVERY = 4  # An open leaf's bound proves nothing yet, so few levels get the exact check.
 _STALL = 0.02  # A split stalls if it closes less than this share of the way to 0.
-_BATCH_VALUES = 2**17
 _PRIOR = 1.0
 _GROW, _SHRINK = 1.3, 0.4
 
@@ -202,7 +202,7 @@ class Tree:
         return functional.pad(kept.nan_to_num(0, 0, 0) + 1e-6, (1, 0))[:, None]
 
 
-def batch_width(system: System) -> int:
-    """How many leaves to split at once: enough to fill a core's cache, or an accelerator."""
-    values = _BATCH_VALUES * (1 if system.radii.is_cpu else 64)
-    return max(32, values // (2 * system.size + system.inputs // 4 + 128) // 16 * 16)
+def batch_width(system: System, room: float) -> int:
+    """How many leaves to split at once: this share of what fills a core's cache, or a device."""
+    fitting = values_at_once(system.radii) // (2 * system.size + system.inputs // 4 + 128)
+    return max(1, int(room * max(32, fitting // 16 * 16)))

@@ -15,17 +15,17 @@ _LOOK_BACK = 4
 
 def cost_of_passes(system: System, passes: float, columns: int) -> float:
     calls = 1.2e-4 + 5e-5 * len(system.layers)
-    products = sum(matrix.cost for matrix in system.wiring.forward)
+    products = sum(matrix.cost for matrix in system.matrices)
     column = 3e-11 * products + 8e-9 * system.size + 1e-9 * system.inputs
     return passes * (calls + (columns + 12) * column)
 
 
 def cost_of_planes(system: System) -> float:
-    return 4e-4 + 2e-8 * len(system.entries.values)
+    return 1.5e-4 * len(system.layers) + 5e-9 * system.terms
 
 
 def cost_of_program(system: System) -> float:
-    terms = len(system.entries.values) + 8 * system.size
+    terms = system.terms + 8 * system.size
     return 5e-3 + 3e-7 * terms * system.size**0.5
 
 
