@@ -69,13 +69,11 @@ class Objective(NamedTuple):
     """Each column bounds its goal plus a weighted sum of the rows, as in `duality.combined`.
 
     Attributes:
-        depth: The number of layers that they read, if not all.
         row_scale: How far below 0 the rows reach, if that is not the size of the bounds.
     """
 
     goals: Goals | None
     rows: Goals
-    depth: int | None = None
     row_scale: float | None = None
 
     def pick(self, columns: Tensor) -> "Objective":
@@ -102,7 +100,6 @@ class Ascent:
         self._goals = objective.goals
         self._rows = objective.rows
         self._row_scale = objective.row_scale
-        self._layers = system.layers[: objective.depth]
         self._unit = system.unit.to(like)
         self._cells = Cells(*(part.to(like) for part in system.cells)).pick(cells)
         neurons = system.neurons
@@ -144,7 +141,7 @@ class Ascent:
         upper_slope = (cells.upper_slope * chords).sub_(self._slope)
         flat = self.multipliers.flatten(0, 1)
         self._coefficients.copy_(start)
-        for layer, matrix in reversed(list(zip(self._layers, system.matrices, strict=False))):
+        for layer, matrix in reversed(list(zip(system.layers, system.matrices, strict=True))):
             own = layer.neurons
             a = self._a[own]
             rising = torch.gt(a, 0, out=self._rising[own])
@@ -266,7 +263,7 @@ class Ascent:
             scale = -system.inputs / (_SMOOTHING * self._reach + _TINY)
             torch.mul(self._input_slopes, scale, out=self.values[: system.inputs]).clamp_(-1, 1)
         offsets = system.offsets.to(self.values)[:, :, None]
-        for layer, matrix in zip(self._layers, system.matrices, strict=False):
+        for layer, matrix in zip(system.layers, system.matrices, strict=True):
             own = layer.neurons
             products = torch.add(matrix @ self.values, offsets[own], out=self._products[own])
             residuals = self.values[system.variables(layer)]

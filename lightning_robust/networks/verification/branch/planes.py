@@ -13,7 +13,6 @@ from lightning_robust.networks.verification.branch.matrices import Matrix
 from lightning_robust.networks.verification.branch.system import System
 
 _TINY = 1e-30
-_NEWTON_STEPS = 2
 
 
 class Planes:
@@ -27,6 +26,11 @@ class Planes:
         self._system = system
         self._turning: list[_Turning] = []
         self.shares: list[Tensor] = []
+
+    def copy_for(self, system: System) -> "Planes":
+        other = Planes(system)
+        other.shares = [shares.clone() for shares in self.shares]
+        return other
 
     def install(self) -> None:
         """Give the system the planes in float64, with constants that hold in exact arithmetic."""
@@ -92,12 +96,11 @@ class _Turning:
         """Move the shares in place, and return the planes' rough constants."""
         shares.addcmul_(self._signs, self.matrix.met(pull), value=-1)
         shift = self._drift * rate
-        inside = torch.empty_like(shares)
-        free = torch.empty_like(shares)
-        for _ in range(_NEWTON_STEPS):  # Towards the balance, from the last shift.
-            torch.clamp(torch.add(shares, shift, out=free), 0, 1, out=inside)
-            slope = self._weighted(torch.eq(free, inside, out=free))
-            shift -= (self._weighted(inside) - self._balanced) / slope.maximum(0.1 * self._total)
+        # One of Newton's steps towards the balance, from the last shift.
+        trial = shares + shift
+        inside = trial.clamp(0, 1)
+        slope = self._weighted(torch.eq(trial, inside, out=trial))
+        shift -= (self._weighted(inside) - self._balanced) / slope.maximum(0.1 * self._total)
         self._drift = shift / rate
         shares.add_(shift).clamp_(0, 1)
         torch.mul(shares, self._values, out=self._planes)

@@ -6,7 +6,7 @@ from torch import Tensor
 from lightning_robust.core.deadline import Deadline
 from lightning_robust.networks.verification.branch.ascent import Objective, Parameters
 from lightning_robust.networks.verification.branch.system import Goals, System
-from lightning_robust.networks.verification.branch.tree import Tree
+from lightning_robust.networks.verification.branch.tree import Tree, batch_width
 from lightning_robust.networks.verification.branch.work import cost_of_passes
 
 _STEPS = 12
@@ -14,32 +14,39 @@ _CLIPPED = 32
 _FIRST_WEIGHT = 0.25
 
 
-def refine(system: System, importance: Tensor, work: float, width: int, deadline: Deadline) -> None:
-    """Narrow the system's ranges in place: by ascent, and by branching as far as `work` goes.
+def refine(
+    system: System, depth: int, importance: Tensor, work: float, room: float, deadline: Deadline
+) -> float:
+    """Narrow one layer's ranges in place, by ascent and by branching, and return the work done.
 
-    Where it does not go round, the neurons of the greatest `importance` (n,) get it.
+    Where `work` does not go round, the neurons of the greatest `importance` (n,) get it.
     """
-    no_rows = Goals(system.radii.new_zeros(len(system.radii), 0), system.radii[:0])
-    affordable = int(work / cost_of_passes(system, 2 * _STEPS + 10, 2 * width) * width)
-    candidates = system.open[:, 0].clone()
-    candidates[system.layers[0].neurons] = False  # Their ranges are exact.
-    count = min(affordable, int(candidates.sum()))
-    chosen = importance.where(candidates, -1).topk(count).indices.sort().values
-    for depth, layer in enumerate(system.layers):
-        own = chosen[(chosen >= layer.neurons.start) & (chosen < layer.neurons.stop)]
-        for neurons in own.chunk(-(-len(own) // width)) if len(own) else ():
-            if deadline.expired:
-                return
-            turn = deadline.share(steps=work * len(neurons) / count)
-            objective = Objective(system.goals_on(neurons), no_rows, depth)
-            start = Parameters.first(system, system.radii.new_zeros(0, 2 * len(neurons)))
-            tree = Tree(system, objective, start, _STEPS)
-            while turn.spend(tree.cost) and not tree.frontier.crowded:
-                places = _worst_of_open(tree)
-                if not len(places):
-                    break
-                tree.split(places)
-            system.narrow(neurons, tree.bounds)
+    earlier, own = system.before(depth), system.layers[depth].neurons
+    variables = len(earlier.radii)
+    no_rows = Goals(system.radii.new_zeros(variables, 0), system.radii[:0])
+    width = batch_width(earlier, room)
+    affordable = int(work / cost_of_passes(earlier, 2 * _STEPS + 10, 2 * width) * width)
+    is_open = system.open[own, 0]
+    count = min(affordable, int(is_open.sum()))
+    chosen = importance[own].where(is_open, -1).topk(count).indices + own.start
+    spent = 0.0
+    for neurons in chosen.chunk(-(-count // width)) if count else ():
+        if deadline.expired:
+            break
+        until = spent + work * len(neurons) / count
+        coefficients, floor = system.goals_on(neurons)
+        objective = Objective(Goals(coefficients[:variables], floor), no_rows)
+        start = Parameters.first(earlier, floor.new_zeros(0, len(floor)))
+        tree = Tree(earlier, objective, start, _STEPS)
+        spent += tree.cost
+        while spent < until and not (tree.frontier.crowded or deadline.expired):
+            places = _worst_of_open(tree)
+            if not len(places):
+                break
+            tree.split(places)
+            spent += tree.cost
+        system.narrow(neurons, tree.bounds)
+    return spent
 
 
 def _worst_of_open(tree: Tree) -> Tensor:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from lightning_robust.networks.graph.curves import RELU, Curve
-from lightning_robust.networks.verification.branch.cells import Cells, cuts_for
+from lightning_robust.networks.verification.branch.cells import ACTIVE, INACTIVE, Cells, cuts_for
 from lightning_robust.networks.verification.branch.matrices import Matrix
 from lightning_robust.networks.verification.linear.relaxations import Range
 from lightning_robust.networks.verification.linear.steps import Step
@@ -99,7 +99,10 @@ class System:
 
         self.offsets = neurons.offset
         self.matrices = rows
-        self.terms = sum(matrix.values.numel() for matrix in rows)
+
+    @property
+    def terms(self) -> int:
+        return sum(matrix.values.numel() for matrix in self.rows)
 
     @property
     def ways(self) -> int:
@@ -122,6 +125,28 @@ class System:
         other.neurons = replace(self.neurons, low=low, high=high)
         other.cells = Cells(*(part.clone() for part in self.cells))
         return other
+
+    def before(self, depth: int) -> "System":
+        """Its first layers, with the same ranges."""
+        size = self.layers[depth].neurons.start
+        other = copy.copy(self)
+        other.size = size
+        other.layers = self.layers[:depth]
+        other.rows = other.matrices = self.rows[:depth]
+        other.neurons = Neurons(*(part[:size] for part in vars(self.neurons).values()))
+        other.cells = Cells(*(part[:size] for part in self.cells))
+        other.radii = self.radii[: self.inputs + size]
+        other.is_relu = self.is_relu[:size]
+        other.offsets = other.neurons.offset
+        return other
+
+    def halves(self, neuron: int) -> list["System"]:
+        """Forks in which the neuron's range is one of its two halves."""
+        halves = [self.fork(), self.fork()]
+        for half, cell in zip(halves, (INACTIVE, ACTIVE), strict=True):
+            ends = torch.stack([self.cells.low[neuron, cell], -self.cells.high[neuron, cell]])
+            half.narrow(torch.tensor([neuron], device=ends.device), ends)
+        return halves
 
     def narrow(self, neurons: Tensor, bounds: Tensor) -> None:
         """Take lower bounds on the goals of `goals_on` into the ranges."""

@@ -15,9 +15,9 @@ from lightning_robust.networks.verification.branch.work import cost_of_passes
 from lightning_robust.networks.verification.memory import values_at_once
 
 # A child starts from its parent's parameters, so more subproblems pay better than more steps.
-_CHILD_STEPS = 3
+_CHILD_STEPS = 5
 # With few neurons a split moves the minimiser far, and a batch costs little beyond its calls.
-_FEW_NEURONS, _STEPS_FOR_FEW = 100, 10
+FEW_NEURONS, _STEPS_FOR_FEW = 100, 10
 _CHILD_RATE = 1.0
 _CHECKED_EVERY = 4  # An open leaf's bound proves nothing yet, so few levels get the exact check.
 _STALL = 0.02  # A split stalls if it closes less than this share of the way to 0.
@@ -126,7 +126,7 @@ class Tree:
         parents = pick(parents, ~whole)
         if not len(parents.goal):
             return
-        steps = _CHILD_STEPS if self.system.size > _FEW_NEURONS else _STEPS_FOR_FEW
+        steps = _CHILD_STEPS if self.system.size > FEW_NEURONS else _STEPS_FOR_FEW
         children = self._bounded(self._halves(parents), steps)
         gains = (children.estimate.clamp(max=0).view(2, -1) - parents.estimate).nan_to_num(0, 0, 0)
         gains.clamp_(min=0)

@@ -21,7 +21,11 @@ def cost_of_passes(system: System, passes: float, columns: int) -> float:
 
 
 def cost_of_planes(system: System) -> float:
-    return 1.5e-4 * len(system.layers) + 5e-9 * system.terms
+    return 1.5e-4 * len(system.layers) + 8e-9 * system.terms
+
+
+def cost_of_folding(system: System) -> float:
+    return 5e-3 * len(system.layers) + 1.5e-7 * system.terms
 
 
 def cost_of_program(system: System) -> float:
@@ -49,9 +53,13 @@ class Pace:
             self._history.append((self._spent, worst))
 
     @property
+    def is_known(self) -> bool:
+        return len(self._history) >= 2
+
+    @property
     def remaining(self) -> float:
         """The work that is likely to be needed still."""
-        if len(self._history) < 2:
+        if not self.is_known:
             return self._spent
         spent, worst = self._history[-1]
         earlier = [point for point in self._history if point[0] * _LOOK_BACK <= spent]
