@@ -24,6 +24,8 @@ def simulation(name):
 
 
 SHIFT = "bounds/theorems.py", "- math.sqrt(2 * budget)"
+LINEAR = "tests/networks/verification/test_linear.py"
+BRANCH = "tests/networks/verification/test_branch.py"
 FAULTS = {
     "half the shift": Fault(
         *SHIFT, "- math.sqrt(budget / 2)", simulation("a shift of 2 at the budget")
@@ -76,15 +78,42 @@ FAULTS = {
     ),
     "half a relaxation's intercept": Fault(
         "networks/verification/linear/relaxations.py",
-        "-slope * below",
-        "-slope * below / 2",
-        "tests/networks/verification/test_branch.py",
+        "half_height = chord_height(z, chord) / 2\n    slope",
+        "half_height = chord_height(z, chord) / 4\n    slope",
+        LINEAR,
+    ),
+    "no room for float32": Fault(
+        "networks/verification/linear/deviations.py", "float32).eps", "float64).eps", LINEAR
+    ),
+    "a pass's far end as its near one": Fault(
+        "networks/verification/linear/deviations.py", "widest, alpha=2", "widest, alpha=0", LINEAR
     ),
     "a split's sign": Fault(
-        "networks/verification/branch/tree.py",
-        "(1, -1), strict",
-        "(1, 1), strict",
-        "tests/networks/verification/test_branch.py",
+        "networks/verification/branch/tree.py", "2 * cell + 2]", "2 * cell + 1]", BRANCH
+    ),
+    "a plane that cuts its ReLU": Fault(
+        "networks/verification/branch/duality.py",
+        ".maximum(lifted)",
+        ".minimum(lifted) * 0.9",
+        BRANCH,
+    ),
+    "a cut that is too short": Fault(
+        "networks/verification/branch/duality.py",
+        "0.99 * proof.bounds",
+        "30 * proof.bounds",
+        BRANCH,
+    ),
+    "a cut's sign": Fault(
+        "networks/verification/branch/cuts.py",
+        "(excluded > 0) * INACTIVE + (excluded < 0)",
+        "(excluded < 0) * INACTIVE + (excluded > 0)",
+        BRANCH,
+    ),
+    "clipping too much": Fault(
+        "networks/verification/branch/duality.py",
+        "goals.floor + rows.floor @ weights",
+        "goals.floor + (rows.floor + 0.1) @ weights",
+        BRANCH,
     ),
     "a tree's < as ≤": Fault(
         "estimators/from_xgboost.py",

@@ -7,9 +7,22 @@ from traceback import walk_stack
 
 import pytest
 import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_robust import Threat, robust_radii, verify
-from lightning_robust.networks.verification.branch import folding, run
+from lightning_robust.networks.verification.branch import (
+    folding,
+    matrices,
+    neurons,
+    parts,
+    run,
+    search,
+)
+from lightning_robust.networks.verification.branch.ascent import Ascent
+from lightning_robust.networks.verification.branch.cuts import Cuts
+from lightning_robust.networks.verification.branch.problem import Problem
+from lightning_robust.networks.verification.branch.tree import Tree
 from lightning_robust.networks.verification.linear import bounds
 from lightning_robust.networks.verification.prover import Prover
 from lightning_robust.threat.region import Region
@@ -65,6 +78,171 @@ def test_radii_close_on_the_exact_ones(norm):
         assert (radii <= found.upper + 1e-6).all()
     assert (tight.upper - tight.lower)[radii < 1].max() < 0.005
     assert (tight.lower - loose.lower).max() > 0.01
+
+
+def spied(monkeypatch, owner, name):
+    """The arguments and the result of each call."""
+    original, calls = getattr(owner, name), []
+
+    def spy(*args):
+        calls.append((args, original(*args)))
+        return calls[-1][1]
+
+    monkeypatch.setattr(owner, name, spy)
+    return calls
+
+
+def spied_search(monkeypatch):
+    """It is kept from seeing counterexamples, so that only sound bounds leave an example open."""
+    monkeypatch.setattr(run, "INPUT_SHARES", [])
+    monkeypatch.setattr(Problem, "look_at", lambda *_: False)
+    return spied(monkeypatch, Cuts, "apply"), spied(monkeypatch, search, "clip")
+
+
+def check_either_side(net, x, y, radii):
+    for factor in (0.999, 1.001):
+        region = Region(x, Threat("linf", 1)).at(factor * radii)
+        proved = Prover(net, "branch").proves(region, y, effort=1 if factor < 1 else 0.03)
+        assert proved.tolist() == [factor < 1] * len(x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["dense", "sparse"])
+def test_planes_and_clipping_keep_the_counterexample(monkeypatch, layout):
+    _, clipped = spied_search(monkeypatch)
+    monkeypatch.setattr(search, "_TRIAL_LEAVES", 0)
+    if layout == "sparse":
+        monkeypatch.setattr(matrices, "_SPARSE_FROM", 0)
+        monkeypatch.setattr(matrices, "_SPARSE_COST", 0)
+    check_either_side(*with_many_open_neurons())
+    assert clipped
+
+
+@pytest.mark.slow
+def test_cuts_keep_the_counterexample(monkeypatch):
+    cut, _ = spied_search(monkeypatch)
+    monkeypatch.setattr(neurons, "batch_width", lambda *_: 4)
+    check_either_side(*with_a_large_tree())
+    assert any((implied != cells).any() for (_, cells), (implied, _) in cut)
+
+
+@pytest.mark.slow
+def test_halving_keeps_the_counterexample(monkeypatch):
+    spied_search(monkeypatch)
+    halved = spied(monkeypatch, search.Part, "halves")
+    for name in ("_SLOW", "_TRIAL", "_LEAST_TRIAL", "FEW_NEURONS"):
+        monkeypatch.setattr(search, name, -1)
+    monkeypatch.setattr(parts, "_MOST_PARTS", 3)
+    check_either_side(*with_a_large_tree())
+    assert halved
+
+
+def with_radii(net, x):
+    y = net(x).argmax(1)
+    radii = [linf_radius(net, *each) for each in zip(x.numpy(), y.tolist(), strict=True)]
+    return net, x, y, torch.tensor(radii).double()
+
+
+@cache
+def with_many_open_neurons():
+    net = relu_network(1, 12, 16, 12, 2)
+    net[0].weight.data *= torch.rand(16, 12) < 0.6
+    return with_radii(net, torch.randn(2, 12, dtype=torch.float64))
+
+
+@cache
+def with_a_large_tree():
+    """Pairs of neurons nearly cancel, which no relaxation of single neurons can see."""
+    net = relu_network(0, 10, 18, 2)
+    first, last = net[0], net[2]
+    first.weight.data[9:] = first.weight.data[:9] + 0.05 * torch.randn(9, 10)
+    first.bias.data[9:] = first.bias.data[:9]
+    last.weight.data[:, 9:] = -last.weight.data[:, :9]
+    last.bias.data = last.bias.new_tensor([0.3, 0])
+    return with_radii(net, torch.zeros(1, 10, dtype=torch.float64))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("activation", [nn.Tanh, nn.GELU])
+def test_smooth_networks_of_two_inputs_close_their_brackets(activation):
+    net = relu_network(2, 2, 6, 6, 2)
+    net[1] = net[3] = activation()
+    grid = torch.cartesian_prod(*[torch.linspace(-1, 1, 201).double()] * 2)
+    leads = (net(grid) @ grid.new_tensor([1, -1])).detach()
+    x, y = grid.new_zeros(1, 2), torch.tensor([0])
+    bias = net[-1].bias.data[0].item() - leads.min().item()
+    for margin in (0.01, -0.001):
+        net[-1].bias.data[0] = bias + margin
+        assert not Prover(net).proves(Region(x, Threat("linf", 1)), y)
+        found = verify(net, x, y, Threat("linf", 1), method="branch")
+        assert (found.proved.item(), found.refuted.item()) == (margin > 0, margin < 0)
+
+
+@pytest.mark.parametrize("activation", [nn.Tanh, nn.GELU])
+def test_smooth_neurons_are_split_where_the_inputs_are_many(activation):
+    """Three neurons that cancel one another leave a constant margin."""
+    net = relu_network(0, 30, 3, 2)
+    net[0].weight.data[:] = net[0].weight.data[0].clone()
+    net[0].bias.data[:] = 0
+    net[1] = activation()
+    net[2].weight.data = net[2].weight.new_tensor([[2, -1, -1], [0, 0, 0]])
+    net[2].bias.data = net[2].bias.new_tensor([0.05, 0])
+    region, y = Region(torch.zeros(1, 30).double(), Threat("linf", 0.3)), torch.tensor([0])
+    linear, branch = (Prover(net, m).margins(region, y)[0, 1] for m in ("linear", "branch"))
+    assert linear < 0 < branch <= 0.05
+
+
+def test_a_tree_lasts_from_one_turn_to_the_next(monkeypatch):
+    spied_search(monkeypatch)
+    monkeypatch.setattr(run, "_FIRST_WORK", 0.02)
+    monkeypatch.setattr(run, "_LONGEST_TURN", 0.02)
+    monkeypatch.setattr(neurons, "batch_width", lambda *_: 4)
+    turns = spied(monkeypatch, parts.GroupSearch, "run")
+    net, x, y, radii = with_a_large_tree()
+    assert Prover(net, "branch").proves(Region(x, Threat("linf", 0.99 * radii.item())), y)
+    assert len(turns) > 1
+    assert len({args[0] for args, _ in turns}) == 1
+
+
+def test_a_search_goes_on_with_smaller_batches_where_the_memory_runs_out(monkeypatch):
+    monkeypatch.setattr(run, "INPUT_SHARES", [])
+    split, refused = Tree.split, []
+
+    def within_memory(tree, places):
+        if len(places) > 4:
+            refused.append(tree.frontier.take(places))
+            raise torch.OutOfMemoryError
+        split(tree, places)
+
+    monkeypatch.setattr(Tree, "split", within_memory)
+    check_either_side(*with_a_large_tree())
+    assert refused
+
+
+class NoWaiting(TorchDispatchMode):
+    """Refuses what makes the host wait for an accelerator."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        assert not any(
+            "dynamic_output" in str(tag) or "data_dep" in str(tag) for tag in function.tags
+        )
+        return function(*args, **(kwargs or {}))
+
+
+def test_the_ascent_never_waits_for_its_device(monkeypatch, device):
+    ascend, checked = Ascent.ascend, []
+
+    def without_waiting(*args):
+        with NoWaiting():
+            checked.append(ascend(*args))
+        return checked[-1]
+
+    monkeypatch.setattr(Ascent, "ascend", without_waiting)
+    net, x, y, threat = hard(1)
+    Prover(net.to(device), "branch").margins(Region(x.to(device), threat), y, effort=0.001)
+    assert checked
+    with NoWaiting(), pytest.raises(AssertionError):
+        x.sum().item()
 
 
 def hard(count=8):
