@@ -30,7 +30,7 @@ def linear(name: str, count: int, job: Job) -> Outcome:
     except ImportError:
         return Outcome(size, None, f"{ours.sum()} proved; auto_LiRPA cannot be imported")
     options = PEER_LIMITS if is_large else {}
-    peer = BoundedModule(net, x[:1], bound_opts={"conv_mode": "patches", **options})
+    peer = BoundedModule(net, x[:1], {"conv_mode": "patches", **options}, device="cpu")
     for batch in PEER_BATCHES[:1] if is_large else PEER_BATCHES:
         theirs = job.baseline(partial(crown, peer, x, y, threat.radius, batch))
     note = f"{ours.sum()} proved, and {theirs.sum()} by auto_LiRPA"
