@@ -4,6 +4,7 @@ import inspect
 import json
 import re
 import sys
+from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 
@@ -22,6 +23,7 @@ SECTIONS = {
     "core": "Errors and warnings",
     "networks.attacks": "Attacks",
     "networks": "Networks",
+    "exchange": "ONNX and VNN-LIB",
     "callbacks": "Callbacks",
     "modules": "Modules",
     "estimators": "Estimators",
@@ -51,7 +53,7 @@ def members(cls):
         name: getattr(cls, name)
         for name, value in found.items()
         if (name == "__call__" or name[0] != "_") and name not in inherited | INTERNAL
-        if inspect.isroutine(value) or isinstance(value, property)
+        if inspect.isroutine(value) or isinstance(value, property | cached_property)
     }
 
 
@@ -61,7 +63,7 @@ def is_error(value):
 
 def signature(value):
     """The parameters as they are written, without annotations."""
-    if isinstance(value, property) or is_error(value):
+    if isinstance(value, property | cached_property) or is_error(value):
         return []
     words = []
     for parameter in inspect.signature(value).parameters.values():
@@ -121,7 +123,9 @@ def markdown(value):
 
 def entry(name, value):
     call = (
-        "" if isinstance(value, property) or is_error(value) else f"({', '.join(signature(value))})"
+        ""
+        if isinstance(value, property | cached_property) or is_error(value)
+        else f"({', '.join(signature(value))})"
     )
     return f"`{name}{call}`\n\n{markdown(value)}\n"
 

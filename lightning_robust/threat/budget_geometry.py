@@ -72,8 +72,9 @@ class BudgetGeometry(Geometry):
         low = units.from_raw(least)
         high = units.from_raw(most)
         sizes = low.abs() + high.abs() + (units.mean / units.std).abs()
-        if not units.is_normalized:  # Integers and categories are exact, and may be indices.
-            sizes = sizes.masked_fill(self.stepwise.to(sizes.device), 0)
+        if not units.is_normalized:  # Integers and categories may be indices, so they stay exact.
+            is_exact = self.stepwise.to(sizes.device) & (sizes < 2**53)
+            sizes = sizes.masked_fill(is_exact, 0)
         # A budget too small for float64 to hold still moves real points.
         steps = np.maximum(self.table.down, self.table.up) * self.radii[:, None]
         moves = units.exact((steps > self.table.integer / 2) | (least < most)) > 0

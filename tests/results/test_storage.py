@@ -71,7 +71,7 @@ def test_the_frame_gives_each_example_its_verdict_and_proved_margin():
 def test_format_1_opens():
     verdicts = Verdicts.load(FIXTURES / "verdicts_v1.pt")
     assert verdicts.to_frame().verdict.to_dict() == {7: "proved", 8: "refuted", 9: "refuted"}
-    assert verdicts.threat == Threat.from_budgets({"score": 0.3})
+    assert verdicts.threat == Threat.from_budgets({"score": {"change": 0.3, "integer": False}})
     radii = Radii.load(FIXTURES / "radii_v1.pt")
     assert radii.lower[1:].tolist() == pytest.approx([0.25, 0.25])
 
