@@ -118,3 +118,15 @@ def test_attacks_solve_a_confident_model_that_returns_probabilities(kind, head):
     if kind is PGD:  # From a random start, short steps may not reach the corner.
         kind = lambda threat: PGD(threat, 2, 2 * threat.radius)  # noqa: E731
     assert torch.equal(survivors(case, kind(case.threat), lambda x: head(case.net(x))), case.astute)
+
+
+@pytest.mark.parametrize("columns", [1, 4])
+def test_probabilities_behind_an_embedding_are_read(columns):
+    table = nn.Embedding(5, 3)
+
+    def net(x):
+        z = (table(x[:, 0].long()) + x[:, 1:].sum(1, keepdim=True)).exp()
+        return z / z.sum(1, keepdim=True)
+
+    x = torch.cat([torch.arange(5)[:, None], torch.rand(5, 3)], 1)[:, :columns]
+    torch.testing.assert_close(Logits(net)(x), net(x).log())

@@ -148,8 +148,17 @@ class Logits(nn.Module):
         noise = torch.randn(x.shape, generator=torch.Generator().manual_seed(0)).to(x)
         with torch.no_grad(), eager(), eval_mode(self):
             noise *= 1 + x.abs().max()
-            returned = (self.net(x + scale * noise, *args) for scale in _PROBE_SCALES)
-            return all(looks_so(_table(_tensor_in(r), len(x))) for r in returned)
+            is_whole = (x == x.round()).all(0)  # Such a column may hold an embedding's codes.
+            if not is_whole.all():
+                noise *= ~is_whole
+            for scale in _PROBE_SCALES:
+                try:
+                    returned = self.net(x + scale * noise, *args)
+                except (IndexError, RuntimeError):  # A look-up beyond its table shows nothing.
+                    continue
+                if not looks_so(_table(_tensor_in(returned), len(x))):
+                    return False
+        return True
 
 
 def check_outputs(outputs: str | None) -> str | None:
