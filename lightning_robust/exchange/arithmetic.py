@@ -103,8 +103,7 @@ def _prelu(call: Call) -> Value:
 def _cast(call: Call) -> Value:
     wanted = call.setting("to")
     call.require(wanted in DTYPES, f"it casts to ONNX's type {wanted}")
-    # A network that was given to .double() stays in that precision.
-    dtype = call.like.dtype if wanted == 1 and call.like.dtype == torch.float64 else DTYPES[wanted]
+    dtype = torch.float64 if wanted == 1 and call.is_widened else DTYPES[wanted]
     return _as_type(call[0], dtype, call)
 
 

@@ -59,6 +59,7 @@ class OnnxNetwork(nn.Module):
 
     Attributes:
         example_shape: The file's input without its batch axis. An open side is None.
+        takes_floats: Whether the file's input has a floating-point type.
     """
 
     like: Tensor
@@ -68,6 +69,7 @@ class OnnxNetwork(nn.Module):
         self._program, self._tail = file.program.parted()
         self._output = file.program.output
         self._input = file.input
+        self.takes_floats = file.input.dtype.is_floating_point
         first, *rest = file.input.shape
         is_fixed_batch = first == 1 or file.output_shape[:1] == (first,)
         self._has_batch_axis = first is None or (bool(rest) and is_fixed_batch)
@@ -94,7 +96,7 @@ class OnnxNetwork(nn.Module):
                 self.register_parameter(attribute, nn.Parameter(tensor))
             else:
                 self.register_buffer(attribute, tensor)
-        dtype = file.input.dtype if file.input.dtype.is_floating_point else torch.float32
+        dtype = file.input.dtype if self.takes_floats else torch.float32
         self.register_buffer("like", torch.empty(0, dtype=dtype), persistent=False)
         self._runtime = Runtime(file.content, [file.constants[name] for name in self._weight_names])
 
@@ -106,7 +108,8 @@ class OnnxNetwork(nn.Module):
             return self._in_onnxruntime(x)
         given = self._constants() | {self._input.name: self._in_runs(x, self._run_batch)}
         file_batch = (self._file_batch or 1) // self._run_batch
-        result = self._program.run(given, self.like, file_batch)
+        is_widened = self.like.dtype == torch.float64 != self._input.dtype
+        result = self._program.run(given, self.like, file_batch, is_widened)
         return self._finished(result, len(x), self._run_batch)
 
     def extra_repr(self) -> str:
@@ -128,7 +131,7 @@ class OnnxNetwork(nn.Module):
                 f"the ONNX file takes examples of shape {wanted}, but a batch has shape "
                 f"{tuple(x.shape)}. Its first axis counts the examples."
             )
-        dtype = self.like.dtype if self._input.dtype.is_floating_point else self._input.dtype
+        dtype = self.like.dtype if self.takes_floats else self._input.dtype
         return shaped(x if x.dtype == dtype else x.to(dtype), (len(x), *shape))
 
     def _constants(self) -> dict[str, Value]:
@@ -159,11 +162,11 @@ class OnnxNetwork(nn.Module):
         first, *rest = scores.shape or (1,)
         value = Value(rows, (first // size, *rest), count)
         for node in self._tail:
-            value = OPERATORS[node.operator](Call(node, [value], self._program.opset, self.like, 1))
+            value = OPERATORS[node.operator](Call(node, [value], self._program.opset, self.like))
         return self._by_example(value, count, 1)
 
     def _has_file_weights(self) -> bool:
-        if self._input.dtype.is_floating_point and self.like.dtype != self._input.dtype:
+        if self.takes_floats and self.like.dtype != self._input.dtype:
             return False
         names = self._weight_names.values()
         with torch._C.DisableTorchFunction():

@@ -22,14 +22,17 @@ class Program:
     output: str
     opset: int
 
-    def run(self, given: Mapping[str, Value], like: Tensor, file_batch: int = 1) -> Value:
-        """`Call` explains the last two arguments."""
+    def run(
+        self, given: Mapping[str, Value], like: Tensor, file_batch: int, is_widened: bool
+    ) -> Value:
+        """`Call` explains the last three arguments."""
         values = dict(given)
         last_readers = {name: node for node in self.nodes for name in node.inputs}
         for node in self.nodes:
             inputs = [values[name] if name else None for name in node.inputs]
+            call = Call(node, inputs, self.opset, like, file_batch, is_widened)
             try:
-                made = OPERATORS[node.operator](Call(node, inputs, self.opset, like, file_batch))
+                made = OPERATORS[node.operator](call)
             except Exception as error:
                 error.add_note(f"This was in the ONNX file's {node.operator} '{node.name}'.")
                 raise

@@ -99,13 +99,15 @@ class Call:
         opset: The version of the operators.
         like: A tensor of the network's floating-point type, on its device.
         file_batch: The batch size that the file fixes, where each run holds one example. Else 1.
+        is_widened: Whether the network was given to `.double()`, and so must stay in float64.
     """
 
     node: Node
     inputs: Sequence[Value | None]
     opset: int
     like: Tensor
-    file_batch: int
+    file_batch: int = 1
+    is_widened: bool = False
 
     def __getitem__(self, place: int) -> Value:
         value = self.optional(place)

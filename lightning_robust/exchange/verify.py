@@ -53,10 +53,9 @@ def verify_vnnlib(
     net = load_onnx(net) if isinstance(net, str | Path) else net
     if not isinstance(net, nn.Module):
         raise TypeError(f"net must be a module or an ONNX file's path, not {type(net).__name__}.")
-    tensors = [*net.parameters(), *net.buffers(), torch.empty(0)]
-    like = next(tensor for tensor in tensors if tensor.is_floating_point())
-    with undisturbed(net, like.device):
-        flat = _on_flat_inputs(net, stated, example_shape, like)
+    likes = _input_types(net)
+    with undisturbed(net, likes[0].device):
+        flat, like = _on_flat_inputs(net, stated, example_shape, likes)
         searches = _search(flat, stated, like, deadline)
         for search in searches:
             if search.evidence.refuted.any():
@@ -76,10 +75,23 @@ def verify_vnnlib(
     return VnnlibResult(answer, None, None, float(margin), time.monotonic() - start, reason)
 
 
+def _input_types(net: nn.Module) -> list[Tensor]:
+    """A tensor of each type that it may take, finest first: a coarser one would round the box."""
+    if isinstance(net, OnnxNetwork):
+        if not net.takes_floats:
+            raise ValueError("the network takes whole numbers, but a property's inputs are real.")
+        return [net.like]
+    held = [tensor for tensor in (*net.parameters(), *net.buffers()) if tensor.is_floating_point()]
+    dtypes = {torch.float32, *(tensor.dtype for tensor in held)}
+    device = held[0].device if held else None
+    finest_first = sorted(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
+    return [torch.empty(0, dtype=dtype, device=device) for dtype in finest_first]
+
+
 def _on_flat_inputs(
-    net: nn.Module, stated: Property, shape: Sequence[int] | None, like: Tensor
-) -> Net:
-    """The network from X to Y. It is refused unless it has as many of both as the file."""
+    net: nn.Module, stated: Property, shape: Sequence[int] | None, likes: list[Tensor]
+) -> tuple[Net, Tensor]:
+    """The network from X to Y, if it has as many of both as the file, and its inputs' type."""
     if shape is None and isinstance(net, OnnxNetwork) and None not in net.example_shape:
         shape = [side or 1 for side in net.example_shape]
     shape = (stated.inputs,) if shape is None else tuple(shape)
@@ -93,18 +105,21 @@ def _on_flat_inputs(
         return y.flatten(1) if isinstance(y, Tensor) and y.ndim > 2 else y
 
     read = read_as(flat)
-    trial = torch.from_numpy(stated.boxes[0].low[[0, 0]]).to(like)
-    try:
-        outputs = used_for(read, Use.VALUES)(trial).shape[1]
-    except RuntimeError as error:
-        raise ValueError(
-            f"the network fails on inputs of shape {shape}. Give its own as example_shape=. {error}"
-        ) from error
+    trial = torch.from_numpy(stated.boxes[0].low[[0, 0]])
+    for like in likes:
+        try:
+            outputs = used_for(read, Use.VALUES)(trial.to(like, copy=True)).shape[1]
+            break
+        except RuntimeError as error:
+            if like is likes[-1]:
+                advice = "Give its own as example_shape=."
+                message = f"the network fails on inputs of shape {shape}. {advice} {error}"
+                raise ValueError(message) from error
     if outputs != stated.outputs:
         raise ValueError(
             f"the property has {stated.outputs} outputs, but the network gives {outputs}."
         )
-    return read
+    return read, like
 
 
 def _search(net: Net, stated: Property, like: Tensor, deadline: Deadline) -> list["_BoxSearch"]:

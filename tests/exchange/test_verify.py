@@ -11,6 +11,7 @@ from torch import nn
 from lightning_robust import NoProofWarning, load_onnx, verify_vnnlib
 from lightning_robust.cli import main
 from lightning_robust.networks.verification.branch import boxes
+from lightning_robust.networks.verification.branch.halfspaces import Box, HalfSpaces, decide
 from tests.exchange.files import box, exported, in_onnxruntime, stated, written
 from tests.networks.verification.parts import Function
 
@@ -62,6 +63,28 @@ def test_a_witness_lies_inside_ends_that_float32_lacks(path):
     result = verify_vnnlib(path, stated(2, 2, box([0, 0], [0.1, 0.1]), "(>= Y_1 0.0999999)"))
     assert 0.0999 < result.witness.double().min() <= result.witness.double().max() <= 0.1
     assert torch.equal(result.outputs, in_onnxruntime(path, result.witness[None])[0])
+
+
+@pytest.mark.parametrize(
+    ("inputs", "weights", "start"),
+    [(torch.float32, torch.float16, 1e3), (torch.float64, torch.float32, 1e8)],
+)
+def test_a_box_is_not_rounded_to_the_weights_precision(inputs, weights, start):
+    layer = nn.Linear(1, 1, bias=False, dtype=weights)
+    layer.weight.data.fill_(1)
+    net = Function(lambda x, layer: layer((x - net.start).to(weights)), layer)
+    net.register_buffer("start", torch.tensor([start], dtype=inputs))
+    path = exported(net, torch.zeros(1, 1, dtype=inputs))
+    for each in (net, path):
+        for limit, answer in [(0.05, "unsat"), (0.11, "sat")]:
+            prop = stated(1, 1, box([start + 0.1], [start + 0.2]), f"(<= Y_0 {limit})")
+            assert verify_vnnlib(each, prop).answer == answer
+
+
+def test_the_margin_is_a_bound_beside_a_group_that_was_proved_at_once():
+    rows = HalfSpaces(torch.ones(1, 2, 1).double(), torch.tensor([[-5.0, -6.0]]).double())
+    unit = Box(torch.zeros(1, 1).double(), torch.ones(1, 1).double())
+    assert decide(rows, torch.tensor([0, 0]), 2, None, unit).bounds[0, 0] == pytest.approx(-5)
 
 
 def test_a_tie_is_unsafe_unless_the_inequality_is_strict():

@@ -114,7 +114,8 @@ def _weights(rows: HalfSpaces, groups: Tensor, members: Tensor, box: Box) -> Ten
         return torch.ones_like(rows.constants)
     least = rows.least(box)
     best = (least[:, None] - 1e301 * (1 - members)).argmax(2)
-    weights = torch.zeros_like(least).scatter_(1, best, members.amax(1).expand(len(best), -1))
+    has_rows = members.amax(1).expand(len(best), -1)
+    weights = torch.zeros_like(least).scatter_add_(1, best, has_rows)
     for rank in list(range(largest)) * _SWEEPS:
         mixing = members * weights[:, None]
         mixed = HalfSpaces(mixing @ rows.slopes, (mixing @ rows.constants[:, :, None])[:, :, 0])
