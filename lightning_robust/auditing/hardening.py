@@ -96,7 +96,7 @@ def _columns(witnesses: Witnesses, study: Study) -> list[_Column]:
     verdicts = audited.verdicts
     region = audited.region
     low, high = region.hull()
-    can_move = (low < high).any(axis=0)
+    can_move = np.any(low < high, axis=0)
     moved = (witnesses.points != region.values) & ~np.isnan(region.values)
     overturned = (verdicts.refuted & verdicts.correct).numpy()
     columns = [

@@ -120,7 +120,7 @@ def _region(trained: Trained, x: Any, is_proved: bool) -> TableRegion:
     region = TableRegion(x, trained.view.threat)
     if not isinstance(trained.model, nn.Module):
         fitted = as_fitted(trained.model)
-        moving = region.down.any(axis=0) | region.up.any(axis=0)
+        moving = np.any(region.down, axis=0) | np.any(region.up, axis=0)
         choose_fallbacks(region, moving, fitted.transform if fitted.steps and is_proved else None)
     return region
 

@@ -86,7 +86,7 @@ class Study:
 
     def groups(self, features: Sequence[str]) -> dict[str, list[int]]:
         """By name, the positions among `features` of each column. Dummies count as one column."""
-        titles = {}
+        titles: dict[str | int, str] = {}
         for budget in self.threat.budgets or ():
             title = str(budget.column)
             if title in self.table.features:

@@ -75,7 +75,7 @@ def _trimmed(
             break
         rows = np.flatnonzero(moved[:, columns].any(axis=1))
         trial = points[rows]
-        trial[:, columns] = values[np.ix_(rows, columns)]
+        trial[:, columns] = values[rows[:, None], columns]
         needless = audited.predict(trial, rows) != y[rows]
         points[rows[needless]] = trial[needless]
     return points

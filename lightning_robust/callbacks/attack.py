@@ -124,7 +124,8 @@ class AttackCallback(BatchCallback):
     def settings(self) -> dict[str, Any]:
         names = ("time_budget", "curve", "every_n_epochs", "max_examples")
         attacks = {name: each for trial in self._trials for name, each in trial.attacks.items()}
-        own = {"attack": attacks, "verify": self._verifier.name if self._verifier else False}
+        verifier = self._verifier.name if self._verifier else False
+        own: dict[str, Any] = {"attack": attacks, "verify": verifier}
         if self.specification is not None:
             own["specification"] = self.specification
         return super().settings() | own | {name: getattr(self, name) for name in names}

@@ -136,7 +136,7 @@ class OverlapCheck:
     def __init__(self, history: History, kept: Sequence[TrainingRows]) -> None:
         self._candidates = history.candidates
         self._sets = [*history.lessons, *(TrainingSet.of(each.rows) for each in kept)]
-        self._transforms = [None] * len(history.lessons) + [each.transform for each in kept]
+        self._transforms = [*[None] * len(history.lessons), *(each.transform for each in kept)]
         self._ids: list[list[Tensor]] = [[] for _ in self._sets]
 
     def add(self, x: Any) -> None:

@@ -189,16 +189,15 @@ class AffineFeatures:
         gradient: Callable[..., np.ndarray],
         rows: np.ndarray,
         radius: np.ndarray,
-        goals: np.ndarray | None = None,
+        goals: np.ndarray,
     ) -> None:
         """Attack by Frank and Wolfe's method.
 
         Args:
             gradient: It takes features, and the goal of each row.
-            goals: One for each of the job's rows. The default is their class indices.
+            goals: One for each of the job's rows.
         """
         job = self.job
-        goals = job.specification.classes if goals is None else goals
         points = self._region.values[rows]
         switching = list(self._region.choices)
         for step in range(ASCENT_STEPS):

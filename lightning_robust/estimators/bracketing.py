@@ -24,7 +24,7 @@ class Methods:
     """
 
     name: str = "none"
-    attack: Callable[[np.ndarray, np.ndarray], None]
+    attack: Callable[[np.ndarray, np.ndarray], object]
     proves: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None
     last_attack: Callable[[np.ndarray, np.ndarray], None]
 

@@ -52,7 +52,7 @@ class Job:
         self.deadline = search.deadline
         self.measures = measures
         self.head: Head | None = None
-        self.moving = self.region.down.any(axis=0) | self.region.up.any(axis=0)
+        self.moving = np.any(self.region.down, axis=0) | np.any(self.region.up, axis=0)
         self.freeze(column for column in lineage.encoded if column >= 0)
         traced = self.fitted.steps and not lineage.obstacle and len(self.region)
         choose_fallbacks(self.region, self.moving, self.fitted.transform if traced else None)

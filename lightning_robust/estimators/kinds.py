@@ -37,7 +37,7 @@ _TREES: dict[type, Converter] = {
     ensemble.HistGradientBoostingRegressor: from_sklearn.convert_histogram_boosting,
 }
 # These are sums of trees if each member is one tree.
-_OF_TREES: dict[type, Converter] = {
+_OF_TREES: dict[type[Any], Converter] = {
     ensemble.BaggingClassifier: from_sklearn.convert_bagging,
     ensemble.BaggingRegressor: from_sklearn.convert_bagging,
     ensemble.AdaBoostClassifier: from_sklearn.convert_adaboost,

@@ -29,7 +29,7 @@ from lightning_robust.neighbors.radii.problem import Problem
 from lightning_robust.neighbors.weights import KNNWeights
 from lightning_robust.threat import NORM_ORDERS
 from lightning_robust.threat.balls import Balls, lengths
-from lightning_robust.threat.specification import NeverClass
+from lightning_robust.threat.specification import AboutClasses, NeverClass
 
 METHOD = "geometry"
 CHUNK_WORK = 2**27  # rows × training values, between two looks at the deadline
@@ -97,6 +97,8 @@ class NeighborsCopy(EstimatorCopy):
 
 def search_neighbors(job: Job) -> None:
     copy = NeighborsCopy(job)
+    wanted = job.specification
+    assert isinstance(wanted, AboutClasses)
     coarse = _warn_of_coarse_rounding(job, copy)
     region = job.region
     plain = not job.fitted.steps and region.threat.is_ball and not region.columns.categories
@@ -104,9 +106,9 @@ def search_neighbors(job: Job) -> None:
     few_ties = copy.metric == "l2" and not coarse
     if plain and copy.uniform and few_ties and not _has_clashing_copies(copy.vote):
         with interruptible():
-            _search_cells(job, copy)
+            _search_cells(job, copy, wanted)
     else:
-        _search_boxes(job, copy)
+        _search_boxes(job, copy, wanted)
 
 
 def _metric(model: Any) -> str:
@@ -152,7 +154,7 @@ def _has_clashing_copies(vote: WeightedVote) -> bool:
     return False
 
 
-def _search_boxes(job: Job, copy: NeighborsCopy) -> None:
+def _search_boxes(job: Job, copy: NeighborsCopy, wanted: AboutClasses) -> None:
     """For any metric, pipeline and threat."""
     features = copy.features
     nearest = NearestPoints(
@@ -164,14 +166,14 @@ def _search_boxes(job: Job, copy: NeighborsCopy) -> None:
         rounding=copy.rounding,
     )
 
-    avoids = isinstance(job.specification, NeverClass)
+    avoids = isinstance(wanted, NeverClass)
     asked = nearest
     if avoids:
         enough = fewest_to_win(copy.k, copy.vote.classes) if copy.uniform else 1
         asked = replace(nearest, needed=copy.k - enough + 1, avoids=True)
 
     def is_safe(row: int, box: Box, ball: Ellipsoid | None) -> bool:
-        label = job.specification.classes[row]
+        label = wanted.classes[row]
         if asked.is_safe(box, label, ball):
             return True
         if not avoids:
@@ -198,7 +200,7 @@ def _search_boxes(job: Job, copy: NeighborsCopy) -> None:
 
     methods = Methods(
         name=METHOD,
-        attack=partial(features.ascend, asked.towards_rivals),
+        attack=partial(features.ascend, asked.towards_rivals, goals=wanted.classes),
         proves=proves,
         last_attack=partial(black_box.attack, job, rounds=4),
     )
@@ -208,7 +210,7 @@ def _search_boxes(job: Job, copy: NeighborsCopy) -> None:
         bracket(job, methods, rows)
 
 
-def _search_cells(job: Job, copy: NeighborsCopy) -> None:
+def _search_cells(job: Job, copy: NeighborsCopy, wanted: AboutClasses) -> None:
     """Our own k-NN's methods, for a Euclidean model of the raw columns under a ball.
 
     They ask our quicker vote, and so gather evidence of their own, which is then handed over.
@@ -217,7 +219,7 @@ def _search_cells(job: Job, copy: NeighborsCopy) -> None:
     limits = (np.broadcast_to(end, region.values.shape) for end in (region.floor, region.ceiling))
     balls = Balls(np.ascontiguousarray(region.values), region.threat.norm, *limits)
     vote = copy.vote
-    by_index = type(job.specification)(job.specification.classes)
+    by_index = type(wanted)(wanted.classes)
     voter = Voter("k-NN", vote.predict, balls, by_index)
     search = replace(job.search, journal=None)
     problem = pose(vote, voter, job.evidence.correct, region.threat, search, not job.measures)

@@ -263,7 +263,9 @@ class LinearCopy(EstimatorCopy):
             return np.zeros(0, bool)
         conditions = self._conditions(rows)
 
-        def respond(at: np.ndarray, mixtures: np.ndarray) -> tuple[np.ndarray, ...]:
+        def respond(
+            at: np.ndarray, mixtures: np.ndarray
+        ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
             part = conditions[:, at]
             bounds, points = self._margins(rows[at], part.mixed(mixtures), radius[at])
             points = self.job.region[rows[at]].project(points, radius[at])

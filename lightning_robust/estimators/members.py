@@ -29,7 +29,9 @@ def prove_members(job: Job) -> str:
     jobs = [job] if is_bare else [job.about(member) for member in members_of(job.fitted)]
     conversions = [_conversion(job, each) for each in jobs]
     # The trees come first, since they may stop columns from moving.
-    traced = [found and trace(each, found) for each, found in zip(jobs, conversions, strict=True)]
+    traced = [
+        trace(each, found) if found else None for each, found in zip(jobs, conversions, strict=True)
+    ]
     members = [
         trees or LinearScores(AffineFeatures(each), each.fitted.final)
         for each, trees in zip(jobs, traced, strict=True)

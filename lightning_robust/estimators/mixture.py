@@ -43,7 +43,7 @@ class Row(NamedTuple):
         columns: Those of its columns that move a linear score.
     """
 
-    index: int
+    position: int
     features: np.ndarray
     cells: np.ndarray
     values: np.ndarray
@@ -162,7 +162,7 @@ class Mixture(TreeCopy):
         moves = self._moves & ~np.isnan(values)
         fields = self.numbers(rows), own, values, scores, rounding, switches
         return [
-            Row(row, *(field[at] for field in fields), np.flatnonzero(moves[at]))
+            Row._make([row, *(field[at] for field in fields), np.flatnonzero(moves[at])])
             for at, row in enumerate(rows.tolist())
         ]
 
@@ -239,7 +239,7 @@ class Mixture(TreeCopy):
         most = np.zeros_like(least)
         for places, model in self._bent:
             bent = model.bent[columns]
-            ends = model.term_range(row.index, columns[bent], low[bent], high[bent])
+            ends = model.term_range(row.position, columns[bent], low[bent], high[bent])
             least[places, bent], most[places, bent] = ends
         return least, most
 

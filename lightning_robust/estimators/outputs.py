@@ -83,7 +83,7 @@ def tree_outputs(model: Any, conversion: Conversion, scores: Sequence[Formula]) 
     """The scores are the sums of the leaves, one for each class."""
     eps = conversion.ensemble.eps
     link = conversion.link
-    shares = [Sum([score], divisor=conversion.divisor) for score in scores]
+    shares: list[Formula] = [Sum([score], divisor=conversion.divisor) for score in scores]
     decision = _decision(scores)
     if link == "identity":
         probabilities = shares
@@ -143,7 +143,7 @@ def softmax(logits: Sequence[Formula], eps: float) -> list[Formula]:
     """A single logit is the lead of the second of two classes."""
     if len(logits) == 1:
         return normalized([sigmoid(logits[0], eps)], eps)
-    found = []
+    found: list[Formula] = []
     for place, own in enumerate(logits):
         others = [*logits[:place], *logits[place + 1 :]]
         # The first of the others sets the scale, so that large logits do not overflow.

@@ -10,8 +10,8 @@ from lightning_robust.threat.columns import as_table
 from lightning_robust.threat.table import TableRegion
 
 SAMPLE_ROWS = 256  # on which a pipeline shows in which precision it reads whole numbers
-_FLOAT32 = np.dtype(np.float32)
-_FLOAT64 = np.dtype(np.float64)
+_FLOAT32: np.dtype = np.dtype(np.float32)
+_FLOAT64: np.dtype = np.dtype(np.float64)
 _ALL = slice(None)
 
 

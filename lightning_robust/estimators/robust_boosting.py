@@ -253,7 +253,7 @@ class RobustBoostingClassifier(ClassifierMixin, BaseEstimator):
                 state["_forest"] = forest
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"the stored RobustBoostingClassifier is damaged: {error}.") from None
-        vars(self).update(state)
+        self.__dict__.update(state)
 
     def _fit(self, x: Any, y: Any, sample_weight: Any, x_val: Any, y_val: Any) -> None:
         table = _as_rows(x)
@@ -326,7 +326,7 @@ class RobustBoostingClassifier(ClassifierMixin, BaseEstimator):
 
     def _learn_columns(self, table: Any) -> None:
         self.n_features_in_ = table.shape[1]
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         names = _names(table)
         if names is not None:
             self.feature_names_in_ = np.array(names, dtype=object)

@@ -134,7 +134,7 @@ def separable(mixture: Mixture, lead: Lead) -> Separable | None:
         signs=signs,
         weights=weights,
         owners=np.where(adds.any(axis=1), adds.argmax(axis=1), NO_TERM),
-        is_linear=weights[:, mixture.is_linear].any(axis=1),
+        is_linear=np.any(weights[:, mixture.is_linear], axis=1),
         level=before - sum(offsets) - rounding * (abs(before) + sum(map(abs, offsets))),
         rounding=rounding,
     )

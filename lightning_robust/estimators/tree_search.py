@@ -198,18 +198,18 @@ class _MixtureRows(_Rows):
         regions = self._mixture.regions(rows, job.evidence.radius)
         for own, region in zip(self._mixture.rows(rows), regions, strict=True):
             yield MixtureSearch(
-                row=own.index,
+                row=own.position,
                 mixture=self._mixture,
                 own=own,
                 region=region,
-                goals=self._head.goals(job.specification, own.index),
+                goals=self._head.goals(job.specification, own.position),
                 separable=self._separable,
                 radius=job.evidence.radius,
-                errs_at=partial(self._errs_at, own.index),
+                errs_at=partial(self._errs_at, own.position),
                 stop=self._deadline.flag,
                 tolerance=job.search.tolerance or 0.0,
-                lower=float(job.evidence.lower[own.index]),
-                upper=float(job.evidence.distances[own.index]),
+                lower=float(job.evidence.lower[own.position]),
+                upper=float(job.evidence.distances[own.position]),
             )
 
     def _values(self, rows: np.ndarray, points: list[np.ndarray]) -> np.ndarray:

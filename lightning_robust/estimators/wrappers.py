@@ -401,6 +401,7 @@ def _count(votes: Sequence[list[Formula]], weights: np.ndarray) -> list[Formula]
     """The ranking of a hard vote, whose ties go to the first class."""
     by_class = list(zip(*votes, strict=True))
     are_whole = not (weights % 1).any()
+    ranking: list[Formula]
     if are_whole:
         # Whole numbers add up exactly, so a fraction of a vote can break their ties.
         handicaps = -np.arange(len(by_class)) / len(by_class)

@@ -13,7 +13,7 @@ from lightning_robust.exchange.values import Call, Value
 
 # For each of torch's gates, its place among ONNX's.
 _GATES = {"LSTM": [0, 2, 3, 1], "GRU": [1, 0, 2], "RNN": [0]}
-_CELLS = {
+_CELLS: dict[tuple[str, ...], Callable[..., tuple[Tensor, ...]]] = {
     ("LSTM", "Sigmoid", "Tanh", "Tanh"): torch.lstm,
     ("GRU", "Sigmoid", "Tanh"): torch.gru,
     ("RNN", "Tanh"): torch.rnn_tanh,

@@ -19,7 +19,7 @@ from lightning_robust.networks.batch import Inquiry, NetworkBatch
 from lightning_robust.networks.calling.outputs import Use
 from lightning_robust.networks.calling.target import Net, read_as, undisturbed, used_for
 from lightning_robust.networks.verification.prover import Prover
-from lightning_robust.results.answer import VnnlibResult
+from lightning_robust.results.answer import Answer, VnnlibResult
 from lightning_robust.search.model import Search
 from lightning_robust.threat import Threat
 from lightning_robust.threat.boxes import with_boxes
@@ -70,7 +70,7 @@ def verify_vnnlib(
     margins = np.concatenate([each.margins for each in evidence])
     margin = margins.min() if is_whole and not np.isnan(margins).any() else -math.inf
     is_proved = is_whole and all(each.proved.all() for each in evidence)
-    answer = "unsat" if is_proved else "timeout" if deadline.expired else "unknown"
+    answer: Answer = "unsat" if is_proved else "timeout" if deadline.expired else "unknown"
     reason = next((each.obstacle for each in evidence if each.obstacle), None)
     return VnnlibResult(answer, None, None, float(margin), time.monotonic() - start, reason)
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -87,9 +88,9 @@ class NetworkBatch:
             net = net.on_rows(rows.to(self.x.device))
         part = self.target[rows]
         wanted = part.y if isinstance(self.specification, KeepsLabel) else part.specification
-        options = {"deadline": deadline} if deadline.timed else {}
+        options: dict[str, Any] = {"deadline": deadline} if deadline.timed else {}
         attack = attack_for_rows(attack, self.x.shape[1:], rows)
-        return attack(net, self.x[rows], wanted, **options)  # type: ignore[arg-type]
+        return attack(net, self.x[rows], wanted, **options)
 
 
 class Inquiry:

@@ -5,6 +5,8 @@ from typing import Literal
 
 from torch import Tensor
 
+Answer = Literal["unsat", "sat", "timeout", "unknown"]
+
 
 @dataclass(frozen=True)
 class VnnlibResult:
@@ -21,7 +23,7 @@ class VnnlibResult:
         obstacle: What in the network ruled a proof out, if anything did.
     """
 
-    answer: Literal["unsat", "sat", "timeout", "unknown"]
+    answer: Answer
     witness: Tensor | None
     outputs: Tensor | None
     margin: float

@@ -136,7 +136,7 @@ class Journal:
             size = 1 + max(entries.positions.max(initial=0), self._entries.positions.max(initial=0))
             progress = np.full((3, size), -math.inf)
             progress[:, self._entries.positions] = _progress(self._entries)
-            ahead = (_progress(entries) > progress[:, entries.positions]).any(axis=0)
+            ahead = np.any(_progress(entries) > progress[:, entries.positions], axis=0)
             self._entries = self._entries.updated(entries.where(ahead))
             self._void |= void
         self._ranks.run(self.save)

@@ -21,7 +21,14 @@ class Adversary(Protocol):
     normalized: Any
 
     def __call__(
-        self, net: Any, x: Tensor, y: Any, *, deadline: Deadline | None = None
+        self,
+        net: Any,
+        x: Tensor,
+        y: Any,
+        *,
+        ids: Tensor | None = None,
+        outputs: str | None = None,
+        deadline: Deadline | None = None,
     ) -> Tensor: ...
 
     def with_radius(self, radius: float) -> "Adversary": ...

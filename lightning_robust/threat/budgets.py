@@ -254,7 +254,7 @@ def locate(budgets: Sequence[Budget], names: Sequence[Any] | None, count: int) -
     A group stands under each of its dummies, with their positions, and as a `one_of` of 0 and 1.
     """
     labels = list(names or ())
-    found = {}
+    found: dict[int, Budget] = {}
     for budget in budgets:
         entry = budget
         if budget.one_hot:

@@ -43,4 +43,4 @@ def in_common(conditions: Iterable[Condition | None]) -> Condition | None:
     if len(distinct) <= 1:
         return next(iter(distinct), None)
     kinds = {"specification" if each is None else each.kind for each in distinct}
-    return Condition(kinds.pop() if len(kinds) == 1 else "specification")  # type: ignore[arg-type]
+    return Condition(kinds.pop() if len(kinds) == 1 else "specification")

@@ -36,9 +36,9 @@ class Footprints(NamedTuple):
         region = TableRegion(x, threat)
         low, high = region.hull()
         missing = np.isnan(region.values)
-        moves = (low < high).any(axis=0)
+        moves = np.any(low < high, axis=0)
         if threat.is_ball:
-            moves = (region.up > 0).any(axis=0)
+            moves = np.any(region.up > 0, axis=0)
         low = np.where(missing, 0.0, low)
         high = np.where(missing, 0.0, high)
         for switch in region.switching:

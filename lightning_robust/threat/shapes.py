@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
 
-def is_per_example(values: Any, shape: Sequence[int]) -> bool:
+def is_per_example(values: Any, shape: Sequence[int]) -> TypeGuard[tuple[Any, ...]]:
     """Whether nested tuples have the axes of a whole batch of examples, and several examples."""
     depth = 0
     inner = values

@@ -65,7 +65,7 @@ def read_switches(
             continue
         low = np.atleast_2d(floor)[:, None, positions]
         high = np.atleast_2d(ceiling)[:, None, positions]
-        inside = ((low <= options) & (options <= high)).all(axis=-1)
+        inside = np.all((low <= options) & (options <= high), axis=-1)
         if (inside != inside[:1]).any():
             raise ValueError(
                 f"bounds= leaves {columns.title(at)} other categories in some rows than in others. "
@@ -78,7 +78,8 @@ def read_switches(
 def _dummy_options(columns: Columns, budget: Budget, values: np.ndarray) -> np.ndarray:
     """(k, m): the possible rows of a group. The table's own rows must be among them."""
     members = [int(at) for at in budget.one_hot]
-    off, on = np.transpose([columns.codes(at, (0, 1)) for at in members])
+    codes = np.array([columns.codes(at, (0, 1)) for at in members])
+    off, on = codes[:, 0], codes[:, 1]
     held = values[:, members]
     hot = held == on
     group = f"the one_hot group {budget.column!r}"

@@ -4,12 +4,14 @@ import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from functools import partial
+from typing import TypeVar
 
 import torch
 
 from lightning_robust.core.deadline import Deadline
 from lightning_robust.core.threads import in_parallel
-from lightning_robust.trees.search import RowSearch
+
+S = TypeVar("S")
 
 FIRST_WORK = 2e6  # for each row in the first round against a clock: about 10 ms
 GROWTH = 6
@@ -18,18 +20,18 @@ MAX_GROUP = 16  # rows in one task, so that the pool's own cost is small beside 
 
 
 def search_rows(
-    searches: Iterable[RowSearch],
+    searches: Iterable[S],
     count: int,
-    step: Callable[[RowSearch, float], bool],
+    step: Callable[[S, float], bool],
     work: float,
     deadline: Deadline,
-) -> Generator[tuple[RowSearch, bool], None, None]:
+) -> Generator[tuple[S, bool], None, None]:
     """Yield each of `count` searches whenever it has had a `step`, and whether it is done.
 
     Without a time each gets `work` once. With one, rounds of growing work let easy rows go first.
     """
 
-    def advance(work: float, group: list[RowSearch]) -> list[tuple[RowSearch, bool]]:
+    def advance(work: float, group: list[S]) -> list[tuple[S, bool]]:
         return [(search, step(search, work)) for search in group if not deadline.expired]
 
     work = FIRST_WORK if deadline.timed else work
@@ -46,7 +48,7 @@ def search_rows(
         work *= GROWTH
 
 
-def _groups(searches: Iterable[RowSearch], size: int) -> Iterator[list[RowSearch]]:
+def _groups(searches: Iterable[S], size: int) -> Iterator[list[S]]:
     waiting = iter(searches)
     while group := list(itertools.islice(waiting, size)):
         yield group

@@ -53,7 +53,7 @@ def in_units(attack: Attack, normalized: Normalization | None) -> Attack:
             "Give normalized= to PriorModule or fit_and_certify alone, and attacks take it over."
         )
     attack = copy.copy(attack)
-    attack.normalized = normalized  # type: ignore[assignment]
+    attack.normalized = normalized
     return attack
 
 

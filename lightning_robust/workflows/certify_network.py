@@ -118,7 +118,7 @@ def certify_network(
         other_entries = []
         questions = []
         conditions = set()
-        shapes = set()
+        shapes: set[tuple[int, ...]] = set()
 
         def inspect(chunk: Chunk) -> None:
             if not shapes:

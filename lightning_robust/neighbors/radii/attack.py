@@ -83,7 +83,7 @@ def _draw_in(problem: Problem, rows: np.ndarray, steps: np.ndarray, halvings: in
         tried = x[owners] + problem.balls.shorten(steps[owners, step], radii[which])
         wrong = np.zeros((len(places), alive.shape[1]), dtype=bool)
         wrong[which, step] = problem.offer(rows[owners], tried)
-        found = wrong.any(axis=1)
+        found = np.any(wrong, axis=1)
         alive[places[found]] = wrong[found]
         return ~found
 

@@ -154,7 +154,7 @@ def _divide(
         missing = 0
         for at in entries:
             ahead = members.rows[min(at + _AHEAD, len(members.rows) - 1)]
-            prefetch(column, 2 * table_rows[ahead])
+            prefetch(column, 2 * table_rows[ahead])  # type: ignore[call-arg]
             member = members.rows[at]
             low = column[table_rows[member], LOW]
             left, right = sides(low, column[table_rows[member], HIGH], cut, missing_left)

@@ -9,6 +9,7 @@ from numba.extending import intrinsic
 LINE = 64  # bytes that a processor fetches together
 
 
+# Numba's stubs want callers to pass an intrinsic's typing context, which Numba itself supplies.
 @intrinsic
 def prefetch(typing_context: Any, array: Any, offset: Any) -> Any:
     """Start to fetch the line this many bytes into an array. No address can make it fail."""

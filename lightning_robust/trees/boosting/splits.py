@@ -148,7 +148,7 @@ def _search(
 @inner
 def _prefetch_window(regions: Regions, row: int, start: int, stop: int) -> None:
     columns = len(regions.order)
-    prefetch(regions.marks[row], start >> 3)
+    prefetch(regions.marks[row], start >> 3)  # type: ignore[call-arg]
     for column in range(start, stop + LINE // 2, LINE // 2):
         prefetch(regions.by_row[row], 2 * (column - columns * (column >= columns)))
 
@@ -173,7 +173,7 @@ def _add(
         if stop < first + 64:
             bits &= (_ONE << np.uint64(stop - first)) - _ONE
         while bits:
-            column = first + np.int64(trailing_zeros(bits))
+            column = first + np.int64(trailing_zeros(bits))  # type: ignore[call-arg]
             bits &= bits - _ONE
             low = min(np.uint64(bins[np.uint64(column), LOW]), missing)
             high = min(np.uint64(bins[np.uint64(column), HIGH]), missing)
@@ -230,7 +230,7 @@ def _scan(
 
 
 @inner
-def _gain(right_p: float, right_n: float, p: float, n: float, penalty: float) -> float:
+def _gain(right_p: float, right_n: float, p: float, n: float, penalty: float) -> float | np.float32:
     """Of both children, or 0 if the right value is not the higher one after all."""
     left_p = p - right_p
     left_n = n - right_n

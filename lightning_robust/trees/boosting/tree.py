@@ -95,7 +95,7 @@ def add_worst(
 
 
 @inner
-def sides(low: int, high: int, cut: int, missing_left: bool) -> tuple[bool, bool]:
+def sides(low: int, high: int, cut: int, missing_left: np.bool_) -> tuple[np.bool_, np.bool_]:
     """Whether a region from one bin to another reaches the left child, and the right one."""
     missing = low == MISSING
     return (low <= cut) | (missing & missing_left), (high > cut) & ~(missing & missing_left)

@@ -34,7 +34,7 @@ def scaled_dot_product_attention(
             key = key.repeat_interleave(query.shape[-3] // key.shape[-3], -3)
             value = value.repeat_interleave(query.shape[-3] // value.shape[-3], -3)
         scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
-        if isinstance(attn_mask, Value):
+        if mask is not None and isinstance(attn_mask, Value):
             scores = scores + mask
             mask = None
         masks = [] if mask is None else [~mask if mask.dtype == torch.bool else mask]

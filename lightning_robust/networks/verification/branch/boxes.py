@@ -1,6 +1,7 @@
 """Proofs of one example by splitting its inputs, which pays where those are few."""
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -119,9 +120,8 @@ class InputSplitting:
             worst = None if frontier.crowded else parents.bound[0].item()
             children = self._halves(parents)
             count = len(children.bound)
-            for _, boxes in in_parts(
-                lambda s, c=children: self._bounded(c, s, deadline), count, count
-            ):
+            bounded = partial(self._bounded, children, deadline=deadline)
+            for _, boxes in in_parts(bounded, count, count):
                 frontier.add(pick(boxes, boxes.bound <= 0))
             cost = cost_of_boxes(self._program, count)
             self._pace.record(cost, worst)

@@ -36,8 +36,14 @@ class _Runs(NamedTuple):
     def times(self, values: Tensor, columns: Tensor) -> Tensor:
         """From the values at `places`."""
         if values.dtype == torch.float32:  # This kernel is twice as fast as that of sparse tensors.
-            options = {"mode": "sum", "per_sample_weights": values, "include_last_offset": True}
-            return functional.embedding_bag(self.sources, columns, self.starts, **options)
+            return functional.embedding_bag(
+                self.sources,
+                columns,
+                self.starts,
+                mode="sum",
+                per_sample_weights=values,
+                include_last_offset=True,
+            )
         shape = (len(self.starts) - 1, len(columns))
         parts = (self.starts, self.sources, values)
         return torch.sparse_csr_tensor(*parts, shape, check_invariants=False) @ columns

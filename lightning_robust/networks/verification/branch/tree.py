@@ -64,7 +64,7 @@ class Leaves(NamedTuple):
         zeros = torch.zeros_like(goal)
         start = stored(parameters).values()
         counts = (zeros, zeros.float(), zeros, zeros, zeros.float() + rate)
-        return cls(goal, bound, bound.float(), cells, *start, *counts)
+        return cls._make([goal, bound, bound.float(), cells, *start, *counts])
 
     @property
     def parameters(self) -> Parameters:

@@ -249,7 +249,9 @@ class Convolution(Linear):
             size.append((window.size[axis] - 1) * step + (taps - 1) * self.dilation[axis] + 1)
             last = (self.writes[1 + axis] - 1) * step + (taps - 1) * self.dilation[axis]
             overhangs |= self.padding[axis] > 0 or last - self.padding[axis] >= self.reads[1 + axis]
-        return Window(self.reads, window.places, *map(_pair, (stride, corner, size)), overhangs)
+        return Window(
+            self.reads, window.places, _pair(stride), _pair(corner), _pair(size), overhangs
+        )
 
     def _spread(self, values: Tensor, outputs: Pair, inputs: Pair, padding: Pair) -> Tensor:
         """The transposed convolution, a few rows of the kernel at a time."""
