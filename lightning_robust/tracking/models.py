@@ -3,8 +3,8 @@
 import shutil
 import tempfile
 import warnings
-from collections.abc import Callable
-from importlib.metadata import version
+from collections.abc import Callable, Sequence
+from importlib.metadata import distributions, version
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from lightning_robust import __version__
 from lightning_robust.networks.calling.modes import eval_mode
+from lightning_robust.networks.calling.references import reachable
 from lightning_robust.tracking.programs import Program, save_network, save_vote, scores_in
 from lightning_robust.tracking.signatures import Layout, as_array, signature_of
 
@@ -25,6 +26,14 @@ NAME = "model"
 _LOADER = "lightning_robust.workflows.served"
 # Not this package itself, which an index would answer with whatever bears its name there.
 _REQUIREMENTS = ("torch", "pytorch-lightning", "numpy", "scikit-learn")
+# What installing this package does not bring, by import name, with the names it is released under.
+_OPTIONAL = {
+    "catboost": ("catboost",),
+    "imblearn": ("imbalanced-learn",),
+    "lightgbm": ("lightgbm",),
+    "polars": ("polars",),
+    "xgboost": ("xgboost", "xgboost-cpu"),
+}
 
 
 def save_classifier(module: Any, checkpoint: Path, example: Any, folder: Path) -> None:
@@ -44,7 +53,9 @@ def save_classifier(module: Any, checkpoint: Path, example: Any, folder: Path) -
         return _checked(Program(folder), module, x).argmax(1)
 
     is_vote = getattr(module, "returns_shares", False)
-    _save(save_program if is_vote else save_checkpoint, example, folder)
+    # An estimator is served its rows in the example's container, so it needs that library too.
+    parts = [*reachable(module.estimator), example] if hasattr(module, "estimator") else []
+    _save(save_program if is_vote else save_checkpoint, example, folder, parts)
 
 
 def save_forward(net: nn.Module, x: Tensor, folder: Path) -> None:
@@ -93,7 +104,17 @@ def _checked(program: Program, module: nn.Module, x: Tensor) -> Tensor:
     return exported
 
 
-def _save(save: Callable[[Path], Any], example: Any, folder: Path) -> None:
+def _requirements(parts: Sequence[Any]) -> list[str]:
+    """Those of every model, and the optional libraries that these objects come from."""
+    used = {type(part).__module__.partition(".")[0] for part in parts}
+    optional = [name for library in sorted(used & _OPTIONAL.keys()) for name in _OPTIONAL[library]]
+    installed = [name for name in optional if any(distributions(name=name))]
+    return [f"{name}=={version(name).split('+')[0]}" for name in (*_REQUIREMENTS, *installed)]
+
+
+def _save(
+    save: Callable[[Path], Any], example: Any, folder: Path, parts: Sequence[Any] = ()
+) -> None:
     """`save` fills a folder, and returns what the model in it predicts for the example."""
     import mlflow
 
@@ -109,7 +130,7 @@ def _save(save: Callable[[Path], Any], example: Any, folder: Path) -> None:
             loader_module=_LOADER,
             data_path=str(contents),
             signature=signature,
-            pip_requirements=[f"{name}=={version(name).split('+')[0]}" for name in _REQUIREMENTS],
+            pip_requirements=_requirements(parts),
             metadata={"lightning_robust": __version__},
             model_config={"format": FORMAT},
         )

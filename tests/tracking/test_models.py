@@ -1,5 +1,6 @@
 import json
 import warnings
+from importlib.metadata import version
 from pathlib import Path
 
 import mlflow
@@ -8,8 +9,9 @@ import pandas as pd
 import pytest
 import pytorch_lightning as pl
 import torch
+from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import make_column_transformer
-from sklearn.ensemble import RandomForestClassifier
+from sklearn.ensemble import RandomForestClassifier, VotingClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from torch import nn
@@ -131,12 +133,45 @@ def test_a_served_pipeline_gives_its_own_labels_also_through_json(container):
     # The form matters. scikit-learn scales a polars frame in float64, and a pandas one in float32.
     assert (pipeline.predict(frame if container == "polars" else widened) != expected).any()
 
-    model = served(logged(EstimatorModule(pipeline), rows[:2]))
+    logger = logged(EstimatorModule(pipeline), rows[:2])
+    assert ("polars" in optional_requirements(logger)) == (container == "polars")
+    model = served(logger)
     assert np.array_equal(model.predict(frame[list("dcba")] if named else rows), expected)
     request = {"inputs": frame.to_dict("list") if named else numbers.tolist()}
     schema = model.metadata.get_input_schema()
     answer = scoring_server.invocations(json.dumps(request), "application/json", model, schema)
     assert json.loads(answer.response)["predictions"] == expected.tolist()
+
+
+def optional_requirements(logger):
+    path = mlflow.pyfunc.get_model_dependencies(f"runs:/{logger.run_id}/model")
+    pins = dict(line.split("==") for line in Path(path).read_text().split())
+    assert all(version(name).startswith(pin) for name, pin in pins.items())
+    common = {"mlflow", "numpy", "pytorch-lightning", "scikit-learn", "torch"}
+    return {name.removesuffix("-cpu") for name in pins.keys() - common}
+
+
+@pytest.mark.slow
+def test_a_served_model_requires_just_the_libraries_inside_its_estimator():
+    from catboost import CatBoostClassifier
+    from imblearn.pipeline import Pipeline
+    from imblearn.under_sampling import RandomUnderSampler
+    from lightgbm import LGBMClassifier
+    from xgboost import XGBClassifier
+
+    calibrated = CalibratedClassifierCV(XGBClassifier(n_estimators=2, n_jobs=1), cv=2)
+    balanced = Pipeline([("sample", RandomUnderSampler(random_state=0)), ("boost", calibrated)])
+    vote = VotingClassifier([("boost", LGBMClassifier(n_estimators=2, n_jobs=1, verbose=-1))])
+    cats = CatBoostClassifier(2, verbose=False, allow_writing_files=False, thread_count=1)
+    for estimator, needed in [
+        (balanced, {"imbalanced-learn", "xgboost"}),
+        (vote, {"lightgbm"}),
+        (make_pipeline(StandardScaler(), cats), {"catboost"}),
+        (RandomForestClassifier(3), set()),
+    ]:
+        logger = logged(EstimatorModule(estimator.fit(X, Y)), X[:2])
+        assert optional_requirements(logger) == needed
+        assert np.array_equal(served(logger).predict(X), estimator.predict(X))
 
 
 def test_served_whole_numbers_may_be_missing_or_beyond_their_dtype():
