@@ -134,7 +134,7 @@ ROWS = [
         for name, count, minutes, goal in [
             ("cnn_a_adv", 200, 20, proves(74)),
             ("conv_small", 200, 10, Target("within 3 points", "gap", at_most=3)),
-            ("mlp_6_100", 100, 20, proves(45)),
+            ("mlp_6_100", 100, 20, proves(80)),
             ("cifar_cnn_a_mix", 200, 20, proves(49)),
             ("cifar_cnn_a_adv", 200, 20, proves(48.5)),
             ("cifar_resnet4b", 100, 20, AHEAD),

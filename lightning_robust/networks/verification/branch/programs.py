@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from scipy import optimize, sparse
 from torch import Tensor
 
@@ -49,6 +50,13 @@ def _flat(values: Tensor) -> np.ndarray:
     return values.flatten().numpy(force=True)
 
 
+def _matrix(shape: tuple[int, int], *terms: tuple[ArrayLike, ...]) -> sparse.coo_array:
+    """From triples of rows, columns and values, which broadcast."""
+    parts = zip(*(np.broadcast_arrays(*triple) for triple in terms), strict=True)
+    rows, columns, values = map(np.concatenate, parts)
+    return sparse.coo_array((values.astype(float), (rows, columns)), shape)
+
+
 def _linear_program(system: System, rows: Goals, cells: Tensor, seconds: float) -> Solution | None:
     """Its variables are the system's, each z, three errors of each row, and the largest row."""
     inputs, size = system.inputs, system.size
@@ -66,33 +74,37 @@ def _linear_program(system: System, rows: Goals, cells: Tensor, seconds: float) 
     highest = [np.broadcast_to(ceiling, inputs), free, _flat(cell.high), error, free, free]
     limits = np.stack([np.r_[*lowest, -np.inf], np.r_[*highest, np.inf]], 1)
 
-    one = sparse.eye_array(size)
-    blocks = [sparse.csr_array(m.dense_rows(slice(None)).numpy(force=True)) for m in system.rows]
-    for block in blocks:
-        block.resize(block.shape[0], inputs + size)
-    matrix = sparse.vstack([sparse.csr_array((0, inputs + size)), *blocks])
-    equalities = sparse.hstack([matrix, -one, one, one, -one, sparse.coo_array((size, 1))])
+    own = np.arange(size)
+    residual, z, errors = inputs + own, inputs + size + own, inputs + 2 * size + own
+    count = len(limits)
+    rows_terms = []
+    for layer, matrix in zip(system.layers, system.rows, strict=True):
+        values = matrix.dense_rows(slice(None)).numpy(force=True)
+        neurons_of, columns = values.nonzero()
+        rows_terms.append((neurons_of + layer.neurons.start, columns, values[neurons_of, columns]))
+    signs = [(z, -1), (errors, 1), (errors + size, 1), (errors + 2 * size, -1)]
+    equalities = _matrix((size, count), *rows_terms, *((own, *each) for each in signs))
 
-    def line(side: int, line_slope: np.ndarray, line_shift: np.ndarray) -> tuple:
-        """side * (output - line) ≤ 0, where output = residual + slope * z + middle."""
-        before, after = sparse.coo_array((size, inputs)), sparse.coo_array((size, 3 * size + 1))
-        terms = sparse.hstack([before, one, sparse.diags_array(slope - line_slope), after])
-        return side * terms, side * (line_shift - middle)
-
+    goals_of, columns = goal.nonzero()
+    terms = [(goals_of, columns, goal[goals_of, columns] / scale)]
+    terms.append((np.arange(len(goal)), count - 1, -1))
+    ends = [-_flat(rows.floor) / scale]
     lower_slope, lower_shift = _flat(cell.lower_slope), _flat(cell.lower_shift)
-    largest = np.hstack([goal / scale, np.zeros((len(goal), 4 * size)), -np.ones((len(goal), 1))])
-    terms, ends = zip(
-        (sparse.coo_array(largest), -_flat(rows.floor) / scale),
-        line(1, _flat(cell.upper_slope), _flat(cell.upper_shift)),
-        line(-1, lower_slope, lower_shift),
-        line(-1, np.where(_flat(system.is_relu), 1, lower_slope), lower_shift),
-        strict=True,
-    )
+    # Each is side * (output - line) ≤ 0, where output = residual + slope * z + middle.
+    for side, line_slope, line_shift in (
+        (1, _flat(cell.upper_slope), _flat(cell.upper_shift)),
+        (-1, lower_slope, lower_shift),
+        (-1, np.where(_flat(system.is_relu), 1, lower_slope), lower_shift),
+    ):
+        places = sum(map(len, ends)) + own
+        terms += [(places, residual, side), (places, z, side * (slope - line_slope))]
+        ends.append(side * (line_shift - middle))
+    inequalities = _matrix((len(goal) + 3 * size, count), *terms)
     widths = np.maximum(_flat(neurons.high - neurons.low), 1e-9)
     for price in _PENALTIES:
         result = optimize.linprog(
             np.r_[np.zeros(inputs + 3 * size), price / widths, price / widths, 1],
-            A_ub=sparse.vstack(terms),
+            A_ub=inequalities,
             b_ub=np.concatenate(ends),
             A_eq=equalities,
             b_eq=-_flat(neurons.offset),

@@ -25,7 +25,9 @@ from lightning_robust.networks.verification.task import Findings
 _FIXED_WORK = 20.0
 _FIRST_WORK = 0.2
 _LONGEST_TURN = 30.0  # Its findings are then saved, and the others' forecasts looked at.
-_LONGEST_WAIT = 30  # A forecast counts as at most this multiple of the work so far.
+# Forecasts are rough, so they count as at most these multiples of the work so far: to leave an
+# example, and to let it wait for others.
+_LONGEST_FORECAST, _LONGEST_WAIT = 30, 7
 _FALSE_ALARMS = 3
 _LEAST_ROOM = 2**-8
 _KEPT_BYTES = 2**30  # For the systems and trees of all the examples that wait.
@@ -74,7 +76,7 @@ class Case:
     def forecast(self) -> float:
         """The work, in all, at which a proof is expected."""
         remaining = min(way.remaining(self.spent) / share for way, share in self.shares.items())
-        return self.spent + min(max(remaining, self.spent / 2), _LONGEST_WAIT * self.spent)
+        return self.spent + min(max(remaining, self.spent / 2), _LONGEST_FORECAST * self.spent)
 
     @property
     def bytes(self) -> int:
@@ -169,7 +171,8 @@ class _Schedule:
         if problem.is_proved or not case.shares or case.false_alarms > _FALSE_ALARMS:
             return
         if case.forecast <= self._limit:
-            heapq.heappush(self._waiting, (case.forecast, case.row, case))
+            rank = min(case.forecast, (1 + _LONGEST_WAIT) * case.spent)
+            heapq.heappush(self._waiting, (rank, case.row, case))
             self._keep_within_memory()
 
     def _keep_within_memory(self) -> None:

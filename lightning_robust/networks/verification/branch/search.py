@@ -64,6 +64,7 @@ class Part:
         self._ceiling = torch.inf
         self._patience = _LEAST_PATIENCE
         self._rounds = 0
+        self._solving = self._splitting = 0.0
         self._floor = -torch.inf  # What was proved of the part that it is a half of.
         self._root_work = 0.0
         self._next_adapting = 0.0
@@ -205,12 +206,17 @@ class Part:
         # A program knows no planes, so on a large system it is dearer and no better than ascent.
         is_cheap = work.cost_of_program(self._system) < 0.05
         stalled = (slots.stalls[places] >= self._patience) & is_cheap
+        stalled &= self._solving <= self._splitting  # A batch of splits costs no more than one.
         hard = ((slots.choice[places] < 0) | stalled) & (slots.stalls[places] >= 0)
         if hard.any():
+            if tree.close_by_cuts(places):
+                return
             cost = self._solve(places[hard][:1], turn)
+            self._solving += cost
         else:
             tree.split(places)
             cost = tree.cost
+            self._splitting += cost
             self._rounds += 1
             if self._rounds % _ROUNDS_A_LOOK == 0:
                 self.found = self._look_at(tree.latest.point)
@@ -238,6 +244,7 @@ class Part:
                 start = Parameters.like(proof, system.cells.pick(cells), found.weights)
                 leaf = leaf._replace(estimate=proof.bounds.float(), **stored(start))
             if bound > 0:
+                self._tree.learn(cells, proof)
                 break
             self.found |= self._look_at(found.point)
             if found.slack is not None and system.unit.low is None and system.size:

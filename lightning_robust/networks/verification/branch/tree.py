@@ -134,6 +134,20 @@ class Tree:
         self._promised.index_add_(0, parents.choice, parents.promise)
         self.file(children)
 
+    def learn(self, cells: Tensor, proof: duality.Proof) -> None:
+        """Keep as cuts the splits that the proofs of these leaves (n, B) need."""
+        if self._cuts is not None:
+            self._cuts.learn(cells, duality.needed_cells(self.system, proof, cells))
+
+    def close_by_cuts(self, places: Tensor) -> bool:
+        """Finish those of these leaves that a later cut has excluded, and say if there were any."""
+        if not self._cuts:
+            return False
+        closed = places[self._cuts.apply(self.frontier.slots.cells[places].T.long())[1]]
+        leaves = self.frontier.take(closed)
+        self.file(leaves._replace(bound=torch.full_like(leaves.bound, duality.BARELY)))
+        return len(closed) > 0
+
     def file(self, leaves: Leaves) -> None:
         closed = leaves.bound > 0
         self._finish(leaves, closed)
@@ -189,8 +203,7 @@ class Tree:
         cells = cells[:, which]
         goals = duality.combined(objective.goals, objective.rows, weights[:, which])
         proof = duality.prove(self.system, goals, cells, self.latest.multipliers[:, :, which])
-        if self._cuts is not None:
-            self._cuts.learn(cells, duality.needed_cells(self.system, proof, cells))
+        self.learn(cells, proof)
         return proof.bounds
 
     def _trust(self, promise: Tensor) -> Tensor:
