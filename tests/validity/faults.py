@@ -26,6 +26,8 @@ def simulation(name):
 SHIFT = "bounds/theorems.py", "- math.sqrt(2 * budget)"
 LINEAR = "tests/networks/verification/test_linear.py"
 BRANCH = "tests/networks/verification/test_branch.py"
+CUTS = f"{BRANCH}::test_cuts_keep_the_counterexample"
+PLANES = f"{BRANCH}::test_planes_and_clipping_keep_the_counterexample"
 FAULTS = {
     "half the shift": Fault(
         *SHIFT, "- math.sqrt(budget / 2)", simulation("a shift of 2 at the budget")
@@ -89,31 +91,31 @@ FAULTS = {
         "networks/verification/linear/deviations.py", "widest, alpha=2", "widest, alpha=0", LINEAR
     ),
     "a split's sign": Fault(
-        "networks/verification/branch/tree.py", "2 * cell + 2]", "2 * cell + 1]", BRANCH
+        "networks/verification/branch/tree.py", "2 * cell + 2]", "2 * cell + 1]", CUTS
     ),
     "a plane that cuts its ReLU": Fault(
         "networks/verification/branch/duality.py",
         ".maximum(lifted)",
         ".minimum(lifted) * 0.9",
-        BRANCH,
+        PLANES,
     ),
     "a cut that is too short": Fault(
         "networks/verification/branch/duality.py",
         "0.99 * proof.bounds",
         "30 * proof.bounds",
-        BRANCH,
+        CUTS,
     ),
     "a cut's sign": Fault(
         "networks/verification/branch/cuts.py",
         "(excluded > 0) * INACTIVE + (excluded < 0)",
         "(excluded < 0) * INACTIVE + (excluded > 0)",
-        BRANCH,
+        CUTS,
     ),
     "clipping too much": Fault(
         "networks/verification/branch/duality.py",
         "goals.floor + rows.floor @ weights",
         "goals.floor + (rows.floor + 0.1) @ weights",
-        BRANCH,
+        PLANES,
     ),
     "a tree's < as ≤": Fault(
         "estimators/from_xgboost.py",
