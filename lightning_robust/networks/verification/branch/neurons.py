@@ -11,7 +11,7 @@ from lightning_robust.networks.verification.branch.ascent import Objective, Para
 from lightning_robust.networks.verification.branch.folding import Folded, fold
 from lightning_robust.networks.verification.branch.parts import GroupSearch
 from lightning_robust.networks.verification.branch.problem import Problem
-from lightning_robust.networks.verification.branch.refinement import refine
+from lightning_robust.networks.verification.branch.refinement import most_important, refine
 from lightning_robust.networks.verification.branch.search import ROOT_STEPS
 from lightning_robust.networks.verification.branch.system import Goals, Layer, System
 from lightning_robust.networks.verification.branch.tree import Tree, batch_width
@@ -33,7 +33,7 @@ _BYTES_A_TERM = 32
 _FEW_NEURONS = 40  # A tree over so few ends soon, however slowly its bound rises until then.
 # The shares of the work that go to the hidden ranges, while that pays and while it does not.
 _REFINING, _TRYING = 0.7, 0.1
-_SHALLOW_REFINING = 0.3
+_SHALLOW_TRIAL = 0.2
 _WORTH_A_FOLD = 0.93  # Ranges that shrink to this share are worth a new system, and new trees.
 _LAYER_WORTH_A_FOLD = 0.8
 _DEEP = 4  # Layers.
@@ -97,8 +97,9 @@ class NeuronSplitting:
         if self._folded is None:
             self._fold(deadline)
         elif len(self._folded.system.layers) > 1:
-            is_deep = len(self._folded.system.layers) >= _DEEP
-            share = (_REFINING if is_deep else _SHALLOW_REFINING) if self._pays else _TRYING
+            share = _REFINING if self._pays else _TRYING
+            if self._pays and self._folds == 1 and len(self._folded.system.layers) < _DEEP:
+                share = _SHALLOW_TRIAL
             self._refine(share * work, deadline)
         if self._folded is None:
             return work
@@ -123,7 +124,8 @@ class NeuronSplitting:
             width = batch_width(folded.system, self._problem.room)
             self._searches[group] = GroupSearch(folded.system, rows, width, look_at)
         search = self._searches[group]
-        search.run(turn, deadline)
+        # Halves would be left behind with ranges that are soon to be outdated.
+        search.run(turn, deadline, may_halve=not (self._pays and len(folded.system.layers) > 1))
         self._problem.raise_group(group, search.bound)
         if search.bound > 0:
             del self._searches[group]
@@ -164,15 +166,19 @@ class NeuronSplitting:
         """Layer by layer, since each one's ranges are only as tight as those before it."""
         assert self._folded is not None
         steps = [layer.step for layer in self._folded.system.layers[1:]]
+        # In a deep network, the last layers seem important only for the first ones' slack.
+        weights = [1] * len(steps)
+        if len(steps) + 1 < _DEEP:
+            weights = most_important(self._folded.system, self._importance, work)[1:]
         self._pays = is_stale = False
         for done, step in enumerate(steps):
             if self._folded is None:
                 return
             system = self._folded.system
             depth = next((at for at, each in enumerate(system.layers) if each.step is step), 0)
-            share = max(work, 0) / (len(steps) - done)
-            if not depth:
+            if not (depth and weights[done]):
                 continue
+            share = max(work, 0) * weights[done] / sum(weights[done:])
             work -= refine(system, depth, self._importance, share, self._problem.room, deadline)
             layer = system.layers[depth]
             self._remember(system, layer)

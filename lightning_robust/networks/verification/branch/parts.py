@@ -51,20 +51,20 @@ class GroupSearch:
         """That of its one tree, until it is divided."""
         return self._pace if self.is_divided or not self._open else self._open[0].pace
 
-    def run(self, turn: Deadline, deadline: Deadline) -> None:
+    def run(self, turn: Deadline, deadline: Deadline, may_halve: bool) -> None:
         """The worst part goes first, as it is the likeliest to hold a counterexample."""
         while self._open and not (turn.expired or self.stuck):
             part = min(self._open, key=lambda each: each.estimate)
             before, worst = part.spent, part.estimate
-            may_halve = len(self._open) < _MOST_PARTS and self.bytes < _PARTS_BYTES
-            part.run(turn, deadline, may_halve)
+            has_room = len(self._open) < _MOST_PARTS and self.bytes < _PARTS_BYTES
+            part.run(turn, deadline, may_halve and has_room)
             self._pace.record(part.spent - before, worst if worst > -math.inf else None)
             if part.found:
                 return
             if part.bound > 0:
                 self._open.remove(part)
                 self._proved = min(self._proved, part.bound)
-            elif may_halve and part.is_slow:
+            elif may_halve and has_room and part.is_slow:
                 self._open.remove(part)
                 self._open += part.halves()
                 self.is_divided = True

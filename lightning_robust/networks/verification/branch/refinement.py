@@ -25,9 +25,8 @@ def refine(
     variables = len(earlier.radii)
     no_rows = Goals(system.radii.new_zeros(variables, 0), system.radii[:0])
     width = batch_width(earlier, room)
-    affordable = int(work / cost_of_passes(earlier, 2 * _STEPS + 10, 2 * width) * width)
     is_open = system.open[own, 0]
-    count = min(affordable, int(is_open.sum()))
+    count = min(_affordable(earlier, work), int(is_open.sum()))
     chosen = importance[own].where(is_open, -1).topk(count).indices + own.start
     spent = 0.0
     for neurons in chosen.chunk(-(-count // width)) if count else ():
@@ -47,6 +46,21 @@ def refine(
             spent += tree.cost
         system.narrow(neurons, tree.bounds)
     return spent
+
+
+def most_important(system: System, importance: Tensor, work: float) -> list[int]:
+    """How many neurons each layer has among the most important that this work can refine."""
+    candidates = system.open[:, 0].clone()
+    candidates[system.layers[0].neurons] = False  # Their ranges are exact.
+    count = min(_affordable(system, work), int(candidates.sum()))
+    chosen = importance.where(candidates, -1).topk(count).indices
+    is_chosen = torch.zeros_like(candidates).index_fill_(0, chosen, True)
+    return [int(is_chosen[layer.neurons].sum()) for layer in system.layers]
+
+
+def _affordable(system: System, work: float) -> int:
+    width = batch_width(system, 1.0)
+    return int(work / cost_of_passes(system, 2 * _STEPS + 10, 2 * width) * width)
 
 
 def _worst_of_open(tree: Tree) -> Tensor:

@@ -15,7 +15,7 @@ from lightning_robust.networks.verification.branch.work import cost_of_passes
 from lightning_robust.networks.verification.memory import values_at_once
 
 # A child starts from its parent's parameters, so more subproblems pay better than more steps.
-_CHILD_STEPS = 5
+_CHILD_STEPS = 3
 # With few neurons a split moves the minimiser far, and a batch costs little beyond its calls.
 FEW_NEURONS, _STEPS_FOR_FEW = 100, 10
 _CHILD_RATE = 1.0
