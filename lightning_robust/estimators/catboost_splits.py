@@ -19,9 +19,10 @@ from lightning_robust.estimators.followed import (
     MAX_FEATURE_CELLS,
     followed_features,
     option_features,
+    with_categories,
 )
 from lightning_robust.estimators.job import Job
-from lightning_robust.estimators.preprocessing import Feature, Shape, require_traced
+from lightning_robust.estimators.preprocessing import Feature, require_traced
 from lightning_robust.threat.columns import as_table, is_frame
 
 FALSE = -1  # in place of a child: the whole split is decided
@@ -67,6 +68,11 @@ class CatBoostInputs:
         numeric = written.get("float_features", [])
         coded = written.get("categorical_features", [])
         columns = sorted([*numeric, *coded], key=lambda each: each["flat_feature_index"])
+        if any(each["flat_feature_index"] != at for at, each in enumerate(columns)):
+            raise NoProofError(
+                "we cannot tell its columns apart after drop_unused_features. Pass the model as it "
+                "was before, which gives the same answers."
+            )
         self._names = [each.get("feature_id", "") for each in columns]
         self.missing_highest = [
             each["flat_feature_index"]
@@ -77,13 +83,12 @@ class CatBoostInputs:
         features = followed_features(job)
         require_traced(features, table.shape[1])
         self._places = self._find_columns(table)
-        self.features = [features[at] for at in self._places]
-
         places = [each["flat_feature_index"] for each in coded]
-        codes = [self.features[at] for at in places]
-        job.freeze({feature.column for feature in codes if feature.shape <= Shape.RISING})
-        for feature in codes:
-            if moving := [column for column in sorted(feature.sources) if job.moving[column]]:
+        self.features = with_categories(job, [features[at] for at in self._places], places)
+        for at in places:
+            feature = features[self._places[at]]
+            moving = [column for column in sorted(feature.sources) if job.moving[column]]
+            if moving and feature.slope:
                 raise NoProofError(
                     f"we cannot follow {job.region.columns.title(moving[0])} through its "
                     f"{feature.cause} into a category. Leave that feature out of cat_features."

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from scipy.sparse import issparse
 from lightning_robust.core.errors import NoProofError
 from lightning_robust.estimators.fitted import dense
 from lightning_robust.estimators.job import Job
-from lightning_robust.estimators.preprocessing import Feature, Tap
+from lightning_robust.estimators.preprocessing import Feature, Shape, Tap
 from lightning_robust.threat.columns import as_table, take_rows
 from lightning_robust.threat.switches import Switch
 
@@ -44,6 +44,20 @@ def followed_features(job: Job) -> list[Feature]:
             f"{MAX_FEATURE_CELLS // len(features):,} rows in a call. Pass fewer at a time."
         )
     return features
+
+
+def with_categories(job: Job, features: Sequence[Feature], coded: Collection[int]) -> list[Feature]:
+    """The features, once the model reads these as categories. Columns of categories stop moving.
+
+    A number stays a number if a step makes a category of it, by rounding it or marking its gaps.
+    """
+    codes = [features[at] for at in coded]
+    job.freeze({code.column for code in codes if code.shape <= Shape.AFFINE and code.slope})
+    found = list(features)
+    for at, code in zip(coded, codes, strict=True):
+        if code.shape == Shape.RISING:  # Categories have no order to rise in.
+            found[at] = replace(code, shape=Shape.ANY, cause=f"{code.cause} into a category")
+    return found
 
 
 def separated(job: Job, features: Sequence[Feature], read: Read) -> list[Feature]:

@@ -13,9 +13,9 @@ from lightning_robust.estimators.cells import Cells
 from lightning_robust.estimators.conversion import Conversion
 from lightning_robust.estimators.copies import EstimatorCopy, Scores, clear_winners
 from lightning_robust.estimators.fitted import Fitted, dense, per_class
-from lightning_robust.estimators.followed import followed_features
+from lightning_robust.estimators.followed import followed_features, with_categories
 from lightning_robust.estimators.job import Job
-from lightning_robust.estimators.preprocessing import Feature, Shape, require_traced
+from lightning_robust.estimators.preprocessing import Feature, require_traced
 from lightning_robust.trees.ensemble import Ensemble
 from lightning_robust.trees.walks import totals
 
@@ -146,9 +146,7 @@ def _features(job: Job, conversion: Conversion) -> list[Feature]:
         features = [features[at] for at in conversion.order]
     nodes = conversion.ensemble.nodes
     coded = {*nodes.feature[list(nodes.categories)].tolist(), *conversion.categorical}
-    codes = [feature for at, feature in enumerate(features) if at in coded]
-    job.freeze({feature.column for feature in codes if feature.shape <= Shape.RISING})
-    return features
+    return with_categories(job, features, [at for at in coded if at < len(features)])
 
 
 def _zero_only_if_absent(inputs: Any) -> np.ndarray:

@@ -165,3 +165,12 @@ def test_what_stops_a_proof_is_named():
         verify(model, x[:2], y[:2], Threat.from_budgets({"pay": 1}))
     with pytest.raises(ValueError, match="not fitted"):
         verify(catboost(), x, y, Threat.from_budgets({"pay": 1}))
+
+
+def test_a_model_without_its_unused_features_is_refused_by_name():
+    x, y = whole_numbers(0)
+    x[:, 0] = 1
+    model = catboost().fit(x, y)
+    model.drop_unused_features()
+    with pytest.warns(NoProofWarning, match="drop_unused_features"):
+        assert not verify(model, x[:3], y[:3], Threat("linf", 1)).proved.any()
