@@ -180,8 +180,9 @@ class Curve(Formula):
         low = self.lower(np.fmax(ends.low, -np.inf))
         high = self.function(np.fmin(ends.high, np.inf))
         if self.rounding:
-            low = low - self.rounding * abs(low)
-            high = high + self.rounding * abs(high)
+            # As factors, so that an exponential that overflows stays infinite, and is not NaN.
+            low = low * (1 - self.rounding * np.sign(low))
+            high = high * (1 + self.rounding * np.sign(high))
         return Range(low - self.error, high + self.error)
 
     def add_to(self, line: Line, weight: float) -> None:

@@ -1,5 +1,7 @@
 """What a model does with its members' scores, and where that breaks a specification."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,29 +59,28 @@ class Lead(NamedTuple):
 Goal = tuple[Lead, ...]
 
 
+class _Compared(NamedTuple):
+    """What a model returns for a table, and our formulas for the same."""
+
+    real: Callable[[Any], Any]
+    formulas: list[Formula]
+
+
 class Head:
-    """The formulas that the shared check compares with the whole model's own outputs.
+    """The formulas that the shared check compares with the model's own outputs.
 
     Args:
-        method: The model's method that returns those outputs.
         divisors: (S,). By what the copies have divided the scores that the formulas take.
     """
 
-    def __init__(
-        self, fitted: Fitted, method: str, formulas: list[Formula], divisors: np.ndarray
-    ) -> None:
-        self._fitted = fitted
-        self._method = method
-        self._formulas = formulas
+    def __init__(self, compared: list[_Compared], divisors: np.ndarray) -> None:
+        self._compared = compared
+        self._formulas = [formula for each in compared for formula in each.formulas]
         self._divisors = divisors
 
     def real_outputs(self, table: Any) -> list[np.ndarray]:
         """Columns to put beside the members' real scores."""
-        if not self._formulas:
-            return []
-        if self._method == "predict":
-            return [self._fitted.predict(table)]
-        return [np.asarray(self._fitted.call(self._method, table))]
+        return [np.asarray(each.real(table)) for each in self._compared]
 
     @np.errstate(all="ignore")
     def own_outputs(
@@ -108,7 +109,7 @@ class RegressionHead(Head):
     """Each output is a rising function of one score."""
 
     def __init__(self, fitted: Fitted, outputs: list[Formula], divisors: np.ndarray) -> None:
-        super().__init__(fitted, "predict", outputs, divisors)
+        super().__init__([_Compared(fitted.predict, outputs)], divisors)
 
     def limits(self, specification: Specification) -> list[list[Limit]]:
         if not isinstance(specification, OutputRange):
@@ -125,19 +126,25 @@ class RegressionHead(Head):
 
 
 class ClassifierHead(Head):
-    """The class that ranks highest is the answer."""
+    """The class that ranks highest is the answer.
 
-    def __init__(self, fitted: Fitted, outputs: Outputs, divisors: np.ndarray) -> None:
-        method = "predict_proba"
-        formulas = outputs.probabilities
-        if formulas is None or not hasattr(fitted.model, method):
-            method = "decision_function"
-            formulas = outputs.decision
-        if formulas is None or not hasattr(fitted.model, method):
-            formulas = []
-        super().__init__(fitted, method, formulas, divisors)
-        self._outputs = outputs
-        self._count = len(outputs.ranking)
+    Args:
+        outputs: The model's, and those of the wrappers in it. All are compared, since a vote
+            shows little of what its members compute.
+    """
+
+    def __init__(
+        self, fitted: Fitted, outputs: dict[Fitted, Outputs], divisors: np.ndarray
+    ) -> None:
+        compared: list[_Compared] = []
+        for model, own in outputs.items():
+            found = _numbers_of(model, own)
+            # A cut-off passes its model's numbers on.
+            if found and not any(found.formulas is each.formulas for each in compared):
+                compared.append(found)
+        super().__init__(compared, divisors)
+        self._outputs = outputs[fitted]
+        self._count = len(self._outputs.ranking)
         self._leads: dict[tuple[int, int], Lead] = {}
         self._limits: dict[tuple[int, int], Limit | None] = {}
 
@@ -205,6 +212,15 @@ class ClassifierHead(Head):
         best = low.argmax(axis=0)
         high[best, np.arange(count)] = -np.inf
         return np.where(low.max(axis=0) > high.max(axis=0), best, -1)
+
+
+def _numbers_of(fitted: Fitted, outputs: Outputs) -> _Compared | None:
+    """A classifier's probabilities, or else its decision function, if it has either."""
+    methods = {"predict_proba": outputs.probabilities, "decision_function": outputs.decision}
+    for method, formulas in methods.items():
+        if formulas is not None and hasattr(fitted.model, method):
+            return _Compared(partial(fitted.call, method), formulas)
+    return None
 
 
 def _limits(formula: Formula, levels: np.ndarray, or_equal: bool) -> list[Limit]:

@@ -12,7 +12,7 @@ from lightning_robust.estimators.fitted import Fitted, library_of
 from lightning_robust.estimators.native import as_fitted
 from lightning_robust.estimators.preprocessing import Lineage, Shape
 from lightning_robust.estimators.robust_boosting import RobustBoostingClassifier
-from lightning_robust.estimators.wrappers import is_wrapper, members_of
+from lightning_robust.estimators.wrappers import members_of
 
 Categories = dict[int, list[Any]]
 
@@ -49,7 +49,7 @@ def model_inputs(model: Any) -> ModelInputs:
     fitted.require_classifier()
     count = getattr(model, "n_features_in_", None)
     categories: Categories = {}
-    members = members_of(fitted) if is_wrapper(fitted.final) else [fitted]
+    members = members_of(fitted)
     names = fitted.names
     if names is None and not members[0].steps:
         names = as_fitted(members[0].final).names  # No wrapper passes CatBoost's on.

@@ -88,8 +88,7 @@ def _head(
             outputs.append(Outputs(model=own.fitted.final, ranking=list(scores), eps=EPS))
         else:
             outputs.append(tree_outputs(own.fitted.final, conversion, scores))
-    whole = outputs_of(job.fitted.final, iter(outputs))
-    return ClassifierHead(job.fitted, whole, np.array(divisors))
+    return ClassifierHead(job.fitted, outputs_of(job.fitted, iter(outputs)), np.array(divisors))
 
 
 def _precision(job: Job) -> float:

@@ -85,16 +85,18 @@ def tree_outputs(model: Any, conversion: Conversion, scores: Sequence[Formula]) 
     link = conversion.link
     shares: list[Formula] = [Sum([score], divisor=conversion.divisor) for score in scores]
     decision = _decision(scores)
+    probabilities: list[Formula] | None
     if link == "identity":
-        probabilities = shares
+        probabilities = list(shares)
         if conversion.share_error:
             probabilities = [Curve(share, np.positive, conversion.share_error) for share in shares]
     else:
         scale = conversion.link_scale
         logits = [Sum([each], scale, conversion.link_offset, rounding=2 * eps) for each in decision]
         probabilities = softmax(logits, eps)
-        if link == "sigmoid" and len(logits) > 1:
-            probabilities = [sigmoid(logit, eps) for logit in logits]
+        if link == "sigmoid":
+            # Two separate sigmoids need not add up to 1, which wrappers of two classes rely on.
+            probabilities = [sigmoid(logit, eps) for logit in logits] if len(logits) > 1 else None
     return Outputs(
         model=model,
         ranking=list(scores),

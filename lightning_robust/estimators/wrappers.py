@@ -47,6 +47,12 @@ class _Part(NamedTuple):
     model: Any
     columns: np.ndarray | None = None
 
+    def behind(self, owner: Fitted) -> Member:
+        """The model, with the steps that lead to it through its wrapper."""
+        chosen = [] if self.columns is None else [Selection(self.columns)]
+        own_steps, final = unwrap(self.model)
+        return Member([*owner.steps, *chosen, *own_steps], final)
+
 
 class _Wrapper(NamedTuple):
     parts: Callable[[Any], list[_Part]]
@@ -57,33 +63,31 @@ def is_wrapper(model: Any) -> bool:
     return _wrapper(model) is not None
 
 
-def members_of(fitted: Fitted) -> list[Member]:
+def members_of(fitted: Fitted) -> list[Fitted]:
     """The innermost models, each with all the steps that lead to it."""
-    return list(_members(fitted.steps, fitted.final))
-
-
-def outputs_of(model: Any, members: Iterator[Outputs]) -> Outputs:
-    """A model's outputs, from those of its members, in the order of `members_of`."""
-    final = unwrap(model)[1]
-    wrapper = _wrapper(final)
+    wrapper = _wrapper(fitted.final)
     if wrapper is None:
-        found = next(members)
-    else:
-        parts = [outputs_of(part.model, members) for part in wrapper.parts(final)]
-        found = wrapper.outputs(final, parts)
-    # Its owner asks the outermost object which methods it has.
-    return replace(found, model=model)
+        return [fitted]
+    return [
+        each for part in wrapper.parts(fitted.final) for each in members_of(part.behind(fitted))
+    ]
 
 
-def _members(steps: list[Any], final: Any) -> Iterator[Member]:
-    wrapper = _wrapper(final)
+def outputs_of(fitted: Fitted, members: Iterator[Outputs]) -> dict[Fitted, Outputs]:
+    """The outputs of a model and of each wrapper in it, from its members' in their order."""
+    wrapper = _wrapper(fitted.final)
     if wrapper is None:
-        yield Member(steps, final)
-        return
-    for part in wrapper.parts(final):
-        chosen = [] if part.columns is None else [Selection(part.columns)]
-        own_steps, inner = unwrap(part.model)
-        yield from _members([*steps, *chosen, *own_steps], inner)
+        return {fitted: next(members)}
+    parts = []
+    inside: dict[Fitted, Outputs] = {}
+    for part in wrapper.parts(fitted.final):
+        inner = part.behind(fitted)
+        found = outputs_of(inner, members)
+        # Its owner asks the outermost object which methods it has.
+        parts.append(replace(found[inner], model=part.model))
+        if is_wrapper(inner.final):
+            inside |= found
+    return {fitted: wrapper.outputs(fitted.final, parts)} | inside
 
 
 def _wrapper(model: Any) -> _Wrapper | None:

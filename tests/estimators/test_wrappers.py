@@ -106,6 +106,14 @@ def test_output_ranges_equal_enumeration(kind):
     assert_enumerated(model, x[:20], wanted, lambda found: (found < low) | (found > high))
 
 
+def test_a_floor_behind_an_exponential_link_is_decided():
+    x, _ = whole_numbers(0, rows=400)
+    y = np.exp(x.sum(axis=1) / 4 + np.random.default_rng(0).normal(0, 0.3, 400))
+    model = lightgbm.LGBMRegressor(**LIGHT | {"n_estimators": 20}, objective="tweedie").fit(x, y)
+    low = model.predict(x[:10]) / 3
+    assert_enumerated(model, x[:10], OutputRange(low), lambda found: found < low)
+
+
 def test_several_outputs_and_a_certificate():
     x, _ = whole_numbers(0)
     y = np.column_stack([x[:, 0] * x[:, 1], x[:, 2]])
@@ -284,10 +292,14 @@ def test_the_inputs_of_a_wrapper_are_those_of_its_members():
     assert sorted(inputs.categories[1]) == ["free", "own", "rent"]
 
 
+@pytest.mark.parametrize("in_a_vote", [False, True])
 @pytest.mark.parametrize("kind", ["isotonic, xgboost", "sigmoid folds, ridge"])
-def test_the_check_catches_a_calibrator_that_is_misread(kind, monkeypatch):
+def test_the_check_catches_a_calibrator_that_is_misread(kind, in_a_vote, monkeypatch):
     x, y = whole_numbers(0)
-    model = WRAPPED[kind]().fit(x, y)
+    model = WRAPPED[kind]()
+    if in_a_vote:  # Its answers alone would not show so small an error.
+        model = ensemble.VotingClassifier([("one", model), ("other", logistic())])
+    model.fit(x, y)
     right = wrappers._calibration
     monkeypatch.setattr(
         wrappers, "_calibration", lambda *given: wrappers.Sum([right(*given)], 0.999)
@@ -305,6 +317,10 @@ def test_the_check_catches_a_calibrator_that_is_misread(kind, monkeypatch):
             "under a GaussianNB. Give it a linear",
         ),
         (CalibratedClassifierCV(SVC(), cv=2), "the SVC inside it"),
+        (
+            FixedThresholdClassifier(catboost(loss_function="MultiClassOneVsAll")),
+            "cannot yet bound the predict_proba of its CatBoostClassifier",
+        ),
     ],
 )
 def test_what_stops_a_proof_is_named(model, cause):
