@@ -33,6 +33,7 @@ from lightning_robust.estimators import robust_boosting_export as export
 from lightning_robust.estimators import robust_boosting_table as tables
 from lightning_robust.estimators.conversion import Conversion
 from lightning_robust.threat import Threat, threat_to_dict
+from lightning_robust.threat.boxes import has_own_boxes
 from lightning_robust.threat.columns import is_frame, is_other_frame, row_count, take_rows
 from lightning_robust.threat.whole_numbers import with_whole_numbers
 from lightning_robust.trees.boosting.bins import Regions, by_column
@@ -72,7 +73,7 @@ class RobustBoostingClassifier(ClassifierMixin, BaseEstimator):
         threat: An L∞ ball or budgets, in the units of the columns that this estimator receives.
         robustness: From 0 to 1, the weight of the worst case in the loss. The rest goes to the
             rows as they are, so lower values give up astuteness for accuracy.
-        attacked_classes: The labels of the rows that the attacker moves. None means all.
+        attacked_classes: The labels of the rows that move in the fit. None means all.
         class_weight: "balanced", or a weight for each label.
         n_estimators: The most rounds. A round has a tree for each class, or one for two classes.
         learning_rate: The most that a new tree adds to a score. After the last round all leaves
@@ -172,15 +173,15 @@ class RobustBoostingClassifier(ClassifierMixin, BaseEstimator):
         """(n,): a lower bound on the lead of each row's label, over its region under the threat.
 
         It is the margin that the fit raises, and lets the attacker choose anew in each tree. Above
-        0 it proves the row. Otherwise `verify` may still do so. Rows outside `attacked_classes`
-        do not move.
+        0 it proves the row. Otherwise `verify` may still do so. As in `verify`, every row moves,
+        whatever `attacked_classes` says.
         """
         check_is_fitted(self)
         self._check_settings()
         table = self._table(X)
         labels = self._indices(_labels(y, table), "y")
         with interruptible():
-            moves = self._attacked()[labels]
+            moves = np.ones(len(labels), bool)
             bins = self._reach(table).bins(np.arange(len(labels)), moves, self._forest.cuts)
             return margins(self._forest.worst_scores(by_column(bins), labels), labels)
 
@@ -351,6 +352,11 @@ class RobustBoostingClassifier(ClassifierMixin, BaseEstimator):
 
     def _reach(self, table: Any) -> tables.Reach:
         names = getattr(self, "feature_names_in_", None)
+        if has_own_boxes(self.threat, table.shape[1:]):
+            raise ValueError(
+                "the threat has a box for each example, but a model's threat must hold for new "
+                "rows too. Give bounds= one value for each column."
+            )
         # Once, so that a warning is about the whole table and not about each chunk of it.
         threat = with_whole_numbers(self.threat, table, names)
         return tables.Reach(table, threat, self.categories_, names)

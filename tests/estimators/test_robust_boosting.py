@@ -238,7 +238,9 @@ def test_only_the_attacked_class_needs_room():
     model = booster(attacked_classes=["fraud"]).fit(x, y)
     assert model.score(x, y) == 1
     assert verify(model, x[1::2], y[1::2], BALL).lower == 1
-    assert (model.proved_margin(x, y) > 0).all()
+    # An honest row can be made to look like fraud, so it has no proof.
+    assert (model.proved_margin(x, y) > 0).tolist() == (y == "fraud").tolist()
+    assert verify(model, x[::2], y[::2], BALL).upper == 0
     with pytest.warns(UserWarning, match="constant classifier"):
         booster().fit(x, y)
 
@@ -450,6 +452,7 @@ def test_the_audit_reads_its_file():
         ({"threat": Threat("l2", 0.1)}, r"Threat\('linf', 0.1\) holds that ball"),
         ({"threat": Threat("linf", 0.1, (0, 1))}, "holds 7 in row 77,"),
         ({"threat": Threat.from_budgets({"age": 1})}, "unknown column 'age'"),
+        ({"threat": Threat("linf", 0.1, (0, np.full((100, 1), 9)))}, "a box for each example"),
         ({"robustness": 2}, "from 0 to 1"),
         ({"attacked_classes": ["fraud"]}, "'fraud', but the classes are 0, 1"),
         ({"attacked_classes": []}, "is empty"),
