@@ -23,12 +23,15 @@ from lightning_robust.auditing.tables.reading import (
     quoted,
 )
 from lightning_robust.auditing.tables.table import Table, take_columns
+from lightning_robust.auditing.threat_file import dummies_of
 from lightning_robust.auditing.views import View, as_budgets, without
 from lightning_robust.auditing.wording import BASELINE
 from lightning_robust.estimators.cut_off import with_threshold
 from lightning_robust.estimators.inputs import ModelInputs, model_inputs
 from lightning_robust.modules.estimator import EstimatorModule
 from lightning_robust.threat import Threat
+from lightning_robust.threat.boxes import with_boxes
+from lightning_robust.threat.model import feature_bounds
 
 _NAME_CLASSES = (
     "List the table's name for each of the model's classes, in the model's order, as in "
@@ -278,9 +281,14 @@ def known_categories(models: Sequence[OwnModel], table: Table) -> dict[str, list
 
 
 def _on_features(threat: Threat, features: Sequence[str], table: Table) -> Threat:
-    """The threat, less the budgets of columns that only another model takes."""
+    """The threat, less the budgets and bounds of columns that only another model takes."""
+    if threat.bounds is not None and any(np.ndim(end) for end in threat.bounds):
+        places = [table.features.index(name) for name in features]
+        ends = feature_bounds(threat, [len(table.features)])
+        threat = with_boxes(threat, tuple(tuple(end[places].tolist()) for end in ends))
     if threat.is_ball:
         return threat
+    _require_same_categories(threat, features, table)
     left = without(threat, set(table.features) - set(features))
     if left is not None:
         return left
@@ -288,6 +296,32 @@ def _on_features(threat: Threat, features: Sequence[str], table: Table) -> Threa
     ball = Threat("linf", threat.radius)
     numbers = [name for name in features if name not in table.categories]
     return as_budgets(ball, {numbers[0]: 0.0}) if numbers else ball
+
+
+def _require_same_categories(threat: Threat, features: Sequence[str], table: Table) -> None:
+    """Refuse a switch that would mean less, or more, to this model than to the other."""
+    named = {column for budget in threat.budgets for column in budget.columns}
+    unnamed = {plain_name(name): name for name in features if name not in named}
+    for budget in threat.budgets:
+        lacking = [name for name in budget.columns if name not in features]
+        if not budget.switches or not lacking:
+            continue
+        other_form = [str(budget.column)] if budget.one_hot else dummies_of(budget)
+        still = [unnamed[key] for key in map(plain_name, other_form) if key in unnamed]
+        if still:
+            raise ValueError(
+                f"the threat lets {quoted(lacking)} switch, but the model takes {quoted(still)} in "
+                "that place, which would stay still. Give the column a one_of and, under another "
+                "key, its dummies a one_hot."
+            )
+        if len(lacking) < len(budget.one_hot) and not budget.drop_first:
+            dummies = table.x[:, [table.features.index(name) for name in budget.one_hot]]
+            if (dummies == 0).all(axis=1).any():
+                raise ValueError(
+                    f"the model does not take {quoted(lacking)}, so we cannot tell its rows that "
+                    f"may switch within {budget.column!r} from those in other categories. Name all "
+                    "of its categories in the threat."
+                )
 
 
 def _is_text(table: Table, name: str) -> bool:

@@ -12,6 +12,7 @@ from lightning_robust.auditing.tables.labels import find_value, value_text
 from lightning_robust.auditing.tables.reading import Findings, find_column, listed, plain_name
 from lightning_robust.auditing.tables.table import Table
 from lightning_robust.threat import Threat
+from lightning_robust.threat.boxes import has_own_boxes
 from lightning_robust.threat.budgets import Budget, read_budgets
 
 MAX_BYTES = 2**20
@@ -45,6 +46,11 @@ def choose_threat(source: Any, norm: str, radius: float | None) -> Threat | str:
 def read_threat(source: Any) -> Threat:
     """A `Threat` as it is, or the budgets in a mapping or a YAML file."""
     if isinstance(source, Threat):
+        if has_own_boxes(source, [1]):  # Only the number of a row's axes counts.
+            raise ValueError(
+                "the threat has a box for each example, but the audit may split or drop rows. Give "
+                "bounds= one value for each column, or call verify."
+            )
         return source
     if not isinstance(source, str | Path):
         return Threat.from_budgets(source)
@@ -91,11 +97,11 @@ def named_dummies(threat: Threat | str) -> list[str]:
     """The columns that budgets may mean as dummies, which the table must then read as numbers."""
     names = []
     for budget in () if isinstance(threat, str) else threat.budgets or ():
-        names += [*map(str, budget.one_hot), *_dummies_of(budget)]
+        names += [*map(str, budget.one_hot), *dummies_of(budget)]
     return names
 
 
-def _dummies_of(budget: Budget) -> list[str]:
+def dummies_of(budget: Budget) -> list[str]:
     """What `get_dummies` calls the categories of a `one_of`."""
     return [f"{budget.column}_{value_text(value)}" for value in budget.one_of]
 
@@ -131,7 +137,7 @@ def _each(read: Callable[[Any], Budget], items: Sequence[Any]) -> list[Budget]:
 def _matched(budget: Budget, table: Table, known: Mapping[str, Sequence[Any]]) -> Budget:
     if budget.one_of and _became_dummies(budget, table):
         # As under one_of, a row in another category stays in it.
-        budget = Budget(budget.column, one_hot=tuple(_dummies_of(budget)), drop_first=False)
+        budget = Budget(budget.column, one_hot=tuple(dummies_of(budget)), drop_first=False)
     if budget.one_hot:
         return _matched_group(budget, table)
     name = _column(str(budget.column), table)
@@ -156,7 +162,7 @@ def _matched(budget: Budget, table: Table, known: Mapping[str, Sequence[Any]]) -
 
 def _became_dummies(budget: Budget, table: Table) -> bool:
     features = {plain_name(name) for name in table.features}
-    dummies = {plain_name(name) for name in _dummies_of(budget)}
+    dummies = {plain_name(name) for name in dummies_of(budget)}
     return plain_name(budget.column) not in features and dummies <= features
 
 

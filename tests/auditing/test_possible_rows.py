@@ -7,9 +7,11 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
 from sklearn.tree import DecisionTreeClassifier
 
-from lightning_robust import audit
+from lightning_robust import Threat, audit
 
 HOMES = ["home_free", "home_own", "home_rent"]
 
@@ -116,6 +118,44 @@ def test_all_zeros_is_a_category_where_the_first_dummy_was_dropped():
     model = DecisionTreeClassifier(random_state=0).fit(x, Y)
     report = from_files(model, "home: {one_hot: [home_own, home_rent], drop first: Yes}")
     assert bracket(report) == [astuteness(model, (in_home(x, home) for home in HOMES))] * 2
+
+
+def test_a_baseline_without_one_dummy_meets_the_same_switch_or_is_refused():
+    x = X.drop(columns="home_own")
+    baseline = DecisionTreeClassifier(random_state=0).fit(x, Y)
+    options = {"model": TREE, "baseline": baseline, "logger": False}
+    report = audit(FRAME, "churn", threat={"home": {"one_hot": HOMES}}, **options)
+    exact = astuteness(baseline, (in_home(x, home) for home in HOMES))
+    assert bracket(report, "baseline") == [exact] * 2
+    # To this baseline a free home, which may not switch, looks like one that may.
+    with pytest.raises(ValueError, match="does not take 'home_own'"):
+        audit(FRAME, "churn", threat={"home": {"one_of": ["own", "rent"]}}, **options)
+
+
+def test_a_baseline_on_the_category_itself_cannot_keep_the_dummies_still():
+    frame = FRAME.assign(home=X[HOMES].idxmax(axis=1).str.removeprefix("home_"))
+    baseline = make_pipeline(OneHotEncoder(), LogisticRegression()).fit(frame[["home"]], Y)
+    options = {"model": TREE, "baseline": baseline, "logger": False}
+    itself = {"home": {"one_of": ["free", "own", "rent"]}}
+    for threat in (itself, {"home": {"one_hot": HOMES}}):
+        with pytest.raises(ValueError, match="would stay still"):
+            audit(frame, "churn", threat=threat, **options)
+    report = audit(frame, "churn", threat=itself | {"dummies": {"one_hot": HOMES}}, **options)
+    assert bracket(report) == [astuteness(TREE, (in_home(X, home) for home in HOMES))] * 2
+    assert bracket(report, "baseline") == [0, 0]
+
+
+def test_bounds_follow_their_columns_to_a_baseline_with_another_order():
+    x = X[["calls", "loans"]]
+    model = DecisionTreeClassifier(random_state=0).fit(x, Y)
+    baseline = DecisionTreeClassifier(random_state=0).fit(x[["loans", "calls"]], Y)
+    options = {"model": model, "baseline": baseline, "logger": False}
+    report = audit(FRAME, "churn", threat=Threat("linf", 1, (0, [10, 4])), **options)
+    moves = itertools.product((-1, 0, 1), repeat=2)
+    exact = astuteness(baseline, ((x[["loans", "calls"]] + list(move)).clip(0) for move in moves))
+    assert bracket(report, "baseline") == [exact] * 2
+    with pytest.raises(ValueError, match="a box for each example"):
+        audit(FRAME, "churn", threat=Threat("linf", 1, (x - 1, x + 1)), **options)
 
 
 def test_dummies_that_move_one_by_one_get_a_note():
