@@ -1,24 +1,41 @@
-"""Every kind of model under every kind of threat that it accepts, on two features in [0, 1].
+"""Every kind of model, threat, specification and entry point, on inputs that a grid can cover.
 
-Run as a script, it measures all of them under two DDP ranks.
+Run as a script, it measures all the classifiers under two DDP ranks.
 """
 
+import contextlib
 import itertools
+import tempfile
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
+import onnxruntime
 import torch
-from sklearn.linear_model import LogisticRegression
+from catboost import CatBoostRegressor
+from onnx.helper import make_node
+from sklearn.ensemble import RandomForestRegressor
+from sklearn.linear_model import LogisticRegression, PoissonRegressor
 from sklearn.naive_bayes import GaussianNB
 from sklearn.neighbors import KNeighborsClassifier
-from sklearn.neural_network import MLPClassifier
+from sklearn.neural_network import MLPClassifier, MLPRegressor
 from torch import nn
+from xgboost import XGBRegressor
 
 import lightning_robust as lr
+from lightning_robust.search.evidence import Evidence
 from tests.callbacks.users import Classifier, loader, trainer
-from tests.estimators.oracles import ENSEMBLES
+from tests.estimators.oracles import ENSEMBLES, catboost
+from tests.estimators.wrapped import WRAPPED
+from tests.exchange.files import written
 from tests.networks.verification.oracles import relu_network
 
 THREATS = ("linf", "l2", "l1", "budgets")
+# These two depend on the examples. The table has a whole number, a number and two dummies.
+OWN_BOXES = "own boxes"
+TABLE = "table"
 STEPS = torch.tensor(list(itertools.product(np.linspace(-1, 1, 31), repeat=2)))
 
 
@@ -31,12 +48,49 @@ def threat_and_steps(kind, radius):
     return lr.Threat(kind, radius), radius * STEPS / lengths.clamp(min=1)
 
 
-def network(seed, x, *middle):
+def threat_and_points(kind, x):
+    """The threat, and (N, P, d) points that it allows. For a table, those are all of them."""
+    if kind == TABLE:
+        home = {"one_hot": [2, 3], "drop_first": True}
+        threat = lr.Threat.from_budgets({0: {"change": 1, "integer": True}, "home": home})
+        moves = itertools.product((-1, 0, 1), ([0, 0], [0, 1], [1, 0]))
+        changes = torch.tensor([[step, 0, *dummies] for step, dummies in moves])
+        return threat, (x * torch.tensor([1, 1, 0, 0]))[:, None] + changes
+    threat, steps = threat_and_steps("linf" if kind == OWN_BOXES else kind, 0.15)
+    points = x[:, None] + steps * (1 - 1e-6)
+    if kind == OWN_BOXES:
+        below, above = torch.rand(2, *x.shape, generator=torch.Generator().manual_seed(0)) / 4
+        threat = lr.Threat("linf", threat.radius, (x - below, x + above))
+        points = points.clamp((x - below)[:, None], (x + above)[:, None])
+    return threat, points.to(x.dtype)
+
+
+def network(seed, x, *middle, outputs=3):
     """A random one, whose classes are all likely on x."""
-    net = relu_network(seed, 2, 8, 8, 3)
+    net = relu_network(seed, x.shape[1], 8, 8, outputs)
     net = nn.Sequential(*net[:3], *middle or net[3:4], net[4])
+    if x.shape[1] > 2:  # A table's steps would otherwise break every example.
+        net[0].weight.data *= torch.tensor([0.05, 1, 0.05, 0.05])
     net[-1].bias.data -= net(x).mean(0).detach()
     return net
+
+
+class Exported(Classifier):
+    """A network that was read from an ONNX file, with that file for onnxruntime to judge by."""
+
+    def __init__(self, seed, x, y):
+        nodes = []
+        weights = {}
+        for at, layer in enumerate(network(seed, x).float()[::2]):
+            weights[f"w{at}"] = layer.weight.numpy(force=True)
+            weights[f"b{at}"] = layer.bias.numpy(force=True)
+            inputs = [f"h{at - 1}" if at else "x", f"w{at}", f"b{at}"]
+            nodes.append(make_node("Gemm", inputs, ["y" if at == 2 else f"z{at}"], transB=1))
+            nodes.append(make_node("Relu", [f"z{at}"], [f"h{at}"]))
+        with tempfile.TemporaryDirectory() as folder:
+            path = written(nodes[:-1], ["n", x.shape[1]], weights, path=Path(folder, "net.onnx"))
+            super().__init__(lr.load_onnx(path))
+            self.file = path.read_bytes()
 
 
 def vote(seed, x, y):
@@ -46,13 +100,19 @@ def vote(seed, x, y):
 
 def smoothed(seed, x, y):
     """Smoothing leaves a linear model of two classes as it is, so its truth is known."""
-    net = relu_network(seed, 2, 2)
+    net = relu_network(seed, x.shape[1], 2)
     net[0].bias.data -= net(x).mean(0).detach()
     return lr.SmoothedModule(net, 0.1, alpha=1e-6, samples=2000)
 
 
 def estimator(make):
     return lambda seed, x, y: lr.EstimatorModule(make()).fit(x, y)
+
+
+def booster():
+    return lr.RobustBoostingClassifier(
+        lr.Threat("linf", 0.03), n_estimators=5, early_stopping=False, random_state=0
+    )
 
 
 def neighbours(module):
@@ -67,6 +127,7 @@ MODELS = {
         for method in ("intervals", "linear", "branch")
     },
     "smooth network": (lambda seed, x, y: Classifier(network(seed, x, nn.GELU())), NO_L1, "linear"),
+    "ONNX network": (Exported, NO_L1, "linear"),
     "drawn vote": (vote, NO_L1, "linear"),
     "smoothed": (smoothed, ("linf", "l2"), None),
     "1-NN": (neighbours(lr.KNNModule), BALLS, None),
@@ -74,6 +135,10 @@ MODELS = {
     "kernel": (neighbours(lambda: lr.KernelModule(0.1)), BALLS, None),
     "histogram": (neighbours(lr.HistogramModule), BALLS, None),
     **{name: (estimator(make), THREATS, None) for name, make in ENSEMBLES.items()},
+    "catboost": (estimator(catboost), THREATS, None),
+    "robust booster": (estimator(booster), THREATS, None),
+    "calibrated": (estimator(WRAPPED["temperature, forest"]), THREATS, None),
+    "soft vote": (estimator(WRAPPED["soft vote"]), THREATS, None),
     "logistic": (estimator(LogisticRegression), THREATS, None),
     "sklearn's k-NN": (estimator(KNeighborsClassifier), THREATS, None),
     "perceptron": (
@@ -83,28 +148,144 @@ MODELS = {
     ),
     "anything else": (estimator(GaussianNB), THREATS, None),
 }
+_REGRESSING = {
+    "forest": lambda: RandomForestRegressor(4, max_depth=4, random_state=0),
+    "xgboost": lambda: XGBRegressor(objective="count:poisson", n_estimators=8, n_jobs=1),
+    "catboost": lambda: catboost(CatBoostRegressor),
+    "linear": lambda: PoissonRegressor(alpha=0.01),
+    "perceptron": lambda: MLPRegressor(hidden_layer_sizes=[5], solver="lbfgs", random_state=0),
+}
+REGRESSORS = {
+    "regressor, network": (
+        lambda seed, x, y: Classifier(network(seed, x, outputs=1)),
+        NO_L1,
+        "linear",
+    ),
+    **{
+        f"regressor, {name}": (estimator(make), THREATS, None) for name, make in _REGRESSING.items()
+    },
+}
+KINDS = MODELS | REGRESSORS
+
+
+def threats_of(name):
+    """All that a kind of model accepts."""
+    kinds = KINDS[name][1]
+    return (*kinds, OWN_BOXES, *[TABLE] * ("budgets" in kinds))
 
 
 def predict(model, x):
-    if isinstance(model, lr.SmoothedModule):
-        return model.net(x).argmax(1)
-    return model(x).argmax(1) if isinstance(model, Classifier) else model.predict(x)
+    """The model's own labels, or a regressor's outputs."""
+    if isinstance(model, Exported):
+        [scores] = onnxruntime.InferenceSession(model.file).run(None, {"x": x.float().numpy()})
+        return torch.tensor(scores).argmax(1)
+    if not isinstance(model, Classifier | lr.SmoothedModule):
+        return model.predict(x)
+    outputs = model.net(x).detach()
+    return outputs.argmax(1) if outputs.shape[1] > 1 else outputs[:, 0]
 
 
-def case(name, seed):
+def case(name, seed, is_table=False):
     """A model, and nine examples of which it gets the first one wrong."""
-    points = torch.rand(69, 2, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
+    generator = torch.Generator().manual_seed(seed)
+    points = torch.rand(69, 2, dtype=torch.float64, generator=generator)
     labels = (points[:, 0] > 0.4).long() + (points.sum(1) > 1.2)
-    model, x = MODELS[name][0](seed, points[9:], labels[9:]), points[:9]
+    if is_table:
+        homes = torch.randint(3, (69,), generator=generator)
+        labels = torch.where((homes == 1) & (points[:, 1] > 0.7), 2, labels)
+        points[:, 0] = (points[:, 0] * 12).round()
+        points = torch.cat([points, torch.eye(3)[homes, 1:]], 1)
+    model = KINDS[name][0](seed, points[9:], labels[9:])
+    x = points[:9].float() if isinstance(model, Exported) else points[:9]
     y = predict(model, x)
     y[0] = y[0] == 0
     return model, x, y
 
 
-def by_the_callback(model, x, y, threat, method, **options):
-    callback = lr.AttackCallback(threat, verify=method or True)
+class Question(NamedTuple):
+    """`wanted` is a specification, or None if the labels are to be kept."""
+
+    model: Any
+    x: torch.Tensor
+    y: torch.Tensor
+    wanted: Any
+    threat: lr.Threat
+    method: str | None
+
+    @property
+    def arguments(self):
+        return self.model, self.x, self.y if self.wanted is None else self.wanted, self.threat
+
+    def fails(self, points):
+        """(N, P), bool: where the model's own answer at (N, P, d) points is not what is wanted."""
+        answers = predict(self.model, points.flatten(0, 1)).view(points.shape[:2])
+        if isinstance(self.wanted, lr.OutputRange):
+            return (answers < self.wanted.low) | (answers > self.wanted.high)
+        return answers != self.y[:, None] if self.wanted is None else answers == 1
+
+
+_shared_case = cache(case)
+
+
+def question(name, kind, asked):
+    """The question, and points that its threat allows."""
+    model, x, y = _shared_case(name, 0, kind == TABLE)
+    threat, points = threat_and_points(kind, x)
+    wanted = lr.NeverClass(1) if asked == "NeverClass" else None
+    if asked == "OutputRange":
+        answers = predict(model, points.flatten(0, 1)).view(points.shape[:2]).double()
+        # In turn, both ends hold, the lower one fails, and the upper one fails.
+        room = 0.1 * answers.std()
+        turns = torch.arange(len(x)) % 3
+        low = answers.amin(1) + torch.where(turns == 1, room, -room) / 2
+        high = answers.amax(1) + torch.where(turns == 2, -room, room) / 2
+        wanted = lr.OutputRange(low, high.maximum(low))
+    return Question(model, x, y, wanted, threat, KINDS[name][2]), points
+
+
+def by_the_callback(model, x, y, threat, method, wanted=None, **options):
+    callback = lr.AttackCallback(threat, specification=wanted, verify=method or True)
     trainer(callback, **options).test(model, loader(x, y, batch_size=4), verbose=False)
     return callback.verdicts
+
+
+def resumed(asked):
+    """Ctrl-C comes with the first proofs, when only half of them are written down."""
+    raise_lower = Evidence.raise_lower
+
+    def interrupted(evidence, *args, **kwargs):
+        raise_lower(evidence, *args, **kwargs)
+        evidence.lower[::2] = 0
+        evidence.solved[::2] = False
+        raise KeyboardInterrupt
+
+    options = {"method": asked.method, "resume": "run.resume"}
+    with (
+        mock.patch.object(Evidence, "raise_lower", interrupted),
+        contextlib.suppress(KeyboardInterrupt),
+    ):
+        lr.verify(*asked.arguments, **options)
+    return lr.verify(*asked.arguments, **options)
+
+
+ENTRY_POINTS = {
+    "verify": lambda asked: lr.verify(*asked.arguments, method=asked.method),
+    "resumed": resumed,
+    "robust_radii": lambda asked: lr.robust_radii(
+        *asked.arguments, method=asked.method, tolerance=asked.threat.radius / 2
+    ),
+    "AttackCallback": lambda asked: by_the_callback(
+        asked.model, asked.x, asked.y, asked.threat, asked.method, asked.wanted
+    ),
+    "certify_network": lambda asked: lr.certify_network(
+        asked.model,
+        (asked.x, asked.y),
+        asked.threat,
+        specification=asked.wanted,
+        method=asked.method or "linear",
+        allow_duplicates=True,
+    ),
+}
 
 
 def everything():

@@ -1,3 +1,4 @@
+import itertools
 import os
 import subprocess
 import sys
@@ -9,11 +10,51 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from lightning_robust import SmoothedModule, robust_radii, verify
+from lightning_robust.core.errors import NoProofError
 from tests import cross_check
-from tests.cross_check import MODELS, THREATS, by_the_callback, case, predict, threat_and_steps
+from tests.cross_check import (
+    ENTRY_POINTS,
+    KINDS,
+    MODELS,
+    OWN_BOXES,
+    REGRESSORS,
+    TABLE,
+    THREATS,
+    by_the_callback,
+    case,
+    predict,
+    question,
+    threat_and_steps,
+    threats_of,
+)
 
-ACCEPTED = [(name, kind) for name, (_, kinds, _) in MODELS.items() for kind in kinds]
-REFUSED = [(name, kind) for name in MODELS for kind in THREATS if (name, kind) not in ACCEPTED]
+# An ONNX network has the other networks' provers, so its pairings below will do.
+ACCEPTED = [(name, kind) for name in MODELS if name != "ONNX network" for kind in MODELS[name][1]]
+EVERY_THREAT = (*THREATS, OWN_BOXES, TABLE)
+REFUSED = [(name, kind) for name in KINDS for kind in EVERY_THREAT if kind not in threats_of(name)]
+# A network answers with numbers, so any specification applies to it.
+UNFIT = [
+    (name, asked)
+    for name in KINDS
+    for asked in (("label", "NeverClass") if name in REGRESSORS else ("OutputRange",))
+    if "network" not in name
+]
+INEXACT = ("k-NN", "perceptron", "anything else")
+
+
+def pairings():
+    """Each model meets each of its threats and each entry point, with the questions in turn.
+
+    Labels under the plain threats have a test of their own.
+    """
+    entries = list(ENTRY_POINTS)
+    for index, name in enumerate(KINDS):
+        kinds = threats_of(name)
+        for turn in range(max(len(kinds), len(entries))):
+            kind = kinds[turn % len(kinds)]
+            asked = "label" if kind not in THREATS and (index + turn) % 2 else "NeverClass"
+            entry = entries[(index + turn) % len(entries)]
+            yield name, kind, "OutputRange" if name in REGRESSORS else asked, entry
 
 
 @pytest.mark.parametrize(("name", "kind"), ACCEPTED)
@@ -50,10 +91,69 @@ def test_proved_then_brute_force_then_attacked(name, kind, seed, radius):
             assert (change.norm(int(kind[1]), dim=1) <= radius + 1e-12).all()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "kind", "wanted", "entry"), list(pairings()))
+def test_every_pairing_agrees_with_brute_force(name, kind, wanted, entry):
+    asked, points = question(name, kind, wanted)
+    if (name, entry) == ("anything else", "certify_network"):
+        with pytest.raises(NoProofError, match="GaussianNB"):
+            ENTRY_POINTS[entry](asked)
+        return
+    broken = asked.fails(points).any(1)
+    found = ENTRY_POINTS[entry](asked)
+    # Only a table's points are all that the threat allows, and those provers leave nothing open.
+    is_exact = kind == TABLE and KINDS[name][2] is None and not name.endswith(INEXACT)
+    if entry == "certify_network":
+        unproved = round(found.empirical * len(broken))
+        assert unproved == broken.sum() if is_exact else unproved >= broken.sum()
+        return
+
+    proved, refuted = found.proved, found.refuted
+    if entry == "robust_radii":
+        proved, refuted = proved(asked.threat.radius), refuted(asked.threat.radius)
+    assert not (proved & (broken | refuted)).any()
+    assert (proved | refuted).all() if is_exact else (proved | refuted).any()
+    if name == "smoothed":  # Its witnesses are about the noise too.
+        return
+    witness = torch.where(refuted[:, None], torch.as_tensor(found.witness).to(asked.x), asked.x)
+    assert asked.fails(witness[:, None])[refuted].all()
+    if kind == TABLE:
+        assert (witness[:, None] == points).all(2).any(1).all()
+    assert ((points.amin(1) - 1e-5 <= witness) & (witness <= points.amax(1) + 1e-5)).all()
+    if kind in ("l1", "l2"):
+        assert ((witness - asked.x).norm(int(kind[1]), dim=1) <= asked.threat.radius + 1e-5).all()
+
+
+def test_the_pairings_leave_out_no_pair():
+    plain = [(name, kind, "label", "verify") for name, kind in ACCEPTED]
+    cases = [*pairings(), *plain]
+    for first, second in itertools.combinations(range(1, 4), 2):
+        sides = ({each[side] for each in cases} for side in (first, second))
+        assert {(each[first], each[second]) for each in cases} == set(itertools.product(*sides))
+    assert {(name, entry) for name, *_, entry in cases} == set(
+        itertools.product(KINDS, ENTRY_POINTS)
+    )
+
+
+def assert_refused_everywhere(asked, cause):
+    for entry in ENTRY_POINTS.values():
+        with pytest.raises(ValueError, match=cause):
+            entry(asked)
+        Path("run.resume").unlink(missing_ok=True)
+
+
 @pytest.mark.parametrize(("name", "kind"), REFUSED)
 def test_every_other_threat_is_refused_by_name(name, kind):
-    with pytest.raises(ValueError, match="budgets" if kind == "budgets" else "L1"):
-        verify(*case(name, 0), threat_and_steps(kind, 0.1)[0])
+    asked, _ = question(name, kind, "OutputRange" if name in REGRESSORS else "label")
+    assert_refused_everywhere(asked, "L1" if kind == "l1" else "budgets")
+
+
+@pytest.mark.parametrize(("name", "wanted"), UNFIT)
+def test_every_other_specification_is_refused_by_name(name, wanted):
+    asked, _ = question(name, "linf", wanted)
+    if wanted == "label":
+        asked = asked._replace(y=asked.y.round().long())
+    assert_refused_everywhere(asked, "OutputRange")
 
 
 def test_two_ranks_agree_with_one():

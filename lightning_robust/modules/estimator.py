@@ -163,6 +163,12 @@ class EstimatorModule(LazyLearner):
             log_context(logger, model_kind=type(self).__name__, fingerprint=self._fingerprint)
             log_model(logger, self, example=self._example)
 
+    def _count(self, loader: int, batch: Any) -> None:
+        from lightning_robust.estimators.native import as_fitted
+
+        if not as_fitted(self._fitted()).is_regressor:  # A regressor has no accuracy.
+            super()._count(loader, batch)
+
     def _fitted(self) -> Any:
         from sklearn.base import BaseEstimator
         from sklearn.exceptions import NotFittedError
