@@ -52,7 +52,7 @@ class Linear(Verifier):
     name = "linear"
 
     def tighten(self, subject: Subject, findings: Findings) -> None:
-        from lightning_robust.networks.verification.linear.run import run_linear  # It loads Numba.
+        from lightning_robust.networks.verification.linear.run import run_linear
 
         Intervals().tighten(subject, findings)
         with findings.stage(self.name):

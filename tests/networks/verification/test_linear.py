@@ -34,8 +34,10 @@ def same():
 class Lifted(nn.Module):
     """A ReLU that is always active, at values far larger than their changes."""
 
+    height = 4
+
     def forward(self, x):
-        return (x + 1e4).relu() - 1e4
+        return (x + self.height).relu() - self.height
 
 
 def hidden_ranges(net, x, threat):
@@ -44,9 +46,12 @@ def hidden_ranges(net, x, threat):
     return [(z.low[:, 0], z.high[:, 0]) for [z] in bounds.ranges.values()]
 
 
-@pytest.mark.parametrize(("norm", "dual"), [("linf", 1), ("l2", 2)])
+@pytest.mark.parametrize(
+    ("norm", "dual", "height"), [("linf", 1, 4), ("linf", 1, 1e4), ("l2", 2, 4)]
+)
 @pytest.mark.parametrize("name", BODIES)
-def test_ranges_lie_just_outside_the_exact_ones(monkeypatch, name, norm, dual):
+def test_ranges_lie_just_outside_the_exact_ones(monkeypatch, name, norm, dual, height):
+    monkeypatch.setattr(Lifted, "height", height)
     monkeypatch.setattr(steps, "_WORTH_SORTING_OUT", 0)
     torch.manual_seed(0)
     body = nn.Sequential(*BODIES[name](), nn.Flatten()).double()

@@ -100,11 +100,13 @@ class Coefficients:
     Attributes:
         values: (n, P, T), over the whole layer or over the window. They are 0 beyond the image.
         examples: (P,). The example that each tile is about.
+        only: (P, T). Where each function has its one coefficient, if it is known to have no other.
     """
 
     values: Tensor
     examples: Tensor
     window: Window | None = None
+    only: Tensor | None = None
 
     @cached_property
     def magnitudes(self) -> Tensor:

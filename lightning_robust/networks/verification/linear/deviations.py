@@ -4,6 +4,7 @@ Each value is written as its deviation from one reference point, which is found 
 rounding is then a small share of the region's size, however large the values themselves are.
 """
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -18,11 +19,13 @@ from lightning_robust.networks.verification.linear.steps import Linear, Step
 from lightning_robust.networks.verification.linear.substitution import walk
 from lightning_robust.threat.enclosure import Enclosure
 
-_UNIT = torch.finfo(torch.float32).eps  # Twice what one operation errs by.
+# One operation errs by half of eps, and so m in a row by less than m units, up to the most terms.
+_UNIT = 0.55 * torch.finfo(torch.float32).eps
 _MOST_TERMS = 2**20
 # Beyond these sizes float64 is used. Within them, the floor covers whatever underflows.
 _SMALLEST, _LARGEST = 1e-6, 1e9
 _FLOOR = 1e-12
+_LINE_TERMS = 6  # For the next line's casts, products and sum.
 
 
 class _Deviation(NamedTuple):
@@ -65,8 +68,7 @@ class Deviations:
         self._lines: dict[Step, Relaxation] = {}
         self._far: dict[Step, Tensor] = {}
         self._known: dict[Step, _Deviation | None] = {}
-        # Where paths meet their coefficients are added, and a line takes a few operations.
-        self._least_terms = 8 + sum(len(step.inputs) for step in program.steps)
+        self._readers = Counter(read for step in program.steps for read in step.inputs)
 
     def covers(self, wanted: Step) -> bool:
         """Whether float32 will do for this step, whose earlier ones must all have their planes."""
@@ -129,6 +131,8 @@ class Deviations:
             own = self._through_lines(step, *reads)
         else:
             return None
+        # Where paths meet, their coefficients are added.
+        own = own._replace(terms=own.terms + self._readers[step])
         fits = max(own.terms, step.size) < _MOST_TERMS
         return own if fits and _SMALLEST < own.size.max() < _LARGEST else None
 
@@ -159,4 +163,4 @@ class Deviations:
         """The size also covers the rounding of the later steps' reference points."""
         size = (values.high - point).maximum(point - values.low).abs_()
         size.add_(point.abs(), alpha=self._program.error / _UNIT).add_(_FLOOR)
-        return _Deviation(point, size, self._least_terms)
+        return _Deviation(point, size, _LINE_TERMS)

@@ -10,6 +10,7 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from lightning_robust.networks.verification.linear.coefficients import (
     Coefficients,
@@ -139,24 +140,36 @@ class Dense(Linear):
 
     def backward(self, a: Coefficients) -> Coefficients:
         matrix, values = self._transposed[a.values.dtype], a.whole().values
+        if a.only is not None and len(values) == len(self.weight):
+            rows = functional.embedding(a.only, matrix.T).permute(2, 0, 1)
+            result = values.new_empty(rows.shape)
+            return Coefficients(
+                torch.mul(rows, values.gather(0, a.only[None]), out=result), a.examples
+            )
         if values.is_cpu and len(values) == len(self.weight) and len(matrix) >= _LONG_ROW:
-            counts = a.examples.unique_consecutive(return_counts=True)[1].tolist()
+            _, owners, counts = a.examples.unique_consecutive(
+                return_inverse=True, return_counts=True
+            )
             if matrix.numel() * values[0].numel() >= _WORTH_SORTING_OUT * len(counts):
-                return Coefficients(_without_zeros(matrix.T, values, counts), a.examples)
+                return Coefficients(_without_zeros(matrix.T, values, owners, counts), a.examples)
         values = _on_runs(matrix, values.flatten(1))
         return Coefficients(values.unflatten(1, a.values.shape[1:]), a.examples)
 
 
-def _without_zeros(weight: Tensor, values: Tensor, counts: list[int]) -> Tensor:
-    """The transposed product, for so many tiles at a time. An example's inactive ReLUs drop out."""
+def _without_zeros(weight: Tensor, values: Tensor, owners: Tensor, counts: Tensor) -> Tensor:
+    """The transposed product, for each owner's run of tiles. Its inactive ReLUs drop out."""
+    sizes = values.new_zeros(len(counts), len(values))
+    is_used = sizes.index_add_(0, owners, values.abs().amax(2).T) != 0
+    by_owner = is_used.nonzero()[:, 1].contiguous().split(is_used.sum(1).tolist())
     result = values.new_empty(weight.shape[1], *values.shape[1:])
-    for own, out in zip(values.split(counts, 1), result.split(counts, 1), strict=True):
-        own = own.flatten(1)
-        used = own.abs().amax(1).nonzero()[:, 0]
-        if len(used) < 0.8 * len(own):
-            torch.mm(weight.index_select(0, used).T, own.index_select(0, used), out=out.flatten(1))
+    widths = (counts * values.shape[2]).tolist()
+    runs = (each.flatten(1).split(widths, 1) for each in (values, result))
+    most = 0.8 * len(values)
+    for used, own, out in zip(by_owner, *runs, strict=True):
+        if used.numel() < most:
+            torch.mm(weight.index_select(0, used).T, own.index_select(0, used), out=out)
         else:
-            torch.mm(weight.T, own, out=out.flatten(1))
+            torch.mm(weight.T, own, out=out)
     return result
 
 
@@ -193,7 +206,8 @@ class Convolution(Linear):
 
     @property
     def fan_out(self) -> int:
-        return self.weight[:, 0].numel() + 1
+        """A product sums over the channels, and its results are then added tap by tap."""
+        return len(self.weight) + self.weight[0, 0].numel() + 1
 
     @cached_property
     def _transposed(self) -> dict[torch.dtype, list[Tensor]]:

@@ -90,7 +90,7 @@ class Targets:
             functions, examples = self.positions(Tiles(tiles.owners, members))
             values.scatter_(0, members[None], self.signs[functions, examples[:, None]][None])
         if image is None:
-            return Coefficients(values, tiles.owners)
+            return Coefficients(values, tiles.owners, only=members)
         area = image.height * image.width
         places = torch.stack([tiles.owners % area // image.width, tiles.owners % image.width])
         return Coefficients(values, tiles.owners // area, Window(image, places))
