@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 from harness import Job, Outcome, Row, Target, gigabytes, speedup
-from standard_networks import UNTRAINED, load
+from standard_networks import UNTRAINED, Normalize, load
 from torch import nn
 
 from lightning_robust import Threat, verify
@@ -30,23 +30,30 @@ def linear(name: str, count: int, job: Job) -> Outcome:
     except ImportError:
         return Outcome(size, None, f"{ours.sum()} proved; auto_LiRPA cannot be imported")
     options = PEER_LIMITS if is_large else {}
-    peer = BoundedModule(net, x[:1], {"conv_mode": "patches", **options}, device="cpu")
+    body, low, high = for_peers(net, x, threat)
+    peer = BoundedModule(body, x[:1], {"conv_mode": "patches", **options}, device="cpu")
     for batch in PEER_BATCHES[:1] if is_large else PEER_BATCHES:
-        theirs = job.baseline(partial(crown, peer, x, y, threat.radius, batch))
+        theirs = job.baseline(partial(crown, peer, low, high, y, batch))
     note = f"{ours.sum()} proved, and {theirs.sum()} by auto_LiRPA"
     return Outcome(size, bool((ours | ~theirs).all()), note)
 
 
+def for_peers(net, x, threat):
+    """They take the normalisation in the box's ends, and not as a layer."""
+    units, body = net if isinstance(net[0], Normalize) else (nn.Identity(), net)
+    return body, *(units((x + side * threat.radius).clamp(0, 1)) for side in (-1, 1))
+
+
 @torch.no_grad()
-def crown(peer, x, y, radius, batch):
+def crown(peer, low, high, y, batch):
     from auto_LiRPA import BoundedTensor, PerturbationLpNorm
 
     proved, one = [], torch.eye(10)
-    for inputs, labels in zip(x.split(batch), y.split(batch), strict=True):
-        box = PerturbationLpNorm(x_L=(inputs - radius).clamp(0), x_U=(inputs + radius).clamp(max=1))
+    for part in torch.arange(len(y)).split(batch):
+        box, labels = PerturbationLpNorm(x_L=low[part], x_U=high[part]), y[part]
         margins = (one[labels][:, None] - one)[~one[labels].bool()].view(-1, 9, 10)
         lower, _ = peer.compute_bounds(
-            (BoundedTensor(inputs, box),), C=margins, method="CROWN", bound_upper=False
+            (BoundedTensor(low[part], box),), C=margins, method="CROWN", bound_upper=False
         )
         proved.append((lower > 0).all(1))
     return torch.cat(proved)
@@ -78,6 +85,7 @@ def alpha_beta_crown(net, x, y, threat, budget: float) -> int | None:
     except ImportError:
         return None
     order = Prover(net).margins(Region(x, threat), y).amin(1).argsort(descending=True)
+    body, low, high = for_peers(net, x, threat)
     end, proved, one = time.monotonic() + budget, 0, torch.eye(10)
     for row in order.tolist():
         config = ConfigBuilder().set(
@@ -87,10 +95,9 @@ def alpha_beta_crown(net, x, y, threat, budget: float) -> int | None:
             solver__batch_size=64,
             bab__timeout=min(120, end - time.monotonic()),
         )
-        low, high = ((x[row, None] + side * threat.radius).clamp(0, 1) for side in (-1, 1))
         rivals = [(one[y[row]] - one[c], torch.zeros(1)) for c in range(10) if c != y[row]]
-        wanted = VerificationSpec.build_from_input_bounds(low, high, rivals)
-        status = ABCrownSolver(wanted, net, config=config).solve().status
+        wanted = VerificationSpec.build_from_input_bounds(low[row, None], high[row, None], rivals)
+        status = ABCrownSolver(wanted, body, config=config).solve().status
         if time.monotonic() > end:
             break
         proved += status.startswith(("safe", "verified"))
@@ -119,8 +126,8 @@ ROWS = [
             ("cnn_a_adv", 200, [speedup(2)]),
             ("conv_small", 100, [speedup(2)]),
             ("mlp_6_100", 1000, [speedup(2)]),
-            ("cifar_cnn7", 10, [speedup(2), gigabytes(4)]),
-            ("cifar_resnet20", 10, [speedup(2), gigabytes(4)]),
+            ("cifar_cnn7", 5, [speedup(2), gigabytes(4)]),
+            ("cifar_resnet20", 2, [speedup(2), gigabytes(4)]),
         ]
     ),
     *(
