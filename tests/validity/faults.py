@@ -119,8 +119,8 @@ FAULTS = {
     ),
     "a tree's < as ≤": Fault(
         "estimators/from_xgboost.py",
-        "values, strict=True",
-        "values, strict=False",
+        "in_float32(strict=True)",
+        "in_float32(strict=False)",
         "tests/estimators/test_trees.py",
     ),
     "a laxer smoothing threshold": Fault(

@@ -20,6 +20,7 @@ from lightning_robust.networks.verification.branch import (
     search,
 )
 from lightning_robust.networks.verification.branch.ascent import Ascent
+from lightning_robust.networks.verification.branch.cells import ACTIVE, INACTIVE, WHOLE
 from lightning_robust.networks.verification.branch.cuts import Cuts
 from lightning_robust.networks.verification.branch.problem import Problem
 from lightning_robust.networks.verification.branch.tree import Tree
@@ -84,19 +85,18 @@ def spied(monkeypatch, owner, name):
     """The arguments and the result of each call."""
     original, calls = getattr(owner, name), []
 
-    def spy(*args):
-        calls.append((args, original(*args)))
+    def spy(*args, **options):
+        calls.append((args, original(*args, **options)))
         return calls[-1][1]
 
     monkeypatch.setattr(owner, name, spy)
     return calls
 
 
-def spied_search(monkeypatch):
+def blind_search(monkeypatch):
     """It is kept from seeing counterexamples, so that only sound bounds leave an example open."""
     monkeypatch.setattr(run, "INPUT_SHARES", [])
     monkeypatch.setattr(Problem, "look_at", lambda *_: False)
-    return spied(monkeypatch, Cuts, "apply"), spied(monkeypatch, search, "clip")
 
 
 def check_either_side(net, x, y, radii):
@@ -109,7 +109,8 @@ def check_either_side(net, x, y, radii):
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", ["dense", "sparse"])
 def test_planes_and_clipping_keep_the_counterexample(monkeypatch, layout):
-    _, clipped = spied_search(monkeypatch)
+    blind_search(monkeypatch)
+    clipped = spied(monkeypatch, search, "clip")
     monkeypatch.setattr(search, "_TRIAL_LEAVES", 0)
     if layout == "sparse":
         monkeypatch.setattr(matrices, "_SPARSE_FROM", 0)
@@ -120,15 +121,31 @@ def test_planes_and_clipping_keep_the_counterexample(monkeypatch, layout):
 
 @pytest.mark.slow
 def test_cuts_keep_the_counterexample(monkeypatch):
-    cut, _ = spied_search(monkeypatch)
-    monkeypatch.setattr(neurons, "batch_width", lambda *_: 4)
-    check_either_side(*with_a_large_tree())
-    assert any((implied != cells).any() for (_, cells), (implied, _) in cut)
+    blind_search(monkeypatch)
+    planted = spied(monkeypatch, Cuts, "__init__")
+    net, x, y, radii = with_a_large_tree()
+    check_either_side(net, x, y, radii)
+    planted.clear()
+    radius = 1.5 * radii.item()
+    Prover(net, "branch").proves(Region(x, Threat("linf", radius)), y, effort=0.03)
+    (cuts, system), _ = max(planted, key=lambda call: len(call[0][0]))
+    points = radius * (3 * torch.randn(20_000, 10, dtype=x.dtype)).clamp(-1, 1)
+    errors = points[net(points).argmax(1) != y]
+    assert len(cuts) > 0
+    assert len(errors) > 0
+    signs = torch.where(net[0](errors)[:, system.layers[0].places].T > 0, ACTIVE, INACTIVE)
+    assert not cuts.apply(signs)[1].any()
+    implications = 0
+    for neuron in torch.arange(len(signs)):
+        implied = cuts.apply(signs.index_fill(0, neuron, WHOLE))[0][neuron]
+        assert ((implied == WHOLE) | (implied == signs[neuron])).all()
+        implications += (implied != WHOLE).sum()
+    assert implications > 0
 
 
 @pytest.mark.slow
 def test_halving_keeps_the_counterexample(monkeypatch):
-    spied_search(monkeypatch)
+    blind_search(monkeypatch)
     halved = spied(monkeypatch, search.Part, "halves")
     for name in ("_SLOW", "_TRIAL", "_LEAST_TRIAL", "FEW_NEURONS"):
         monkeypatch.setattr(search, name, -1)
@@ -193,7 +210,7 @@ def test_smooth_neurons_are_split_where_the_inputs_are_many(activation):
 
 
 def test_a_tree_lasts_from_one_turn_to_the_next(monkeypatch):
-    spied_search(monkeypatch)
+    blind_search(monkeypatch)
     monkeypatch.setattr(run, "_FIRST_WORK", 0.02)
     monkeypatch.setattr(run, "_LONGEST_TURN", 0.02)
     monkeypatch.setattr(neurons, "batch_width", lambda *_: 4)
