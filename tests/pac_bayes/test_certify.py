@@ -234,7 +234,7 @@ def test_a_store_that_fails_late_does_not_lose_the_certificate(posterior, data):
         certificate = quick(posterior, data, logger=logger)
     (rescued,) = Path().glob("certificate-*/certificate.json")
     assert Certificate.load(rescued) == certificate
-    assert json.loads(rescued.read_text())["format"] == 2
+    assert json.loads(rescued.read_text())["format"] == 3
 
 
 def test_a_finite_vote_pays_for_its_size(posterior, data):
