@@ -35,8 +35,11 @@ CHECKS = {
         0.8 < n["at_least"] <= n["at_most"]
         and n["model"].predict([[0.1, 0], [1, 0.9]]).tolist() == [0, 1]
     ),
-    "networks.md": lambda n: not n["verdicts"].undecided.any(),
-    "pruning.md": lambda n: n["pruning"].exact,
+    "networks.md": lambda n: (
+        n["verdicts"].lower == n["verdicts"].upper == n["exported"].lower
+        and n["result"].answer == "unsat"
+    ),
+    "mending.md": lambda n: n["pruning"].exact and n["verdicts"].lower > 0.5,
     "tables.md": lambda n: 0.5 < n["verdicts"].lower == n["verdicts"].upper < 0.9,
     "tracking.md": lambda n: n["labels"].tolist() == n["model"].predict(n["x"][:5]).tolist(),
     "training.md": lambda n: n["verdicts"].lower > 0.6,
@@ -68,7 +71,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_map_of_the_papers_names_real_functions_and_tests():
-    cited = re.findall(r"`([\w/]+\.py)::(\w+)`", (ROOT / "docs" / "papers.md").read_text())
+    cited = re.findall(r"`([\w/]+\.py)::(\w+)`", (ROOT / "docs" / "proofs.md").read_text())
     assert len(cited) > 30
     for path, name in cited:
         source = ROOT / (

@@ -1,4 +1,4 @@
-"""`make validity`: print the tables of docs/validity.md, and fail if a guarantee does."""
+"""`make validity`: simulate the certificates, and fail if a guarantee does."""
 
 import logging
 import sys
