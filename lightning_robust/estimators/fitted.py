@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from scipy.sparse import issparse
 from sklearn.base import BaseEstimator, is_regressor
@@ -129,7 +130,8 @@ class Fitted:
         """(N,): each label's place among the classes, or -1."""
         known = [] if self.classes is None else self.classes.tolist()
         place = {label: at for at, label in enumerate(known)}
-        return np.array([place.get(label, -1) for label in labels.tolist()], np.int64)
+        codes, distinct = pd.factorize(labels, use_na_sentinel=False)
+        return np.array([place.get(label, -1) for label in distinct.tolist()], np.int64)[codes]
 
     def require_classifier(self) -> None:
         if self.is_regressor:

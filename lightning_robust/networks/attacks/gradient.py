@@ -78,6 +78,7 @@ class PGD(_GradientAttack):
         seed: Together with an example's values, it decides that example's start and noise.
         normalized: (mean, std), if the inputs are normalised and the threat is in raw units.
 
+    >>> import torch
     >>> net = lambda x: torch.cat([x, -x], dim=1)
     >>> PGD(Threat("linf", 0.25))(net, torch.tensor([[1.0]]), torch.tensor([0]))
     tensor([[0.7500]])

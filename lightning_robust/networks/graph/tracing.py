@@ -34,6 +34,7 @@ _FIRST_IS_TEMPLATE = {
 }
 # These take values from their first argument, and only the layout of the others.
 _REST_ARE_TEMPLATES = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
+_NESTED = (list, tuple, dict, slice)
 
 
 def refusal(name: str, place: str, reason: str) -> UnsupportedOperation:
@@ -310,24 +311,28 @@ class _Guard(TorchDispatchMode):
 
 def leaves(value: Any) -> Iterator[Any]:
     """Everything inside nested lists, tuples, dicts and slices."""
+    if not isinstance(value, _NESTED):
+        yield value
+        return
     if isinstance(value, slice):
         value = (value.start, value.stop, value.step)
-    if isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
+    for item in value.values() if isinstance(value, dict) else value:
+        # Most items are leaves, which need no generator of their own.
+        if isinstance(item, _NESTED):
             yield from leaves(item)
-    else:
-        yield value
+        else:
+            yield item
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    if not isinstance(value, _NESTED):
+        return function(value)
     if isinstance(value, slice):
         return slice(*map_leaves(function, (value.start, value.stop, value.step)))
     if isinstance(value, dict):
         return {key: map_leaves(function, item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        items = [map_leaves(function, item) for item in value]
-        return items if isinstance(value, list) else tuple(items)
-    return function(value)
+    items = [map_leaves(function, item) for item in value]
+    return items if isinstance(value, list) else tuple(items)
 
 
 def _same(one: Any, other: Any) -> bool:
