@@ -48,6 +48,7 @@ def test_help_imports_nothing_slow_and_has_a_flag_for_each_argument():
         assert f"--{name.replace('_', '-')}" in done.stdout
 
 
+@pytest.mark.slow
 def test_the_gate_passes_at_the_proved_share_and_fails_just_above_it(files, capsys):
     share = astute(TREE.predict, FRAME.drop(columns="outcome"), FRAME.outcome).mean()
     assert run(f"{OWN} --min-astuteness {share}") == 0
@@ -70,6 +71,7 @@ def kinds(value, path=()):
     return {kind for key, part in value.items() for kind in kinds(part, (*path, key))}
 
 
+@pytest.mark.slow
 def test_the_json_keeps_every_field_of_every_format(files):
     FRAME.assign(id=range(60)).to_csv("test.csv", index=False)
     line = f"{OWN} --min-astuteness 0.5 --threshold 0.4 --baseline tree.skops --max-drop 0"

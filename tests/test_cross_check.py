@@ -57,6 +57,7 @@ def pairings():
             yield name, kind, "OutputRange" if name in REGRESSORS else asked, entry
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "kind"), ACCEPTED)
 @settings(max_examples=2, phases=[Phase.generate])
 @given(seed=st.integers(0, 10**6), radius=st.sampled_from([0.1, 0.04, 0.25]))
@@ -156,6 +157,7 @@ def test_every_other_specification_is_refused_by_name(name, wanted):
     assert_refused_everywhere(asked, "OutputRange")
 
 
+@pytest.mark.slow
 def test_two_ranks_agree_with_one():
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
     subprocess.run([sys.executable, cross_check.__file__], env=environment, check=True, timeout=600)

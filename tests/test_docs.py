@@ -46,6 +46,7 @@ CHECKS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 def test_the_snippets_run(page, monkeypatch):
     monkeypatch.setattr("mlflow.tracking._tracking_service.utils._tracking_uri", None)

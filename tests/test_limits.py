@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads its memory from /proc")
 def test_oversized_jobs_are_refused_with_little_memory_to_spare():
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}

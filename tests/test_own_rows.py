@@ -153,6 +153,7 @@ def cases(keep=lambda case: True, every=1):
     )
 
 
+@pytest.mark.slow
 @cases()
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 def test_verdicts_radii_and_certificates(given):
@@ -185,6 +186,7 @@ def test_the_callback(given):
     case.check(callback.verdicts.proved, callback.verdicts.refuted)
 
 
+@pytest.mark.slow
 @cases(lambda case: case[0] in EXACT and case[2] in ("pandas", "reordered pandas", "polars"), 7)
 def test_the_audit(given):
     case = Case(*given)

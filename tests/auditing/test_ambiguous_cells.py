@@ -99,6 +99,7 @@ def as_source(frame, form):
     return "t.csv" if form == "file" else frame
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["file", "frame"])
 def test_categories_in_another_letter_case_are_named(form):
     frame = HOMES.assign(home=HOMES.home.str.title())

@@ -95,6 +95,7 @@ def test_a_scaled_ball_moves_numbers_by_their_range_and_no_code():
     assert report.results["threat"]["columns"]["debts"] == "may move either way by up to 0.2"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("library", ["xgboost", "lightgbm", "sklearn"])
 def test_boosted_trees_with_their_own_categories_load_from_files(library):
     train = loans(200, seed=1)
@@ -133,6 +134,7 @@ def test_padded_text_and_booleans_reach_the_model_as_it_knows_them():
     assert bracket(under_threat(model, "test.csv")) == [right.mean()] * 2
 
 
+@pytest.mark.slow
 def test_a_network_comes_from_an_import_path(monkeypatch):
     monkeypatch.setattr("sys.path", [*sys.path])
     Path("my_threshold.py").write_text(

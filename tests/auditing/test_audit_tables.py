@@ -62,6 +62,7 @@ def test_the_networks_witnesses_leave_the_categories_alone(monkeypatch):
     assert torch.isin(witness[~witness.isnan().any(1), -2:], torch.tensor([0, 1])).all()
 
 
+@pytest.mark.slow
 def test_the_constant_is_shown_even_where_it_was_not_asked_for():
     report = audit(FRAME, "outcome", 0.1, drop_missing=True, models=["linear"], logger=False)
     commonest = rows_of(report, "train").outcome.mode().item()

@@ -27,6 +27,7 @@ def figures(data, model, threat, **options):
     return report.summary.loc["model"].tolist()[:3], report
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["pandas", "parquet", "polars", "npz"])
 def test_a_scaler_before_xgboost_gets_float32_rows_as_float32(form):
     xgboost = pytest.importorskip("xgboost")

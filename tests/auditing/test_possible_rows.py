@@ -75,6 +75,7 @@ def test_the_default_threat_keeps_whole_numbers_whole_and_dummies_still():
     assert "gives fractions to the whole numbers in 'calls'" in " ".join(loose.notes)
 
 
+@pytest.mark.slow
 def test_a_chosen_radius_lets_some_whole_number_move():
     x = pd.DataFrame({"calls": np.arange(50)})  # 49 times 1 / 49 is below 1.
     model = DecisionTreeClassifier().fit(x, x.calls % 2)
@@ -94,6 +95,7 @@ def test_a_budget_on_whole_numbers_is_whole_unless_it_says_otherwise(budget, ste
     assert bracket(from_files(TREE, f"calls: {budget}", frame)) == [exact] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [TREE, LogisticRegression().fit(X, Y)], ids=["tree", "linear"])
 @pytest.mark.parametrize(
     "group", ["{one_hot: [home_rent, HOME_OWN, home_free]}", "{one_of: [free, own, rent]}"]

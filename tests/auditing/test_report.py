@@ -64,6 +64,7 @@ def test_the_curve_jumps_where_a_category_may_switch(report):
         assert set(shares) == {1, 2 / 3}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_a_users_file_among_an_earlier_reports_is_not_replaced(report, name):
     assert [path.name for path in report.save("out")] == NAMES

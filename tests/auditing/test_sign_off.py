@@ -54,6 +54,7 @@ def results():
     return audited(baseline=STUMP).results
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PARTS)
 def test_the_evasion_rate_is_the_share_of_right_answers_that_brute_force_overturns(results, name):
     correct = PARTS[name] & Y.eq(FOREST.predict(X)).values
@@ -159,6 +160,7 @@ def test_a_threshold_holds_for_both_models_unless_the_baseline_has_its_own():
     assert shares(baseline=FOREST, baseline_threshold=0.3) == expected(0.8, 0.3)
 
 
+@pytest.mark.slow
 def test_a_baseline_keeps_the_cut_off_that_it_holds():
     wrapped = FixedThresholdClassifier(FOREST, threshold=0.3)
     report = audited(threshold=0.8, baseline=wrapped.fit(X, Y))
@@ -178,6 +180,7 @@ def with_fixed(column):
     return astute(lambda x: FOREST.predict(x.assign(**{column: X[column]})), X, Y)
 
 
+@pytest.mark.slow
 def test_each_fixed_column_gets_the_astuteness_of_brute_force(results):
     entries = results["hardening"]["columns"]
     assert {entry["column"] for entry in entries} == set(BUDGETS)
@@ -187,6 +190,7 @@ def test_each_fixed_column_gets_the_astuteness_of_brute_force(results):
     assert results["hardening"]["limits"] == []
 
 
+@pytest.mark.slow
 def test_rows_beyond_the_limit_of_hardening_stay_undecided(monkeypatch):
     monkeypatch.setattr(hardening, "MIN_SEARCHES", 6)
     monkeypatch.setattr(hardening, "_SEARCHES_PER_ROW", 0)

@@ -59,6 +59,7 @@ def test_every_format_gives_the_same_table():
         assert (table.x.tolist(), table.y.tolist()) == (X, Y)
 
 
+@pytest.mark.slow
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(st.floats(-1e30, 1e30), min_size=4, max_size=4))
 def test_numbers_are_read_to_the_last_bit(values):

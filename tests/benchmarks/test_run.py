@@ -52,6 +52,7 @@ def test_targets_are_judged_at_full_size_and_missing_data_is_skipped(bench):
     assert ["skipped" in line and "mnist" in line for line in skipped] == [True, True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("row", "word"), [("bad-answer", "WRONG"), ("bad-death", "CRASHED")])
 def test_a_failure_is_shown_and_the_other_rows_still_run(bench, row, word):
     result = bench(row, "good-memory")

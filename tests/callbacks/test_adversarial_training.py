@@ -129,6 +129,7 @@ def test_only_training_batches_are_attacked_and_a_failed_fit_leaves_no_hook():
     assert "batch_to_device" not in vars(run.strategy)
 
 
+@pytest.mark.slow
 def test_it_teaches_a_model_to_drop_fragile_features():
     def astuteness(*callbacks):
         torch.manual_seed(0)

@@ -30,6 +30,7 @@ THREAT = Threat("linf", 0.1, (0, 1))
 UPPER, LOWER = "test/astuteness_upper", "test/astuteness_lower"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("norm", ["linf", "l2"])
 @pytest.mark.parametrize("classes", [2, 10])
 @pytest.mark.parametrize(("inputs", "scale"), [("flat", 1), ("images", 1), ("flat", 1000)])
@@ -47,6 +48,7 @@ def test_the_bracket_holds_a_linear_models_astuteness(norm, classes, inputs, sca
         assert figures[LOWER] == pytest.approx(case.exact)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true", "64-true"])
 @pytest.mark.parametrize("namespace", [pl, unified])
 def test_precisions_and_namespaces(precision, namespace):
@@ -278,6 +280,7 @@ def test_bad_settings_are_named(make, message):
         make()
 
 
+@pytest.mark.slow
 def test_importing_the_callbacks_loads_no_heavy_library():
     code = """
 import sys, pytorch_lightning

@@ -56,6 +56,7 @@ def test_plain_training_leaves_nothing_to_prove():
     assert proved(train_residual(None)) < 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "precision"), [("ibp", "32-true"), ("sabr", "32-true"), ("sabr", "bf16-mixed")]
 )

@@ -35,6 +35,7 @@ NAMED = f"""
 """
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:LightningCLI's args")
 @pytest.mark.parametrize(
     ("cli", "attack", "key"),

@@ -90,6 +90,7 @@ def test_large_witnesses_are_not_kept(monkeypatch):
     assert (verdicts.witness, verdicts.upper) == (None, 0.8)
 
 
+@pytest.mark.slow
 def test_a_networks_curve_brackets_the_closed_form_and_is_drawn_last():
     case = linear_case(n=20)
     callback = AttackCallback(case.threat, verify=True, curve=True)

@@ -57,6 +57,7 @@ def assert_exact_everywhere(net, y, **options):
     torch.testing.assert_close([*seen], [towards_the_threshold, y])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("classes", "tail"),
     [
@@ -77,6 +78,7 @@ def test_any_head_on_a_confident_model(classes, tail):
     assert_exact_everywhere(Then(threshold(classes, slope=1000), tail), Y)
 
 
+@pytest.mark.slow
 def test_a_compiled_network():
     net = torch.compile(threshold(), backend="aot_eager")
     assert_exact_everywhere(net, Y)
@@ -85,6 +87,7 @@ def test_a_compiled_network():
     assert figures["test/second/astuteness_upper"] == pytest.approx(0.8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "y",
     [
@@ -139,6 +142,7 @@ def test_a_mask_under_l2():
     assert certify_network(Masked(), data, threat).empirical == 0.2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("pack", "options"),
     [

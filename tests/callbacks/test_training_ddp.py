@@ -9,6 +9,7 @@ import torch
 from tests.callbacks import training_ranks as two_ranks
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="the ranks are forked, to save their imports")
 def test_two_ranks_train_and_smooth_like_one():
     settings = {"PYTHONPATH": str(Path(__file__).parents[2]), "OMP_NUM_THREADS": "1"}

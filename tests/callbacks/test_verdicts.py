@@ -49,6 +49,7 @@ def test_a_vote_is_attacked_through_its_scores():
         measure(HardVote(case.net), data, case.threat, verify=True)
 
 
+@pytest.mark.slow
 def test_a_posterior_is_attacked_in_fit_and_test():
     data, prior = toys.split(), toys.new_prior()
     toys.trainer(2).fit(prior, data)
@@ -69,6 +70,7 @@ def test_a_randomised_network_is_not_broken_by_one_unlucky_call():
     assert figures[UPPER] == pytest.approx(case.exact, abs=0.04)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["32-true", "bf16-true", "bf16-mixed", "64-true"])
 def test_intervals_prove_part_of_a_deep_network(precision):
     net, x, _ = small_problem(200)
@@ -82,6 +84,7 @@ def test_intervals_prove_part_of_a_deep_network(precision):
     assert 0 < figures[LOWER] < figures[UPPER] < 1
 
 
+@pytest.mark.slow
 def test_mlflow_gets_figures_tags_and_pictures():
     def logged(module, data, attack, **options):
         logger = mlflow_logger("callback", "store")

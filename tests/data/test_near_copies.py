@@ -70,6 +70,7 @@ ORDINARY = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ORDINARY)
 def test_independent_rows_are_accepted(kind):
     for seed, count in enumerate([30, 100, 1000, 3000]):

@@ -74,6 +74,7 @@ def test_the_model_has_statistics_of_every_kind(fitted, tmp_path):
     assert kinds == {"cat_feature_value", "cat_feature_exact_value", "float_feature"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("switching", [(), ("job",), ("zone", "owner"), CODED])
 def test_categories_equal_enumeration(fitted, switching):
     assert_enumerated(*fitted, switching)

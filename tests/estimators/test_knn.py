@@ -33,6 +33,7 @@ def broken_by_noise(model, x, y, radius):
     return (answers.reshape(len(steps), -1) != y).any(axis=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("k", [1, 3])
 def test_a_column_of_timestamps_gives_no_false_proof(k):
     points, labels, x, y = blobs(16, offset=1.7e9)
@@ -52,6 +53,7 @@ def test_a_column_of_timestamps_gives_no_false_proof(k):
         assert not proved[broken_by_noise(mended, x, y, 0.5)].any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("k", "columns"), [(1, 2), (1, 5), (3, 2), (3, 5)])
 def test_radii_allow_for_rounding_that_only_blurs_the_boundary(k, columns):
     points, labels, x, y = blobs(columns, offset=2e4, count=30)
@@ -102,6 +104,7 @@ def test_the_allowance_covers_the_errors_against_rational_arithmetic(
     assert (abs(distances - true[found]) <= rounding.distance_error(size, true[found])).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
 @pytest.mark.parametrize("algorithm", ["brute", "kd_tree", "ball_tree"])
 def test_ordinary_radii_stay_exact_however_far_the_search_may_go(dtype, algorithm):

@@ -54,6 +54,7 @@ def assert_exact(found, model, y, neighbours):
     assert (broken & found.correct.numpy()).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("kind", ["xgboost", "logistic"])
 def test_a_downcast_frame_behind_a_scaler_is_exact(kind, seed):

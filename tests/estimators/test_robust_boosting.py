@@ -141,6 +141,7 @@ def test_the_margin_and_verify_agree_with_trying_every_point(classes):
     assert (verdicts.proved.numpy() == (least > 0))[least != 0].all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [bool, int, float, "category"])
 def test_a_group_of_dummies_is_trained_and_claimed_as_trying_each_category_allows(kind):
     rng = np.random.default_rng(0)
@@ -191,6 +192,7 @@ def test_polishing_raises_the_margins_of_many_trees_that_move_together(classes, 
     assert polished > (model.fit(x, y).proved_margin(x, y) > 0).mean() > 0.5
 
 
+@pytest.mark.slow
 def test_the_margin_never_claims_a_row_that_verify_refutes(loan_model):
     x, y = loans(300, 1, len(loan_model.classes_))
     x.loc[:20, "job"] = "unheard of"
@@ -305,6 +307,7 @@ def test_the_trees_do_not_depend_on_the_number_of_cores(classes, settings, monke
     assert (scores[0] == scores[1]).all()
 
 
+@pytest.mark.slow
 def test_every_container_gives_the_same_model(loan_model):
     x, y = loans(600, 0, len(loan_model.classes_))
     expected = loan_model.decision_function(x)

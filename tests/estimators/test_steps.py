@@ -151,6 +151,7 @@ ON_FRACTIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("final", EXACT)
 @pytest.mark.parametrize("step", ON_FRACTIONS)
 def test_a_step_on_a_column_of_fractions_is_exact(step, final):
@@ -160,6 +161,7 @@ def test_a_step_on_a_column_of_fractions_is_exact(step, final):
     check(model, x, y, threat, lambda row: [steps(row, "amount", 1.93, 50)], grid=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("final", EXACT)
 @pytest.mark.parametrize(
     "step", [function(lambda x: np.cos(x / 5)), pre.SplineTransformer(), pre.PolynomialFeatures(3)]
@@ -186,6 +188,7 @@ ALL_BUDGETS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "final", [*EXACT, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)]
 )
@@ -237,6 +240,7 @@ def test_an_unknown_step_on_the_whole_table_is_a_lookup_if_only_categories_switc
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("norm", ["linf", "l2"])
 def test_curves_that_pull_both_ways_keep_a_sound_and_narrow_bracket(norm):
     x, y = loans(6)
@@ -256,6 +260,7 @@ def test_curves_that_pull_both_ways_keep_a_sound_and_narrow_bracket(norm):
     assert (lower >= np.minimum(nearest, 1.5) * (0.9 if norm == "linf" else 0.6) - 0.08).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("final", [*EXACT, *OTHERS, "attack"])
 @pytest.mark.parametrize(("dtype", "drop_first"), [(bool, False), ("float32", True)])
 def test_a_group_of_dummies_switches_among_its_categories(final, dtype, drop_first):

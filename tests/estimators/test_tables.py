@@ -69,6 +69,7 @@ def checked(model, x, y):
     return found, broken
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", EXACT)
 @pytest.mark.parametrize("steps", [(), (MinMaxScaler, OrdinalEncoder)], ids=["one-hot", "ordinal"])
 def test_trees_and_linear_models_are_exact(kind, steps):
@@ -100,6 +101,7 @@ def test_native_categories(make):
     assert found.proved.tolist() == (~broken).tolist()
 
 
+@pytest.mark.slow
 def test_any_other_model_is_attacked_and_says_that_nothing_is_proved():
     x, y = loans()
     y = np.array(["bad", "good"])[y]

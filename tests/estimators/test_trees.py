@@ -18,6 +18,7 @@ from tests.estimators.oracles import (
 pytestmark = pytest.mark.filterwarnings("error::lightning_robust.core.errors.NoProofWarning")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("classes", [2, 3])
 @pytest.mark.parametrize("kind", ENSEMBLES)
 def test_verdicts_equal_brute_force_with_regions_that_end_on_thresholds(kind, classes):
@@ -31,6 +32,7 @@ def test_verdicts_equal_brute_force_with_regions_that_end_on_thresholds(kind, cl
         check_verdicts(verify(model, x, y, Threat("linf", radius)), model, x, y, broken)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("norm", ["linf", "l2", "l1"])
 @pytest.mark.parametrize("kind", ENSEMBLES)
 def test_radii_equal_brute_force(kind, norm):

@@ -94,6 +94,7 @@ def test_never_a_class_equals_enumeration(kind, classes):
     assert_enumerated(model, x[:15], NeverClass(never), lambda answers: answers == never)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", REGRESSORS)
 def test_output_ranges_equal_enumeration(kind):
     x, _ = whole_numbers(0)
@@ -127,6 +128,7 @@ def test_several_outputs_and_a_certificate():
     assert certificate.empirical == pytest.approx(1 - verify(model, x, wanted, WHOLE).lower)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["forest", "logistic", "soft vote", "regressor"])
 def test_each_example_has_its_own_box_in_every_entry_point(kind):
     x, y = whole_numbers(5, 3)
@@ -251,6 +253,7 @@ def test_frozen_members_with_their_own_encoders_and_curves(voting):
     assert found.proved.tolist() == astute.tolist() == (~found.refuted).tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("voting", "has_lines"), [("soft", True), ("hard", False)])
 def test_linear_members_under_switches_alone(voting, has_lines, monkeypatch):
     if not has_lines:  # Splitting must then reach every combination.

@@ -52,6 +52,7 @@ def require_same_verdicts(net, loaded, x=X):
     return ours
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in LAYERS if name not in NOT_EXPORTED])
 def test_each_exported_operation_is_read_and_can_be_proved(name):
     net = small(LAYERS[name])
@@ -62,6 +63,7 @@ def test_each_exported_operation_is_read_and_can_be_proved(name):
     assert certify_network(loaded, (X[:2], wanted), threat, method="intervals").empirical == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("batch", "options", "head"),
     [

@@ -33,6 +33,7 @@ def path():
     return exported(pyramid(), torch.zeros(1, 2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("formulas", "answer"),
     [
@@ -102,6 +103,7 @@ def test_without_time_or_without_a_proof_nothing_is_claimed(path):
     assert "sort" in result.obstacle
 
 
+@pytest.mark.slow
 def test_nan_is_no_counterexample():
     path = written([make_node("Sqrt", ["x"], ["y"])], [1, 1])
     with warnings.catch_warnings(action="ignore"):

@@ -31,6 +31,7 @@ THREAT = Threat("linf", 0.15)
 X, Y = make_moons(200, noise=0.25, random_state=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["forest", "xgboost", "lightgbm"])
 def test_a_trainer_prunes_measures_and_stores_it(kind):
     model, logger = EstimatorModule(ENSEMBLES[kind](), prune=THREAT), mlflow_logger("trees")

@@ -49,6 +49,7 @@ def samples(draw, sizes, classes):
     return x, rng.integers(draw(classes), size=n), Threat(norm, reach / 2)
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(samples(st.integers(1, 12), st.integers(2, 5)))
 def test_equals_exhaustive_search(sample):

@@ -31,6 +31,7 @@ def corner_case(device):
     return net.to(device), x, specification, radii
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["intervals", "linear", "branch"])
 @pytest.mark.parametrize("tail", [nn.Identity(), nn.Hardtanh(-0.05, 2)])
 def test_groups_of_rows_with_offsets_are_decided_exactly(method, tail, device):

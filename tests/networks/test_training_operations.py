@@ -19,6 +19,7 @@ OUTSIDE_THEIR_DOMAIN = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LAYERS | OUTSIDE_THEIR_DOMAIN)
 def test_bounds_have_finite_gradients_at_any_radius(name, device):
     torch.manual_seed(0)

@@ -144,6 +144,7 @@ def test_a_seed_fixes_the_certificate_and_global_randomness_is_untouched(posteri
     assert first.empirical != quick(posterior, data, seed=1).empirical
 
 
+@pytest.mark.slow
 def test_threads_that_draw_ahead_change_nothing(posterior, data, monkeypatch):
     monkeypatch.setattr("lightning_robust.votes.monte_carlo._STACK_WEIGHTS", 1)
     certificates = []
@@ -208,6 +209,7 @@ def test_another_split_or_changed_data_is_refused(posterior):
             quick(posterior, other)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tamper", "cause"),
     [
@@ -227,6 +229,7 @@ def test_learning_outside_the_kl_is_refused(data, tamper, cause):
         quick(posterior, data)
 
 
+@pytest.mark.slow
 def test_a_store_that_fails_late_does_not_lose_the_certificate(posterior, data):
     logger = mlflow_logger("late", "store")
     logger.experiment.delete_run(logger.run_id)

@@ -37,6 +37,7 @@ model:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:LightningCLI's args")
 def test_both_stages_run_from_yaml():
     for stage, model, callbacks in [

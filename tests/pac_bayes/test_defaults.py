@@ -38,6 +38,7 @@ def posterior(data):
     return toys.trained_posterior(data, net, kl_budget=0.1, vote_size=3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "expected"),
     [

@@ -72,6 +72,7 @@ def test_without_a_budget_the_density_ratio_is_that_of_the_deployed_voters():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("voters", ["hard", "soft"])
 def test_the_three_risks_are_ordered_and_a_tighter_verifier_helps(voters):
     data = toys.split(3)
@@ -108,6 +109,7 @@ def test_training_stays_within_the_budget_and_a_vote_beyond_it_is_refused():
         certify(other, data, **DRAWN)
 
 
+@pytest.mark.slow
 def test_nothing_in_fit_sees_the_certified_vote():
     class Watcher(pl.Callback):
         def on_train_end(self, trainer, module):
@@ -130,6 +132,7 @@ def test_a_vote_that_trains_on_after_it_was_seen_is_refused():
         certify(toys.fitted(posterior, data), data, **DRAWN)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "override", [{"kl_budget": 0.01}, {"kl_budget": None}, {"seed": 1}, {"vote_size": 3}]
 )
@@ -174,6 +177,7 @@ def test_complex_weights_are_refused():
         trained(toys.split(), net)
 
 
+@pytest.mark.slow
 def test_a_runs_checkpoint_knows_that_its_vote_was_shown():
     data, threat = toys.split(), Threat("linf", 0.1)
     options = {"vote": "drawn", "risk": "worst_case", "prior_epochs": 1, "posterior_epochs": 1}

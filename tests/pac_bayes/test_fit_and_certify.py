@@ -14,6 +14,7 @@ quick = partial(
 SETS = toys.blobs(400), toys.blobs(50, seed=1)
 
 
+@pytest.mark.slow
 def test_one_run_holds_settings_curves_certificate_and_checkpoint():
     options = {"prior_epochs": 8, "prior_kwargs": {"learning_rate": 0.05}}
     run = quick(toys.network(), *SETS, toys.THREAT, **options)
@@ -30,12 +31,14 @@ def test_one_run_holds_settings_curves_certificate_and_checkpoint():
     assert [path.name for path in Path().iterdir()] == ["mlruns"]
 
 
+@pytest.mark.slow
 def test_the_variance_is_searched_by_the_bound_and_counted():
     options = {"bound_size": "all", "posterior_epochs": 10, "logger": False}
     run = quick(nn.Linear(4, 2), *SETS, toys.THREAT, variance=[1e-8, 0.5, 1e-6], **options)
     assert (run.certificate.variance, run.certificate.priors, run.certificate.m) == (0.5, 3, 400)
 
 
+@pytest.mark.slow
 def test_a_network_without_intervals_falls_back_to_pgd_only_for_an_averaged_risk():
     net = toys.network(2, nn.Softsign())
     run = quick(net, *SETS, toys.THREAT, posterior_epochs=0, logger=False)
@@ -44,6 +47,7 @@ def test_a_network_without_intervals_falls_back_to_pgd_only_for_an_averaged_risk
         quick(net, *SETS, toys.THREAT, risk="worst_case", logger=False)
 
 
+@pytest.mark.slow
 def test_the_certificate_does_not_depend_on_loader_workers():
     certificates = [
         quick(

@@ -19,6 +19,7 @@ def data():
     return toys.split()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("objective", ["averaged", "averaged_max", "worst_case"])
 @pytest.mark.parametrize(("voters", "classes"), [("hard", 3), ("soft", 2)])
 def test_training_lowers_the_bound_of_a_weak_prior(objective, voters, classes):
@@ -38,6 +39,7 @@ def test_training_lowers_the_bound_of_a_weak_prior(objective, voters, classes):
     assert logged["posterior/bound_estimate"] == pytest.approx(after.bound, abs=0.08)
 
 
+@pytest.mark.slow
 def test_the_default_learning_rate_improves_a_weak_prior_and_spares_a_narrow_one(data):
     large = toys.PacBayesDataModule(toys.blobs(2000), None, "all", 40)
     weak = PosteriorModule(toys.new_prior(variance=0.05), data_free=True)

@@ -176,6 +176,7 @@ def test_the_users_optimizer_is_used():
     assert torch.equal(toys.fitted(still, toys.split()).picked.net[0].weight, net[0].weight)
 
 
+@pytest.mark.slow
 def test_certified_training_proves_more_than_plain_training():
     data, threat = toys.split(), Threat("linf", 0.3)
     net = toys.network(2, nn.BatchNorm1d(8), nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 8))

@@ -17,6 +17,7 @@ def start(flags):
     return run(adversarial_training.main, flags.split())
 
 
+@pytest.mark.slow
 def test_the_two_runs_compare_in_mlflow():
     results = start("--epochs 1 --train-size 30 --val-size 5 --test-size 10")
     client = MlflowClient(f"sqlite:///{Path('mlruns/mlflow.db').resolve()}")

@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from _cli import run
 from embeddings import main
@@ -12,6 +13,7 @@ CONFIG = str(Path(__file__).parents[2] / "recipes" / "configs" / "embeddings.yam
 SMALL = ["--k", "1", "--test-size", "10"]
 
 
+@pytest.mark.slow
 def test_the_shipped_config_audits_digits(capsys):
     new_store()
     report = run(main, ["--config", CONFIG, *SMALL])
@@ -20,6 +22,7 @@ def test_the_shipped_config_audits_digits(capsys):
     assert set(load_results("embeddings").units) == {"the encoder's feature space"}
 
 
+@pytest.mark.slow
 def test_a_users_encoder_gets_its_weights_and_its_data():
     new_store()
     np.savez("data.npz", x=np.arange(20.0)[:, None], y=["low"] * 10 + ["high"] * 10)

@@ -2,11 +2,13 @@ from pathlib import Path
 
 import half_moons
 import mlflow
+import pytest
 from _cli import run
 
 CONFIG = Path(half_moons.__file__).parent / "configs" / "half_moons.yaml"
 
 
+@pytest.mark.slow
 def test_nearest_neighbours_grow_astute_and_histograms_do_not():
     small = ["--sizes", "[10, 2000]", "--test-size", "200", "--seeds", "1"]
     results = run(half_moons.main, ["--config", str(CONFIG), *small, "--picture-sizes", "[50]"])

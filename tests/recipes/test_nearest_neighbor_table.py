@@ -14,6 +14,7 @@ def table(*args):
     )
 
 
+@pytest.mark.slow
 def test_pruning_widens_the_radii_of_half_moons():
     plain, pruned = table("--data-sets", "[half-moons]").to_dict("records")
     assert pruned["test/mean_radius_lower"] == pruned["test/mean_radius_upper"]
@@ -23,12 +24,14 @@ def test_pruning_widens_the_radii_of_half_moons():
     assert pruned["gain"] > 2
 
 
+@pytest.mark.slow
 def test_a_tree_has_exact_radii_too():
     rows = table("--data-sets", "[half-moons]", "--ks", "[]", "--estimators", "[tree]")
     assert rows["test/mean_radius_lower"].tolist() == rows["test/mean_radius_upper"].tolist()
     assert rows["gain"].iloc[1] > 1
 
 
+@pytest.mark.slow
 def test_mean_radii_of_the_published_tables(real_data):
     results = table("--data-dir", str(real_data), "--data-sets", "[diabetes, breast-cancer]")
     means = results.xs("plain", level="variant")["test/mean_radius_upper"]

@@ -26,6 +26,7 @@ def start(recipe, flags, config=None):
     )
 
 
+@pytest.mark.slow
 def test_each_verifier_is_a_run_and_proves_at_least_as_much(bars):
     found = start(bracket, bars + "--epochs 2 --every 21 --points 2 --radius 0.1 --time-budget 20")
     runs = load_results("bracket").set_index("run_name")["test/astuteness_lower"]
@@ -88,11 +89,13 @@ def test_cifar_images_are_shifted_by_two_pixels_at_most_and_mirrored():
     assert moved[:, 1, 10, 10].unique().tolist() == [8, 9, 10, 11, 12, 19, 20, 21, 22, 23]
 
 
+@pytest.mark.slow
 def test_smoothing(bars):
     found = start(smoothing, f"{bars} {TINY} --every 10 --samples 1000")
     assert load_results("smoothing")["test/astuteness_lower"].item() == found.lower > 0.8
 
 
+@pytest.mark.slow
 def test_a_tiny_backbone_ends_with_a_certificate(bars):
     transformers = pytest.importorskip("transformers")
     import backbone

@@ -17,6 +17,7 @@ EXPECTED = {
 }
 
 
+@pytest.mark.slow
 def test_examples_match_their_closed_forms():
     small = ["--train-size", "400", "--test-size", "300"]
     table = run(nonparametric_examples.main, ["--config", str(CONFIG), *small])

@@ -27,6 +27,7 @@ def start(recipe, flags, config=None):
     return run(recipe.main, ["--config", str(config), *flags.split()])
 
 
+@pytest.mark.slow
 def test_the_demo_meets_its_bound_and_says_how_to_open_the_run(capsys):
     certificate = demo(epochs=30)
     assert (certificate.subject, certificate.risk) == ("drawn vote", "worst_case")
@@ -34,6 +35,7 @@ def test_the_demo_meets_its_bound_and_says_how_to_open_the_run(capsys):
     assert "lightning-robust ui" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("config", sorted(CONFIGS.glob("mnist*.yaml")), ids=lambda path: path.stem)
 def test_mnist(bars, config):
     flags = "--digits 1v7 --radius 0.1 --augmentation 0.3 --fashion false "
@@ -67,6 +69,7 @@ def test_the_six_tasks_and_their_pilot_which_leaves_out_s(bars, monkeypatch):
     assert torch.equal(runs[-1].data.split.x, runs[0].data.prior_set[:][0])
 
 
+@pytest.mark.slow
 def test_a_stopped_grid_resumes_and_its_table_comes_from_the_store(bars, monkeypatch):
     sizes = {"network": "small", "prior_epochs": 1, "posterior_epochs": 1, "defense_steps": 1}
     sizes |= {"attack_steps": 1, "bound_size": 40, "n": 2, "draws": 40, "vote_size": 1}
@@ -96,6 +99,7 @@ def test_a_stopped_grid_resumes_and_its_table_comes_from_the_store(bars, monkeyp
     assert len(measured) == 7
 
 
+@pytest.mark.slow
 def test_trees_that_never_err_get_the_closed_form(bars):
     figures = start(tree_voters, bars + "--bound-size 100 --n 2 --trees 3 --epochs 8")
     expected = 2 * (1 - (0.05 / 101) ** (1 / 100))
@@ -105,6 +109,7 @@ def test_trees_that_never_err_get_the_closed_form(bars):
     assert load_run(load_results("tree-voters").run_id[0], net=fresh).leaves.abs().ne(1).any()
 
 
+@pytest.mark.slow
 def test_only_pac_bayes_says_anything_without_prior_data(bars):
     flags = (
         "--sizes [200] --shares [0,0.5] --variances [0.003] --budgets [40] --steps 100 --draws 400"
@@ -115,6 +120,7 @@ def test_only_pac_bayes_says_anything_without_prior_data(bars):
     assert Path("outputs/prior-share.png").exists()
 
 
+@pytest.mark.slow
 def test_the_propositions():
     for risks in start(propositions, "--epochs 5 --n 20"):
         assert risks == sorted(risks)

@@ -37,6 +37,7 @@ def counted(net):
     return net, sizes
 
 
+@pytest.mark.slow
 def test_false_answers_stay_within_alpha_just_inside_the_limit():
     shares = false_shares(1500, alpha=0.2, samples=500)
     assert max(shares.values()) <= 0.2
@@ -193,6 +194,7 @@ def test_a_saved_witness_is_tested_again():
         journal.close()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("attack", [THREAT, {"pgd": PGD(THREAT, 5), "default": THREAT}])
 def test_the_callback_agrees_with_verify(attack):
     x, y = at_distances([-1.0, 0.2, 0.25, 0.7, 3.0] + [0.6] * 25)

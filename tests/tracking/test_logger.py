@@ -23,6 +23,7 @@ def history(logger, key="value"):
     return sorted((point.step, point.value) for point in points)
 
 
+@pytest.mark.slow
 def test_everything_lands_under_the_directory_even_after_a_chdir(tmp_path, monkeypatch):
     logger = mlflow_logger("e", "my runs é", run_name="first", tags={"size": 3})
     (tmp_path / "elsewhere").mkdir()

@@ -110,6 +110,7 @@ def test_a_served_model_gets_its_categories_back_from_plain_text():
         assert np.array_equal(served(logger).predict(rows), Y[rows.index])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("container", ["float32", "int16", "array", "sparse", "polars"])
 def test_a_served_pipeline_gives_its_own_labels_also_through_json(container):
     from mlflow.pyfunc import scoring_server

@@ -65,6 +65,7 @@ def measure(logger, attack, **options):
     return tester.test(Threshold(), DataLoader(GRID, 100), verbose=False)[0]
 
 
+@pytest.mark.slow
 def test_figures_and_certificates_stand_under_their_own_threats(logger):
     measure(logger, NARROW)
     certificates = {
@@ -87,6 +88,7 @@ def test_figures_and_certificates_stand_under_their_own_threats(logger):
     assert (folder / "threat2/test/astuteness_curve.png").exists()
 
 
+@pytest.mark.slow
 def test_named_attacks_keep_their_names_and_threats(logger):
     measure(logger, {"α": NARROW, "β": WIDE})
     measure(pickle.loads(pickle.dumps(logger)), {"α": WIDE, "β": NARROW})
@@ -97,6 +99,7 @@ def test_named_attacks_keep_their_names_and_threats(logger):
             assert run.tags[f"{threat}/{name}"] == (NARROW if share == 0.8 else WIDE).title
 
 
+@pytest.mark.slow
 def test_threats_that_print_alike_are_kept_apart(logger):
     for value, radius in enumerate((0.1, 0.10000001, 0.1)):
         with TrackedRun(logger, threat=Threat("linf", radius)) as run:
@@ -105,6 +108,7 @@ def test_threats_that_print_alike_are_kept_apart(logger):
     assert (metrics["score"], metrics["threat2/score"]) == (2, 1)
 
 
+@pytest.mark.slow
 def test_verdicts_log_the_callbacks_figures_under_their_threats(logger):
     tested = measure(False, WIDE, verify=True)
     for threat in (NARROW, WIDE):

@@ -9,6 +9,7 @@ from tests.validity.simulation import DELTA, monte_carlo_violations, simulate
 REPETITIONS = {"a shift of 2 at the budget": 150, "the best of 20 rough voters": 12}
 
 
+@pytest.mark.slow
 def test_every_form_of_the_exact_vote_holds_after_real_training():
     totals = simulate(2)
     assert len(totals) == 14
@@ -20,6 +21,7 @@ def test_every_form_of_the_exact_vote_holds_after_real_training():
     assert totals["averaged", "kl", "hard"]["voter_bound"] / 2 < 0.3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sharp.SHARP)
 def test_sharp_bounds_fail_at_most_as_delta_allows(name):
     repetitions = REPETITIONS.get(name, 8)
@@ -28,6 +30,7 @@ def test_sharp_bounds_fail_at_most_as_delta_allows(name):
     assert false <= sharp.allowed(bounds)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("draws", [12, 240])
 def test_the_monte_carlo_bound_alone(draws):
     assert monte_carlo_violations(draws, 100, 0.15) <= 15

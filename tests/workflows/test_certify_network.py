@@ -140,6 +140,7 @@ def test_the_examples_left_when_time_ends_are_unproved(one_chunk_a_call):
     assert (certificate.m, certificate.empirical) == (100, 0.67)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "threat"),
     [
@@ -292,6 +293,7 @@ def downcast(x):
     return pd.DataFrame(x, columns=["a", "b"]).astype({"a": "float32", "b": "int8"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pack", [sparse.csr_matrix, sparse.coo_array, as_polars, downcast])
 def test_rows_reach_the_model_in_the_users_container(pack):
     x = np.column_stack([X[:, 0].double(), np.arange(100) % 3])

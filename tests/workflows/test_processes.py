@@ -16,6 +16,7 @@ def start(*arguments):
     return subprocess.run(command, env=environment, timeout=240, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Checkpoint directory")
 @pytest.mark.parametrize(("stage", "workers"), [("prior", 1), ("posterior", 0)])
 def test_a_killed_run_resumes_to_the_uninterrupted_certificate(stage, workers):
@@ -27,6 +28,7 @@ def test_a_killed_run_resumes_to_the_uninterrupted_certificate(stage, workers):
     assert resumed.priors == 8
 
 
+@pytest.mark.slow
 def test_two_ranks_give_the_certificate_of_one_and_count_each_example_once():
     job = start("on_two_ranks")
     assert job.returncode == 0, job.stderr

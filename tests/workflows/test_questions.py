@@ -115,6 +115,7 @@ CLASSIFIERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CLASSIFIERS)
 def test_never_class_agrees_with_a_grid(name):
     model = CLASSIFIERS[name]()
@@ -203,6 +204,7 @@ def test_a_resume_file_belongs_to_one_specification():
         certify_network(net, (X, NeverClass(2)), THREAT, resume="certificate.pt")
 
 
+@pytest.mark.slow
 def test_every_entry_point_counts_the_same_examples(monkeypatch):
     monkeypatch.setattr("lightning_robust.data.streams.rows_in_a_chunk", lambda values: 7)
     net = linear(SLOPES[None])
@@ -248,6 +250,7 @@ def own_boxes():
     return Threat("linf", 1, bounds=(low, high)), expected
 
 
+@pytest.mark.slow
 def test_each_example_keeps_its_own_box_through_every_chunking(monkeypatch):
     monkeypatch.setattr("lightning_robust.data.streams.rows_in_a_chunk", lambda values: 7)
     monkeypatch.setattr("lightning_robust.networks.batch._CHUNK_EXAMPLES", 3)

@@ -18,6 +18,7 @@ from tests.workflows import killed
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::lightning_robust.NoProofWarning")
 @pytest.mark.parametrize("name", MODELS)
 def test_a_run_goes_on_from_its_file_and_loses_nothing(name):
@@ -33,6 +34,7 @@ def test_a_run_goes_on_from_its_file_and_loses_nothing(name):
         assert torch.equal(found.refuted, whole.refuted)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["network, linear", "3-NN", "forest", "logistic"])
 def test_radii_go_on_from_their_file(name):
     question = (*case(name, 0), threat_and_steps("linf", 0.1)[0])

@@ -34,6 +34,7 @@ def logged(model, parent=None):
     return logger.run_id
 
 
+@pytest.mark.slow
 def test_a_fitted_classifier_reloads_and_predicts():
     new_store()
     model = KNNModule(3, prune=Threat("linf", 0.1))
@@ -47,6 +48,7 @@ def test_a_fitted_classifier_reloads_and_predicts():
     assert torch.equal(again(X), model(X))
 
 
+@pytest.mark.slow
 def test_a_certified_vote_reloads_into_a_fresh_network():
     x = torch.tensor(X, dtype=torch.float32)
     run = fit_and_certify(

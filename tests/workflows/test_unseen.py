@@ -53,6 +53,7 @@ def under_two_names():
     return net
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [Listed, compiled, under_two_names])
 def test_a_voter_runs_on_its_drawn_weights_and_the_users_network_is_untouched(make):
     net = make()

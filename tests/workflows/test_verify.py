@@ -29,6 +29,7 @@ MODELS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_the_bracket_of_a_threshold_is_exact(name):
     net = MODELS[name]()
@@ -39,6 +40,7 @@ def test_the_bracket_of_a_threshold_is_exact(name):
     assert ((found.witness[:, 0] > 0.5) != grid.Y)[found.refuted].all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("norm", "dual"), [("linf", 1), ("l2", 2)])
 def test_the_radii_of_a_linear_model_match_the_closed_form(norm, dual):
     torch.manual_seed(0)
@@ -84,6 +86,7 @@ def test_a_network_that_cannot_be_proved_is_attacked_and_the_operation_is_named(
     assert "sinh" in str(found)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shuffled", [None, False, True])
 def test_a_dataset_or_a_loader_gives_verdicts_in_the_order_of_the_dataset(shuffled):
     examples = TensorDataset(grid.X, grid.Y)

@@ -22,6 +22,7 @@ MODELS = {
 norms = st.sampled_from(list(ORDERS))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 @settings(max_examples=12)
 @given(seed=st.integers(0, 999), d=st.integers(1, 3), metric=norms, norm=norms)

@@ -61,6 +61,7 @@ def test_the_ball_is_closed(norm):
     assert KNNModule().fit([0, 2], [0, 1]).robust_radii([0], [0], norm, max_radius=0).lower > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("metric", ORDERS)
 @pytest.mark.parametrize("norm", ORDERS)
 @pytest.mark.parametrize("kernel", [False, True])

@@ -8,6 +8,7 @@ from lightning_robust.neighbors.radii import dispatch
 from tests.neighbors.oracles import ORDERS, check_witnesses, knn_radius, sample, yang_split
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("norm", ORDERS)
 @settings(max_examples=15)
 @given(
@@ -27,6 +28,7 @@ def test_brackets_hold_the_minimum_over_all_sets_of_neighbours(norm, seed, k, cl
     assert radii.exact.all() or classes > 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("k", [2, 3, 5])
 @pytest.mark.parametrize("integers", [False, True])
 def test_cells_agree_with_boxes(k, integers):
@@ -56,6 +58,7 @@ def test_a_time_budget_closes_what_the_fixed_effort_left_open(monkeypatch):
     assert quick.upper.mean() < 1.1 * patient.upper.mean()  # the attack alone
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "published"), [("diabetes", 0.078), ("breast-cancer", 0.204)])
 def test_upper_bounds_are_below_the_published_ones(real_data, name, published):
     points, labels, x, y = yang_split(real_data, name)

@@ -12,6 +12,7 @@ from lightning_robust.neighbors.radii import one_nn
 from tests.neighbors.oracles import ORDERS, check_witnesses, one_nn_radius, sample, yang_split
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("norm", ORDERS)
 @pytest.mark.parametrize("bounds", [None, (0, 1)])
 @settings(max_examples=15)

@@ -52,6 +52,7 @@ def test_everything_may_come_from_inference_mode(kind):
         assert torch.equal(kind(THREAT)(lambda points: net(points), x, y), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", OURS)
 @pytest.mark.parametrize("norm", ["linf", "l2"])
 def test_an_example_does_not_depend_on_its_batch(kind, norm):

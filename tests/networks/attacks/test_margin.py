@@ -10,6 +10,7 @@ from tests.networks.attacks.linear import linear_case, survivors
 pytestmark = pytest.mark.filterwarnings("error::lightning_robust.core.errors.MaskedGradientWarning")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("norm", ["linf", "l2"])
 @pytest.mark.parametrize("classes", [2, 10, 30])
 @pytest.mark.parametrize("inputs", ["flat", "images"])

@@ -24,6 +24,7 @@ def short_square(monkeypatch):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("norm", ["linf", "l2"])
 @pytest.mark.parametrize("classes", [2, 3, 10])
 @pytest.mark.parametrize(("inputs", "scale"), [("flat", 1), ("images", 1), ("flat", 1000)])

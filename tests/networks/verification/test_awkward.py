@@ -84,6 +84,7 @@ CORNERS = (
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=80)
 @given(
     names=st.lists(st.sampled_from([*PLAIN, *PLAIN, *DUBIOUS]), min_size=1, max_size=3),

@@ -48,6 +48,7 @@ def exact(norm, seed, count):
     return net, x, y, torch.tensor(radii).double()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("norm", CASES)
 @pytest.mark.parametrize("seed", [0, 1, 2, 28])  # HiGHS fails on 2, and 28's bound rises slowly.
 def test_examples_are_decided_just_either_side_of_the_exact_radius(norm, seed, splitting):
@@ -60,6 +61,7 @@ def test_examples_are_decided_just_either_side_of_the_exact_radius(norm, seed, s
             assert (found.proved.item(), found.refuted.item()) == (factor < 1, factor > 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("norm", CASES)
 @pytest.mark.parametrize("seed", range(4, 8))
 def test_without_an_attack_nothing_beyond_the_radius_is_proved(norm, seed):
@@ -70,6 +72,7 @@ def test_without_an_attack_nothing_beyond_the_radius_is_proved(norm, seed):
         assert proved.tolist() == (tried < radii).tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("norm", CASES)
 def test_radii_close_on_the_exact_ones(norm):
     net, x, y, radii = exact(norm, 1, 5)
@@ -221,6 +224,7 @@ def test_a_tree_lasts_from_one_turn_to_the_next(monkeypatch):
     assert len({args[0] for args, _ in turns}) == 1
 
 
+@pytest.mark.slow
 def test_a_search_goes_on_with_smaller_batches_where_the_memory_runs_out(monkeypatch):
     monkeypatch.setattr(run, "INPUT_SHARES", [])
     split, refused = Tree.split, []
@@ -246,6 +250,7 @@ class NoWaiting(TorchDispatchMode):
         return function(*args, **(kwargs or {}))
 
 
+@pytest.mark.slow
 def test_the_ascent_never_waits_for_its_device(monkeypatch, device):
     ascend, checked = Ascent.ascend, []
 
@@ -268,6 +273,7 @@ def hard(count=8):
     return net, torch.randn(count, 30), torch.zeros(count).long(), Threat("linf", 0.5)
 
 
+@pytest.mark.slow
 def test_a_fixed_effort_repeats_on_any_number_of_threads():
     net, x, y, threat = hard(3)
     found, before = [], torch.get_num_threads()
@@ -279,6 +285,7 @@ def test_a_fixed_effort_repeats_on_any_number_of_threads():
     assert (found[0] > Prover(net).margins(Region(x, threat), y))[:, 1].all()
 
 
+@pytest.mark.slow
 def test_what_is_open_when_time_ends_is_undecided(capsys):
     found = verify(*hard(), method="branch", time_budget=4)
     assert found.undecided.any()

@@ -52,6 +52,7 @@ def vote_of(net):
     return DrawnVote([net] * 3, "hard", grid.X)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [lambda net: net, vote_of])
 def test_a_wrong_rule_leaves_the_attacks_bracket(miscopied, wrap):
     question = (wrap(miscopied), grid.X, grid.Y, grid.THREAT)
@@ -251,6 +252,7 @@ def test_batch_norm_without_running_statistics_is_named(count):
     assert found.lower == 0
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::lightning_robust.core.errors.MaskedGradientWarning")
 @pytest.mark.parametrize("method", ["intervals", "linear"])
 @pytest.mark.parametrize(

@@ -87,6 +87,7 @@ def test_the_parts_of_attention_lie_between_their_planes():
         assert_encloses(average, [weights.flatten(0, 1), values], mixed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize(
     ("function", "safe", "unsafe"),
@@ -221,6 +222,7 @@ BUCKETS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("name", BUCKETS)
 def test_an_index_counts_as_both_where_terms_cancel(name, method):

@@ -38,6 +38,7 @@ def check_sound(net, threat, methods, device="cpu"):
     torch.testing.assert_close(at_zero, margins_of(net(x), y), rtol=0, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LAYERS)
 def test_each_operation_is_bounded(name, device):
     torch.manual_seed(0)
@@ -47,6 +48,7 @@ def test_each_operation_is_bounded(name, device):
         check_sound(net.train(), threat, ["intervals", "linear"], device)
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(
     st.lists(st.sampled_from(list(LAYERS)), max_size=4),
@@ -78,6 +80,7 @@ def test_branching_gains_on_linear_bounds_and_stays_below_a_grid(name):
     assert linear < branch <= 0.002
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ReLU", "GELU", "SiLU", "Tanh", "Mish", "softplus", "prelu"])
 def test_an_activations_bounds_hold_at_every_point_of_a_line(name):
     """One neuron and a skip connection, so that a line which cuts the curve anywhere shows."""

@@ -134,6 +134,7 @@ FUNCTIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_the_graph_computes_what_torch_does_and_its_bounds_close_on_it(name):
     torch.manual_seed(0)
@@ -214,6 +215,7 @@ SPELLINGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["intervals", "linear"])
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_spellings_of_one_operation_are_bounded_alike(name, method):
