@@ -94,7 +94,7 @@ class Study:
             titles |= dict.fromkeys(budget.one_hot, title)
         groups: dict[str, list[int]] = {}
         for at, name in enumerate(features):
-            groups.setdefault(titles.get(name, name), []).append(at)
+            groups.setdefault(titles.get(name, str(name)), []).append(at)
         return groups
 
 

@@ -6,6 +6,32 @@ import time
 import numpy as np
 
 
+class _Clock:
+    """The time that budgets count. It stands still between `pause` and `resume`, which may nest."""
+
+    def __init__(self) -> None:
+        self._pauses = 0
+        self._stopped_at: float | None = None
+        self._skipped = 0.0
+
+    def now(self) -> float:
+        stopped_at = self._stopped_at
+        return time.monotonic() - self._skipped if stopped_at is None else stopped_at
+
+    def pause(self) -> None:
+        self._stopped_at = self.now()
+        self._pauses += 1
+
+    def resume(self) -> None:
+        self._pauses -= 1
+        if self._pauses == 0:
+            self._skipped = time.monotonic() - self.now()
+            self._stopped_at = None
+
+
+CLOCK = _Clock()
+
+
 class Deadline:
     """Some seconds from now, some steps of work, or both. By default there is no limit.
 
@@ -16,7 +42,7 @@ class Deadline:
     """
 
     def __init__(self, seconds: float | None = None, steps: float = math.inf) -> None:
-        self._end = math.inf if seconds is None else time.monotonic() + seconds
+        self._end = math.inf if seconds is None else CLOCK.now() + seconds
         self._steps = steps
         self._parent: Deadline | None = None
         self.flag = np.zeros(1, bool)
@@ -29,7 +55,7 @@ class Deadline:
     @property
     def left(self) -> float:
         """The seconds that remain, which may be infinite."""
-        return 0.0 if self._stopped else max(0.0, self._end - time.monotonic())
+        return 0.0 if self._stopped else max(0.0, self._end - CLOCK.now())
 
     @property
     def expired(self) -> bool:

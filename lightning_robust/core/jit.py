@@ -10,6 +10,25 @@ from pathlib import Path
 from typing import Any
 
 import numba
+from numba.core.event import Event, Listener, register
+
+from lightning_robust.core.deadline import CLOCK
+
+
+class _PauseWhileCompiling(Listener):
+    """Or the first call after installing would spend its whole time budget, and prove nothing.
+
+    Numba holds its compiler's lock during these events, so they never overlap between threads.
+    """
+
+    def on_start(self, event: Event) -> None:
+        CLOCK.pause()
+
+    def on_end(self, event: Event) -> None:
+        CLOCK.resume()
+
+
+register("numba:compile", _PauseWhileCompiling())
 
 
 def jit(**options: Any) -> Callable[[Callable[..., Any]], Any]:

@@ -1,8 +1,13 @@
 import math
 import time
+from types import SimpleNamespace
 
+import numba
 import pytest
+from numba.extending import overload
 
+import lightning_robust.core.jit  # noqa: F401  It listens to the compiler.
+from lightning_robust.core import deadline as deadline_module
 from lightning_robust.core.deadline import Deadline
 from lightning_robust.core.threads import in_parallel
 
@@ -51,3 +56,22 @@ def test_an_error_stops_the_other_work():
     with pytest.raises(ZeroDivisionError):
         list(in_parallel(lambda n: until_flagged(deadline) if n else 1 / n, range(9), deadline))
     assert deadline.expired
+
+
+def test_compiling_spends_none_of_the_budget(monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr(deadline_module, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+
+    def slow_to_compile():
+        raise NotImplementedError
+
+    @overload(slow_to_compile)
+    def typed():
+        clock[0] += 100
+        return lambda: 1
+
+    deadline = Deadline(10)
+    assert numba.njit(lambda: slow_to_compile())() == 1
+    assert clock[0] >= 100
+    clock[0] += 4
+    assert deadline.left == pytest.approx(6)

@@ -86,6 +86,7 @@ def _linear_program(system: System, rows: Goals, cells: Tensor, seconds: float) 
     equalities = _matrix((size, count), *rows_terms, *((own, *each) for each in signs))
 
     goals_of, columns = goal.nonzero()
+    terms: list[tuple[np.ndarray, np.ndarray | int, np.ndarray | int]]
     terms = [(goals_of, columns, goal[goals_of, columns] / scale)]
     terms.append((np.arange(len(goal)), count - 1, -1))
     ends = [-_flat(rows.floor) / scale]
