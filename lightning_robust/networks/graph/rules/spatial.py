@@ -26,14 +26,28 @@ def convolution(
     else:
         names = ["stride", "padding", "dilation", "groups"]
     options = dict(zip(names, args, strict=False)) | kwargs
+    function = partial(site.call.function, **options)
+    if site.training and weight.ndim == 4 and weight.is_cpu:
+        function = partial(_channels_last, function)
     return nodes.Weighted(
         inputs=(x.node,),
-        function=partial(site.call.function, **options),
+        function=function,
         weight=weight,
         bias=bias,
         kind="transposed" if transposed else "convolution",
         groups=options.get("groups", 1),
     )
+
+
+def _channels_last(
+    function: Callable[..., Tensor], x: Tensor, weight: Tensor, bias: Tensor | None
+) -> Tensor:
+    """Convolve in the layout that is quickest on a CPU.
+
+    It is set at each call, since `abs` forgets the layout of weights with one input channel, and
+    adding a middle and a spread of different layouts is several times slower.
+    """
+    return function(x, weight.to(memory_format=torch.channels_last), bias)
 
 
 def pool(site: Site, x: Value, *args: Any, **kwargs: Any) -> Node:
