@@ -20,13 +20,15 @@ from lightning_robust import (
     mlflow_logger,
 )
 
+Risk = Literal["averaged", "averaged_max", "worst_case"]
+
 
 def main(
     digits: str = "1v7",
     data_dir: Path | None = None,
     fashion: bool = False,
     radius: float = 0.1,
-    risks: tuple[Literal["averaged", "averaged_max", "worst_case"], ...] = ("worst_case",),
+    risks: tuple[Risk, ...] = ("worst_case",),
     network: Literal["small", "thresholded", "madry", "dense"] = "small",
     epochs: int = 30,
     overshoot: float = 1.4,
@@ -46,6 +48,7 @@ def main(
     kl_budget: float | None = None,
     norm: Literal["linf", "l2"] = "linf",
     pilot: bool = False,
+    exact_risks: tuple[Risk, ...] = (),
 ) -> list[Certificate]:
     """Train the prior with intervals, then the posterior, and bound the vote's risk.
 
@@ -78,6 +81,7 @@ def main(
         norm: The threat's norm.
         pilot: Leave out S and the test set, and certify on a part of S′ that is a third of S's
             size. Settings that are chosen in this way cost the real certificate nothing.
+        exact_risks: Also certify these risks of the same posterior's exact vote.
     """
     torch.manual_seed(seed)
     classes = parse_classes(digits)
@@ -90,7 +94,8 @@ def main(
     name = f"{digits}, {'L∞' if norm == 'linf' else 'L2'} {radius:g}{', pilot' if pilot else ''}"
     logger = mlflow_logger("fashion" if fashion else "mnist", run_name=name)
     augment = partial(jitter, strength=augmentation) if augmentation else None
-    shared = {"vote": vote, "method": method, "draws": draws, "seed": seed, "logger": logger}
+    shared = {"draws": draws, "seed": seed, "logger": logger}
+    asked = shared | {"vote": vote, "method": method}
     result = fit_and_certify(
         NETWORKS[network](len(classes)),
         train,
@@ -107,9 +112,11 @@ def main(
         data_kwargs={"batch_size": batch_size, "augment": augment},
         prior_kwargs={"pick_last": 1, "learning_rate": learning_rate, "tried": tried},
         posterior_kwargs={"vote_size": 25},
-        **shared,
+        **asked,
     )
-    others = [certify(result.posterior, result.data, risk=risk, **shared) for risk in risks[1:]]
+    others = [certify(result.posterior, result.data, risk=risk, **asked) for risk in risks[1:]]
+    for risk in exact_risks:
+        others.append(certify(result.posterior, result.data, risk=risk, vote="exact", **shared))
     print(result, *others, sep="\n\n")
     return [result.certificate, *others]
 

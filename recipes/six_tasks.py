@@ -28,7 +28,6 @@ def main(
     fashion_dir: Path | None = None,
     tasks: tuple[str, ...] = tuple(AUTHORS),
     norms: tuple[Literal["linf", "l2"], ...] = ("linf", "l2"),
-    vote: Literal["drawn", "exact"] = "drawn",
     pilot: bool = False,
 ) -> pd.DataFrame:
     """Bound each task's worst-case risk, and print it beside the authors' averaged bound.
@@ -39,13 +38,11 @@ def main(
         fashion_dir: The same for Fashion-MNIST.
         tasks: Some of 1v7, 4v9, 5v6, sandal-boot, top-pullover and coat-shirt.
         norms: "linf" is radius 0.1, and "l2" radius 1.0.
-        vote: "exact" also bounds the averaged risk.
         pilot: Try settings without S or the test set, as in mnist.py.
     """
     unknown = sorted(set(tasks) - set(AUTHORS))
     if unknown:
         raise ValueError(f"there is no task {unknown[0]!r}. Choose among {', '.join(AUTHORS)}.")
-    risks = ("worst_case", "averaged") if vote == "exact" else ("worst_case",)
     rows = []
     for norm in norms:
         for task in tasks:
@@ -56,17 +53,16 @@ def main(
                 fashion_dir if fashion else mnist_dir,
                 fashion,
                 RADII[norm],
-                risks,
                 norm=norm,
-                vote=vote,
                 pilot=pilot,
-                **own | ({"method": None} if vote == "exact" else {}),
+                **own,
             )
-            bounds = {f"{each.risk} bound": each.bound for each in certificates}
-            theirs = {"authors' averaged bound": AUTHORS[task][norm]}
+            bounds = {"hold-out, worst_case": certificates[0].baseline.bound}
+            bounds |= {f"{each.subject}, {each.risk}": each.bound for each in certificates}
+            theirs = {"authors', averaged": AUTHORS[task][norm]}
             rows.append({"task": task, "norm": norm, "radius": RADII[norm]} | bounds | theirs)
     table = pd.DataFrame(rows)
-    print(table.to_string(index=False, float_format=rounded_up))
+    print(table.to_string(index=False, na_rep="", float_format=rounded_up))
     return table
 
 

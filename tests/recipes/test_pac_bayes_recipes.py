@@ -15,7 +15,7 @@ import tree_voters
 from _cli import run
 from _networks import small_cnn
 
-from lightning_robust import Threat, fit_and_certify, load_results, load_run
+from lightning_robust import Threat, certify, fit_and_certify, load_results, load_run
 from lightning_robust.pac_bayes.demo import demo
 from tests.tracking.stores import new_store
 
@@ -58,8 +58,13 @@ def test_the_six_tasks_and_their_pilot_which_leaves_out_s(bars, monkeypatch):
 
     new_store()
     monkeypatch.setattr(mnist, "fit_and_certify", shortened)
+    monkeypatch.setattr(
+        mnist, "certify", lambda *vote, **ask: certify(*vote, **ask | {"draws": 30})
+    )
     table = start(six_tasks, "--fashion-dir . --tasks [sandal-boot]")
-    assert table["worst_case bound"].tolist() == [run.certificate.bound for run in runs]
+    assert table["drawn vote, worst_case"].tolist() == [run.certificate.bound for run in runs]
+    assert table["hold-out, worst_case"].tolist() == [run.baseline.bound for run in runs]
+    assert table["majority vote, averaged"].isna().tolist() == [False, True]
     assert [run.certificate.threat for run in runs] == [
         Threat("linf", 0.1, (0, 1)),
         Threat("l2", 1.0, (0, 1)),
