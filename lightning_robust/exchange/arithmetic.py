@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lightning_robust.exchange.values import Call, Value, shaped
+from lightning_robust.exchange.values import Call, Value, limit, shaped
 
 # By their numbers in ONNX's TensorProto.
 DTYPES = {
@@ -38,6 +38,7 @@ def _entrywise(function: Callable[..., Tensor], **defaults: Any) -> Callable[[Ca
 
 def broadcast(function: Callable[..., Tensor], *values: Value) -> Value:
     shape = np.broadcast_shapes(*(value.shape for value in values))
+    limit(shape)
     rank = len(shape)
     runs = next((value.runs for value in values if value.varies), None)
 
@@ -162,10 +163,12 @@ def _softmax(function: Callable[..., Tensor]) -> Callable[[Call], Value]:
 
 def _times_matrix(x: Value, weight: Tensor, bias: Tensor | None = None) -> Value:
     """`weight` has a row for each output, as in torch."""
+    shape = (*x.shape[:-1], len(weight))
+    limit(shape)
     # A chain of dense layers then has no reshapes, whatever axes of length 1 the file gives it.
     is_row = math.prod(x.shape[:-1]) == 1
     tensor = shaped(x.tensor, (x.copies, x.shape[-1])) if is_row else x.merged()
-    return Value(functional.linear(tensor, weight, bias), (*x.shape[:-1], len(weight)), x.runs)
+    return Value(functional.linear(tensor, weight, bias), shape, x.runs)
 
 
 def _matmul(a: Value, b: Value) -> Value:
@@ -179,6 +182,7 @@ def _matmul(a: Value, b: Value) -> Value:
         return product.reshaped((*product.shape[:-2], product.shape[-1]))
     if a.rank == 2 and not a.varies:
         return _transposed(_times_matrix(_transposed(b), shaped(a.tensor, a.shape)))
+    limit([*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]])
     rank = max(a.rank, b.rank)
     result = a.stacked(rank) @ b.stacked(rank)
     return (a if a.varies else b).rebuilt(result, 1)
@@ -217,6 +221,9 @@ def _einsum(call: Call) -> Value:
     operands, result = equation.split("->")
     run = next(letter for letter in "ZYXWVUTSRQPONMLKJIHGFEDCBA" if letter not in equation)
     pairs = list(zip(operands.split(","), call.given, strict=True))
+    sides = dict(pair for term, value in pairs for pair in zip(term, value.shape, strict=False))
+    if "." not in equation:
+        limit(sides[letter] for letter in result)
     terms = ",".join(run + term if value.varies else term for term, value in pairs)
     tensors = [
         each.stacked() if each.varies else shaped(each.tensor, each.shape) for _, each in pairs

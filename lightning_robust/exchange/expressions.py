@@ -1,7 +1,8 @@
 """VNN-LIB's syntax: words in brackets, each with the line that it stands on."""
 
 import re
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 MAX_DEPTH = 100
@@ -13,14 +14,14 @@ class Expression(NamedTuple):
 
     line: int
     word: str
-    parts: list["Expression"]
+    parts: Sequence["Expression"] = ()
 
     @property
     def operator(self) -> str:
         return self.parts[0].word if self.parts else ""
 
     @property
-    def operands(self) -> list["Expression"]:
+    def operands(self) -> Sequence["Expression"]:
         return self.parts[1:]
 
     @property
@@ -35,21 +36,26 @@ class Expression(NamedTuple):
 def expressions(text: str) -> Iterator[Expression]:
     """Those at the top level, one at a time."""
     line = 1
-    unclosed: list[Expression] = []
+    unclosed: list[tuple[int, list[Expression]]] = []
     for match in _TOKEN.finditer(text):
         token = match[0]
         if token == "\n":
             line += 1
         elif token == "(":
-            unclosed.append(Expression(line, "", []))
+            unclosed.append((line, []))
             if len(unclosed) > MAX_DEPTH:
-                raise unclosed[-1].error(f"brackets are nested beyond the limit of {MAX_DEPTH}")
+                reason = f"brackets are nested beyond the limit of {MAX_DEPTH}"
+                raise Expression(line, "").error(reason)
         elif token[0] != ";":
-            is_end = token == ")" and unclosed
-            done = unclosed.pop() if is_end else Expression(line, token, [])
+            # One assertion may be the whole file, so its parts are kept small.
+            if token == ")" and unclosed:
+                first_line, parts = unclosed.pop()
+                done = Expression(first_line, "", tuple(parts))
+            else:
+                done = Expression(line, sys.intern(token))
             if unclosed:
-                unclosed[-1].parts.append(done)
+                unclosed[-1][1].append(done)
             else:
                 yield done
     if unclosed:
-        raise unclosed[0].error("this bracket is never closed")
+        raise Expression(unclosed[0][0], "").error("this bracket is never closed")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from operator import floordiv
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from lightning_robust.exchange.layout import for_runs, padded
-from lightning_robust.exchange.values import Call, Value
+from lightning_robust.exchange.values import Call, Value, limit
 
 # For each of torch's gates, its place among ONNX's.
 _GATES = {"LSTM": [0, 2, 3, 1], "GRU": [1, 0, 2], "RNN": [0]}
@@ -41,6 +42,8 @@ class _Windows:
                 total = max(0, (math.ceil(side / stride) - 1) * stride + span - side)
                 self.before[axis] = (total + (rule == "SAME_LOWER")) // 2
                 self.after[axis] = total - self.before[axis]
+        self.sides = list(map(sum, zip(call[0].shape[2:], self.before, self.after, strict=True)))
+        limit([*call[0].shape[:2], *self.sides])
 
     @property
     def pads(self) -> list[int]:
@@ -58,6 +61,7 @@ class _Windows:
 def _convolution(call: Call) -> Value:
     weight = call.constant(1)
     windows = _Windows(call, weight.shape[2:])
+    limit([call[0].shape[0], len(weight), *map(floordiv, windows.sides, windows.strides)])
     tensor = call[0].merged()
     padding = windows.before
     if windows.before != windows.after:
@@ -74,6 +78,8 @@ def _transposed_convolution(call: Call) -> Value:
     call.require(is_explicit and not call.setting("output_shape"), "its padding is not spelled out")
     weight = call.constant(1)
     windows = _Windows(call, weight.shape[2:])
+    channels = weight.shape[1] * call.setting("group", 1)
+    limit([call[0].shape[0], channels, *call[0].shape[2:], *windows.strides])
     is_even = windows.before == windows.after
     result = windows.function("conv_transpose")(
         call[0].merged(),
@@ -189,6 +195,7 @@ def _recurrent(call: Call) -> list[Value]:
     x = call[0]
     steps, batch, features = x.shape
     width = call[2].shape[-1]
+    limit([steps, batch, directions, len(_GATES[kind]), width])
     sequences = x.stacked().transpose(1, 2).reshape(-1, steps, features)
 
     def first_state(place: int) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from lightning_robust.exchange.runtime import nearest_sources
-from lightning_robust.exchange.values import Call, Value, shaped
+from lightning_robust.exchange.values import Call, Value, limit, shaped
 
 _PADDINGS = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
 _LINEAR_MODES = {1: "linear", 2: "bilinear", 3: "trilinear"}
@@ -26,7 +26,7 @@ def _shape(call: Call) -> Value:
 
 def _constant_of_shape(call: Call) -> Value:
     shape = call.constant(0).tolist()
-    call.limit(shape)
+    limit(shape)
     filling = torch.tensor(call.setting("value", np.zeros(1, np.float32))).reshape(())
     return Value.constant(
         (filling.to(call.like) if filling.is_floating_point() else filling).expand(shape)
@@ -35,7 +35,7 @@ def _constant_of_shape(call: Call) -> Value:
 
 def _range(call: Call) -> Value:
     start, stop, step = (call.constant(place).item() for place in range(3))
-    call.limit([abs(math.ceil((stop - start) / step))])
+    limit([abs(math.ceil((stop - start) / step))])
     return Value.constant(torch.arange(start, stop, step).to(call.constant(0)))
 
 
@@ -113,6 +113,7 @@ def for_runs(value: Value, runs: int | None, device: torch.device) -> Value:
 def _concat(call: Call) -> Value:
     values = [value for value in call.given if math.prod(value.shape)] or call.given[:1]
     axis = values[0].axis(call.setting("axis"))
+    limit([sum(math.prod(value.shape) for value in values)])
     values = [for_runs(value, call.runs, call.like.device) for value in values]
     parts = [value.along([axis]) for value in values]
     _, shift = parts[0]
@@ -155,6 +156,7 @@ def _split(call: Call) -> list[Value]:
 
 def _gathered(call: Call, x: Value, indices: Value, axis: int) -> Value:
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+    limit(shape)
     if indices.varies:
         call.require(not x.varies and axis == 0, "both its table and its indices vary")
         table = shaped(x.tensor, (x.shape[0], math.prod(x.shape[1:])))
@@ -187,7 +189,7 @@ def _one_hot(call: Call) -> Value:
     indices = call[0]
     call.require(call.setting("axis", -1) in (-1, indices.rank), "its new axis is not the last")
     depth = int(call.constant(1).item())
-    call.limit([depth, depth])
+    limit([depth, depth])
     off, on = call.constant(2)
     is_own = torch.eye(depth, dtype=torch.bool, device=on.device)
     table = torch.where(is_own, on, off).to(indices.tensor.device)
@@ -197,7 +199,7 @@ def _one_hot(call: Call) -> Value:
 def _expand(call: Call) -> Value:
     x = call[0]
     shape = np.broadcast_shapes(x.shape, tuple(call.constant(1).tolist()))
-    call.limit(shape)
+    limit(shape)
     if math.prod(shape) == math.prod(x.shape):
         return x.reshaped(shape)
     return Value(x.stacked(len(shape)).expand(x.copies, *shape), shape, x.runs)
@@ -205,7 +207,7 @@ def _expand(call: Call) -> Value:
 
 def _tile(call: Call) -> Value:
     repeats = call.constant(1).tolist()
-    call.limit([*repeats, *call[0].shape])
+    limit([*repeats, *call[0].shape])
     return call[0].rebuilt(call[0].stacked().repeat(1, *repeats), 1)
 
 
@@ -237,7 +239,7 @@ def _pad(call: Call) -> Value:
     for place, axis in enumerate(axes):
         before[axis] = given[place]
         after[axis] = given[place + len(axes)]
-    call.limit(map(sum, zip(x.shape, before, after, strict=True)))
+    limit(map(sum, zip(x.shape, before, after, strict=True)))
     moved = [axis for axis in range(x.rank) if before[axis] or after[axis]]
     if not moved:
         return x
@@ -254,7 +256,7 @@ def _resize(call: Call) -> Value:
     is_old = call.opset < 11
     scales = call.setting("scales", [], place=1 if is_old else 2)
     sizes = call.setting("sizes", [], place=3)
-    call.limit(sizes or [*x.shape, *map(math.ceil, scales)])
+    limit(sizes or [*x.shape, *map(math.ceil, scales)])
     if call.file_batch > 1 and len(sizes) == x.rank:
         sizes = [x.shape[0], *sizes[1:]]
     mode = call.setting("mode", "nearest")

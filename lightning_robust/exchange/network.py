@@ -199,8 +199,8 @@ class OnnxNetwork(nn.Module):
         if None in self.example_shape:
             return
         shape = [side or 1 for side in self.example_shape]
-        if math.prod(shape) * (self._file_batch or 1) > MAX_VALUES // 8:
-            raise ValueError(f"its input has more than {MAX_VALUES // 8:,} values.")
+        if math.prod(shape) * (self._file_batch or 1) > MAX_VALUES // 2:
+            raise ValueError(f"its input has more than {MAX_VALUES // 2:,} values.")
         x = self._examples(torch.rand(_TRIAL_EXAMPLES, *shape, generator=stream("onnx")))
         try:
             self._require_agreement(x)

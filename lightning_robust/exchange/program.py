@@ -1,5 +1,6 @@
 """An ONNX graph as a list of nodes that torch can run."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -7,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from lightning_robust.exchange import arithmetic, layers, layout
-from lightning_robust.exchange.values import Call, Node, Value
+from lightning_robust.exchange.values import Call, Node, Value, limit
 
 OPERATORS = arithmetic.OPERATORS | layout.OPERATORS | layers.OPERATORS
 _SQUASHING = ("Softmax", "LogSoftmax", "Sigmoid")
@@ -27,19 +28,26 @@ class Program:
     ) -> Value:
         """`Call` explains the last three arguments."""
         values = dict(given)
+        held: dict[str, int] = {}
+        weights = sum(value.tensor.numel() for value in given.values() if not value.varies)
         last_readers = {name: node for node in self.nodes for name in node.inputs}
         for node in self.nodes:
             inputs = [values[name] if name else None for name in node.inputs]
             call = Call(node, inputs, self.opset, like, file_batch, is_widened)
             try:
                 made = OPERATORS[node.operator](call)
+                made = made if isinstance(made, list) else [made]
+                for name, value in zip(node.outputs, made, strict=False):
+                    values[name] = value
+                    held[name] = math.prod(value.shape)
+                limit([sum(held.values()) - weights])  # It may well hold each weight transposed.
             except Exception as error:
                 error.add_note(f"This was in the ONNX file's {node.operator} '{node.name}'.")
                 raise
-            values |= zip(node.outputs, made if isinstance(made, list) else [made], strict=False)
             for name in node.inputs:
                 if last_readers[name] is node:
                     values.pop(name, None)
+                    held.pop(name, None)
         return values[self.output]
 
     def pruned(self) -> "Program":

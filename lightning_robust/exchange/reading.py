@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from lightning_robust.exchange.runtime import extra
 from lightning_robust.exchange.values import Node
 
 MAX_BYTES = 2**31 - 2**20  # What protobuf can hold in one message, less some room.
+MAX_NODES = 100_000
 _OWN_DOMAINS = ("", "ai.onnx")
 
 
@@ -87,6 +89,8 @@ def _parsed(path: Path) -> Any:
     has_opset = any(each.domain in _OWN_DOMAINS for each in model.opset_import)
     if not (model.graph.output and model.opset_import):
         raise ValueError("it holds no whole graph, so it is damaged or not an ONNX file.")
+    if _node_count(model) > MAX_NODES:
+        raise ValueError(f"it has more than the limit of {MAX_NODES:,} nodes.")
     if model.functions:
         model = extra("onnx.inliner").inline_local_functions(model)
     if not has_opset:
@@ -94,6 +98,20 @@ def _parsed(path: Path) -> Any:
     if model.graph.sparse_initializer:
         raise ValueError("it holds sparse weights. Save them as dense ones.")
     return model
+
+
+def _node_count(model: Any) -> int:
+    """With its functions written out, which a few nested ones can make any number."""
+    bodies = {(each.domain, each.name): each.node for each in model.functions}
+
+    @cache
+    def of_operator(domain: str, name: str) -> int:
+        return of_nodes(bodies[domain, name]) if (domain, name) in bodies else 1
+
+    def of_nodes(nodes: Any) -> int:
+        return sum(of_operator(node.domain, node.op_type) for node in nodes)
+
+    return of_nodes(model.graph.node)
 
 
 def _require_known_operators(graph: Any) -> None:

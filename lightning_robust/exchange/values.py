@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lightning_robust.core.errors import UnsupportedOperation
 
-MAX_VALUES = 2**31
+MAX_VALUES = 2**27  # That one run of the graph holds at once, beside its weights.
 
 
 @dataclass(frozen=True)
@@ -147,9 +147,13 @@ class Call:
                 f"we cannot read the {node.operator} '{node.name}': {reason}."
             )
 
-    def limit(self, shape: Iterable[int]) -> None:
-        """A few bytes of a file can ask for any amount of memory."""
-        self.require(math.prod(shape) <= MAX_VALUES, f"it makes more than {MAX_VALUES:,} values")
+
+def limit(shape: Iterable[int]) -> None:
+    """Call it before a tensor outgrows its inputs: a few bytes can ask for any amount of memory."""
+    if math.prod(shape) > MAX_VALUES:
+        raise UnsupportedOperation(
+            f"one example needs more than the limit of {MAX_VALUES:,} values at once."
+        )
 
 
 def shaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:

@@ -26,6 +26,7 @@ from lightning_robust.threat.boxes import with_boxes
 
 _ATTACK_SHARE = 0.15
 _MOST_STARTS = 512
+_WEIGHTS_AT_ONCE = 2**24  # Of the specification's rows, for all the starts together.
 
 
 def verify_vnnlib(
@@ -127,7 +128,7 @@ def _search(net: Net, stated: Property, like: Tensor, deadline: Deadline) -> lis
     deadline = deadline.share()
     searches = []
     for boxes in stated.boxes:
-        searches.append(_BoxSearch(net, boxes, like, deadline))
+        searches.append(_BoxSearch(net, boxes, stated.outputs, like, deadline))
         searches[-1].begin()
         if deadline.expired:
             break
@@ -144,7 +145,9 @@ def _search(net: Net, stated: Property, like: Tensor, deadline: Deadline) -> lis
 class _BoxSearch(Inquiry):
     """Each box is the region of its middle. The first witness stops the deadline."""
 
-    def __init__(self, net: Net, boxes: Boxes, like: Tensor, deadline: Deadline) -> None:
+    def __init__(
+        self, net: Net, boxes: Boxes, outputs: int, like: Tensor, deadline: Deadline
+    ) -> None:
         x = torch.from_numpy(boxes.low / 2 + boxes.high / 2).to(like)
         if not x.isfinite().all():
             raise ValueError(f"the property's inputs are beyond the range of {like.dtype}.")
@@ -156,6 +159,8 @@ class _BoxSearch(Inquiry):
         batch = NetworkBatch(net, x, boxes.specification)
         super().__init__(batch, threat, None, Search(deadline=deadline), "network", False)
         self._net = net
+        weights = boxes.specification[:1].rows(outputs).weights.numel()
+        self._most_starts = max(1, min(_MOST_STARTS, _WEIGHTS_AT_ONCE // weights))
 
     def offer(self, rows: Tensor, points: Tensor) -> np.ndarray:
         wrong = super().offer(rows, points)
@@ -185,7 +190,7 @@ class _BoxSearch(Inquiry):
         return points[0], self.batch.logits(rows, points.to(self.batch.x.device))[0].cpu()
 
     def _attack(self, share: float, steps: int, deadline: Deadline) -> None:
-        at_once = len(self.batch.chunks(torch.arange(_MOST_STARTS), timed=True)[0])
+        at_once = len(self.batch.chunks(torch.arange(self._most_starts), timed=True)[0])
         attack = ManyStarts(self.region.threat, math.ceil(share * at_once), steps, seed=steps)
         self.attack(attack, self.evidence.undecided(), deadline)
 

@@ -21,7 +21,8 @@ from lightning_robust.exchange.formulas import (
 from lightning_robust.threat.specification import LinearSpecification
 
 MAX_BYTES = 2**27
-MAX_VALUES = 2**27  # Of the boxes' ends, and of the rows' weights.
+MAX_VALUES = 2**24  # Of boxes × inputs, and of rows × outputs.
+MAX_ROWS = 100_000  # For one box.
 _VARIABLE = re.compile(r"[XY]_(0|[1-9][0-9]{0,8})")
 _IGNORED = ("set-logic", "set-info", "set-option", "check-sat", "get-model", "exit")
 _DIGITS = 700  # A sum of any two numbers within float64's range is then exact.
@@ -132,6 +133,10 @@ def _property(
     shared = _narrowed(np.repeat([[-math.inf], [math.inf]], inputs, 1), common_bounds)
     by_form: dict[_Form, list[tuple[np.ndarray, list[float]]]] = {}
     for bounds, conjunctions in by_bounds.items():
+        if sum(map(len, conjunctions)) > MAX_ROWS:
+            raise where.error(
+                f"multiplied out, a box has more than {MAX_ROWS:,} inequalities on outputs"
+            )
         box = _narrowed(shared, bounds)
         is_empty = box[0] > box[1]
         if is_empty.any():
