@@ -270,6 +270,9 @@ class OutputRange(Specification):
     def magnitudes(self, sizes: Tensor) -> Tensor:
         return torch.cat([sizes, sizes], 1)
 
+    def composed(self, matrix: Tensor) -> Tensor:
+        return torch.cat([matrix, -matrix]).expand(len(self), -1, -1)
+
     def margins_from(self, products: Tensor, outputs: int) -> Tensor:
         offsets = self._offsets(outputs).to(products)
         return torch.where(offsets == math.inf, offsets, products + offsets)

@@ -1,6 +1,10 @@
 """How much work to do at once, and doing less at once where the memory runs out."""
 
+import os
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
 from typing import TypeVar
 
 import torch
@@ -13,6 +17,26 @@ _MOST_VALUES = 2**26
 _MOST_WORKERS = 8
 _SHARED_BYTES = 2**31
 _LIVE_TENSORS = 64  # About as many tensors of the widest size are alive at once, at the most.
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_ASSUMED_BYTES = 2**34  # Where the system does not say, as on Windows.
+
+
+def usable_bytes(like: Tensor) -> int:
+    """Half of the device's memory. What is free changes, and results would then not repeat."""
+    if like.is_cuda:
+        return torch.cuda.get_device_properties(like.device).total_memory // 2
+    return _main_memory() // 2
+
+
+@cache
+def _main_memory() -> int:
+    size = _ASSUMED_BYTES
+    with suppress(AttributeError, ValueError):
+        size = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for path in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):  # It may hold the word "max".
+            size = min(size, int(Path(path).read_text()))
+    return size
 
 
 def values_at_once(like: Tensor) -> int:

@@ -25,6 +25,7 @@ from lightning_robust.networks.verification.linear.substitution import walk
 from lightning_robust.networks.verification.memory import in_parts, values_at_once
 from lightning_robust.threat.enclosure import Enclosure
 
+MOST_ROWS = 2048  # Of a specification. Mixing them takes time and memory in their square.
 _NARROWEST = 1e-10  # Of an input's range. A box that is this narrow all round is left open.
 _SLOPE_WEIGHT = 0.2
 _WIDTH_WEIGHT = 0.1
@@ -113,6 +114,8 @@ class InputSplitting:
         frontier = self._frontier
         size = self._program.size + len(problem.offsets) * self._program.source.size
         most = max(16, 4 * values_at_once(problem.offsets) // size)
+        mixing = len(problem.offsets) * len(problem.margins) // 8
+        at_once = max(1, 16 * values_at_once(problem.offsets) // (size + mixing))
         while len(frontier) and spent < work:
             if problem.is_decided or deadline.expired or self.exhausted:
                 break
@@ -121,7 +124,7 @@ class InputSplitting:
             children = self._halves(parents)
             count = len(children.bound)
             bounded = partial(self._bounded, children, deadline=deadline)
-            for _, boxes in in_parts(bounded, count, count):
+            for _, boxes in in_parts(bounded, count, at_once):
                 frontier.add(pick(boxes, boxes.bound <= 0))
             cost = cost_of_boxes(self._program, count)
             self._pace.record(cost, worst)

@@ -17,7 +17,9 @@ from lightning_robust.networks.verification.linear.steps import Linear, Step
 from lightning_robust.networks.verification.linear.substitution import Targets, walk
 
 MAX_NEURONS = 20_000
-MAX_TERMS = 10_000_000
+# Between these, the limit on terms follows the memory. A larger system could not wait for its turn.
+TERMS_ALWAYS, MAX_TERMS = 10_000_000, 25_000_000
+_PEAK_BYTES_A_TERM = 150
 _FEW = 64  # With fewer open neurons than this in a layer, none of them is worth leaving out.
 
 
@@ -45,14 +47,18 @@ class Folded:
         )
 
 
-def fold(bounds: Bounds, weights: Tensor, offsets: Tensor, neglect: float) -> Folded | None:
+def fold(
+    bounds: Bounds, weights: Tensor, offsets: Tensor, neglect: float, memory: int
+) -> Folded | None:
     """The system for weights (R, C) @ outputs + offsets, or None if the time ran out.
 
     It keeps the open neurons, but for those that make up the share `neglect` of a layer's slack.
+    `memory` is the bytes that a search on it may take.
     """
-    folder = _Folder(bounds, len(offsets))
+    most_terms = min(max(TERMS_ALWAYS, memory // _PEAK_BYTES_A_TERM), MAX_TERMS)
+    folder = _Folder(bounds, len(offsets), most_terms)
     whole = folder.choose(weights, neglect)
-    layers = [folder.layer_rows(layer) for layer in folder.layers]
+    layers = [folder.layer_rows(layer) for layer in folder.layers if not bounds.deadline.expired]
     rows = folder.output_rows(weights, offsets)
     if bounds.deadline.expired:
         return None
@@ -85,8 +91,9 @@ class _Kept:
 
 
 class _Folder:
-    def __init__(self, bounds: Bounds, rows: int) -> None:
+    def __init__(self, bounds: Bounds, rows: int, most_terms: int) -> None:
         self._rows = rows
+        self._most_terms = most_terms
         self._bounds = bounds
         self._program = bounds.program
         self._planes = bounds.parallel_planes()
@@ -196,8 +203,8 @@ class _Folder:
             middle[functions, 0], spread[functions, 0] = part.middle, part.spread
             found.append(part.entries(functions, count))
             self._terms += len(found[-1].rows)
-            if self._terms > MAX_TERMS:
-                raise TooLarge(f"its open neurons have more than {MAX_TERMS:,} connections")
+            if self._terms > self._most_terms:
+                raise TooLarge(f"its open neurons have more than {self._most_terms:,} connections")
         return Entries(*map(torch.cat, zip(*found, strict=True))), middle[:count], spread[:count]
 
     def _over_variables(self, start: Step, a: Coefficients) -> "_Part":

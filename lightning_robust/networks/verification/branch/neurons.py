@@ -147,7 +147,8 @@ class NeuronSplitting:
             self.exhausted = True
             return
         rows = problem.rows_of_worst_groups(_ROWS_AT_ONCE)
-        folded = fold(bounds, problem.weights[rows], problem.offsets[rows], self._neglect)
+        weights, offsets = problem.weights[rows], problem.offsets[rows]
+        folded = fold(bounds, weights, offsets, self._neglect, problem.memory)
         if folded is None:
             return
         system = folded.system

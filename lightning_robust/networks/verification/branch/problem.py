@@ -16,6 +16,7 @@ class Problem:
         batch: The example alone.
         margins: (G,). The bounds that are proved already.
         threshold: What a margin must exceed. The offsets have it taken off.
+        memory: The bytes that a search on it may take.
 
     Attributes:
         weights, offsets, groups: (R, C), (R,) and (R,), on the enclosure's device.
@@ -23,7 +24,8 @@ class Problem:
         suspect: A point at which the program breaks the specification, until it is judged.
     """
 
-    def __init__(self, batch: Batch, margins: Tensor, threshold: float) -> None:
+    def __init__(self, batch: Batch, margins: Tensor, threshold: float, memory: int) -> None:
+        self.memory = memory
         self.program = batch.program
         self.enclosure = batch.enclosure
         self._threshold = threshold * (1 + 1e-9) + BARELY

@@ -12,12 +12,16 @@ from tqdm.auto import tqdm
 from lightning_robust.core.deadline import Deadline
 from lightning_robust.core.errors import FallbackWarning
 from lightning_robust.core.threads import in_parallel
-from lightning_robust.networks.verification.branch.boxes import InputSplitting
+from lightning_robust.networks.verification.branch.boxes import MOST_ROWS, InputSplitting
 from lightning_robust.networks.verification.branch.neurons import NeuronSplitting
 from lightning_robust.networks.verification.branch.problem import Problem
 from lightning_robust.networks.verification.linear.examples import Examples
-from lightning_robust.networks.verification.linear.program import TooLarge
-from lightning_robust.networks.verification.memory import is_out_of_memory, workers_for
+from lightning_robust.networks.verification.linear.program import Program, TooLarge
+from lightning_robust.networks.verification.memory import (
+    is_out_of_memory,
+    usable_bytes,
+    workers_for,
+)
 from lightning_robust.networks.verification.subject import Subject
 from lightning_robust.networks.verification.task import Findings
 
@@ -65,6 +69,8 @@ class Case:
         self.obstacle: str | None = None
         moving = int((problem.enclosure.high > problem.enclosure.low).sum())
         share = next((share for most, share in INPUT_SHARES if 0 < moving <= most), 0.0)
+        if max(len(problem.offsets), len(problem.margins)) > MOST_ROWS:
+            share = 0.0
         ways: list[tuple[InputSplitting | NeuronSplitting, float]] = []
         if share > 0:
             ways.append((InputSplitting(problem), share))
@@ -116,6 +122,7 @@ class _Schedule:
         self._limit = math.inf if self._deadline.timed else _FIXED_WORK * self._task.effort
         rows = sorted(rows, key=lambda row: -findings.margins[row].min().item())
         self._untried = len(rows)
+        self._most_workers = min(torch.get_num_threads(), len(rows))
         self._fresh = self._cases(torch.tensor(rows, dtype=torch.int64))
         self._waiting: list[tuple[float, int, Case]] = []
         self.too_large: str | None = None
@@ -126,21 +133,24 @@ class _Schedule:
             first = next(cases, None)
             if first is None:
                 return
-            program = first.problem.program
-            workers = workers_for(self._subject.like, 2**27 + 100 * min(program.products, 10**7))
+            workers = self._workers(first.problem.program)
             workers = min(workers, 1 + self._untried + len(self._waiting))
             for case, _ in in_parallel(self._turn, chain([first], cases), self._deadline, workers):
                 self._review(case)
                 yield
 
+    def _workers(self, program: Program) -> int:
+        bytes_each = 2**27 + 100 * min(program.products, 10**7)
+        return min(self._most_workers, workers_for(self._subject.like, bytes_each))
+
     def _cases(self, rows: torch.Tensor) -> Iterator[Case]:
         for batch in Examples(self._subject).of(rows):
+            memory = usable_bytes(self._subject.like) // self._workers(batch.program)
             for index, row in enumerate(batch.rows.tolist()):
                 margins = self._findings.margins[row]
                 self._untried -= 1
-                yield Case(
-                    row, Problem(batch[index : index + 1], margins, self._findings.resolution)
-                )
+                example = batch[index : index + 1]
+                yield Case(row, Problem(example, margins, self._findings.resolution, memory))
 
     def _next_cases(self) -> Iterator[Case]:
         """Each example gets a first turn, but one that is nearly proved need not wait for that."""

@@ -205,6 +205,8 @@ class Bounds:
     def _is_worth_substituting(self, value: Value, wanted: Tensor) -> bool:
         if not self._allowance or self._intervals_are_exact(value.step) or not wanted.any():
             return False
+        if self.deadline.expired:  # Even measuring the effort takes a backward pass.
+            return False
         effort = Targets(value.step, wanted, self._like).effort(self.program, self.planes)
         affordable = int(wanted.sum(0).max()) * effort.products <= self._allowance
         self.complete &= affordable

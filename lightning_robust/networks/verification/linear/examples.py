@@ -13,12 +13,15 @@ from lightning_robust.networks.graph.graph import Graph
 from lightning_robust.networks.graph.rules import SIZED
 from lightning_robust.networks.verification.linear.lowering import lowered
 from lightning_robust.networks.verification.linear.program import Program, TooLarge
-from lightning_robust.networks.verification.memory import values_at_once
+from lightning_robust.networks.verification.memory import usable_bytes, values_at_once
 from lightning_robust.networks.verification.subject import Chunk, Subject
 from lightning_robust.threat.enclosure import Enclosure
 from lightning_robust.threat.specification import Rows, Specification
 
+MAX_DEPTH = 1_000  # Each layer is carried back through all the others, so time grows as its square.
 _TOLERANCE = 1e-4
+_BYTES_A_VALUE = 200  # What `Bounds` holds for each value of a program,
+_BYTES_A_WEIGHT = 32  # and for each weight of the specification's rows.
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,16 @@ class Batch:
     def __getitem__(self, part: slice | Tensor) -> "Batch":
         enclosure = self.enclosure.map(itemgetter(part))
         return Batch(self.rows[part], self.program, enclosure, self.specification[part])
+
+    @property
+    def weights_each(self) -> int:
+        outputs = self.program.output.step.size
+        return self.specification.row_count(outputs) * outputs
+
+    @property
+    def bytes_each(self) -> int:
+        """About what the bounds on one example take."""
+        return _BYTES_A_VALUE * self.program.size + _BYTES_A_WEIGHT * self.weights_each
 
     def output_rows(self) -> Rows:
         """The specification's, on the enclosure's device."""
@@ -65,8 +78,9 @@ class Examples:
             program, shared = self._program(chunk, start)
             stop = count if shared else start + 1
             whole = Batch(chunk.rows, program, chunk.enclosure, specification)
+            _require_within_limits(whole, self._subject.like)
             self._check(chunk, whole[start:stop], slice(start, stop))
-            size = _batch_size(program, self._subject.like)
+            size = _batch_size(whole, self._subject.like)
             for first in range(start, stop, size):
                 yield whole[first : min(first + size, stop)]
             start = stop
@@ -102,10 +116,19 @@ class _OtherAlone(Exception):
     """The network treats a batch of one otherwise than the batch that it came in."""
 
 
-def _batch_size(program: Program, like: Tensor) -> int:
-    widest = max(step.size for step in program.steps)
-    rows = program.output.step.size**2
-    return max(1, values_at_once(like) // max(widest, program.size // 16, rows))
+def _require_within_limits(batch: Batch, like: Tensor) -> None:
+    if batch.program.depth > MAX_DEPTH:
+        raise TooLarge(f"unrolled, it is more than {MAX_DEPTH:,} nonlinear layers deep")
+    # A system that runs out of memory may end the process, and not raise.
+    if batch.bytes_each > usable_bytes(like):
+        raise TooLarge(
+            f"one example needs about {batch.bytes_each / 1e9:.2g} GB, over half of the memory"
+        )
+
+
+def _batch_size(batch: Batch, like: Tensor) -> int:
+    widest = max(step.size for step in batch.program.steps)
+    return max(1, values_at_once(like) // max(widest, batch.program.size // 16, batch.weights_each))
 
 
 def _agree(one: Tensor, other: Tensor) -> Tensor:

@@ -22,6 +22,7 @@ from lightning_robust.networks.verification.linear.program import Nonlinear, Pro
 from lightning_robust.networks.verification.linear.relaxations import Rule
 
 _MOST_TAPS = 16  # A larger window's maximum is taken in rounds, and not tap by tap.
+_MOST_JOINED = 8
 
 
 def lowered(graph: Graph, like: Tensor) -> Program:
@@ -292,12 +293,23 @@ def moved(function: Callable[..., Tensor], *inputs: Value) -> Value:
         for first, x in zip(firsts, inputs, strict=True)
     ]
     numbers = function(*numbered).long()
+    if len(inputs) > _MOST_JOINED:
+        whole = _joined(inputs)
+        return gathered(whole, (numbers - 1).where(numbers > 0, whole.step.size))
     parts = []
     for first, x in zip(firsts, inputs, strict=True):
         if size := x.step.size:  # A cache of keys starts as an empty tensor.
             places = numbers - first
             parts.append(gathered(x, places.where((places >= 0) & (places < size), size)))
     return added(*parts) if parts else replace(inputs[0], shape=numbers.shape)
+
+
+def _joined(values: Sequence[Value]) -> Value:
+    """Flat, one after another. It goes in rounds, since each part of a sum has the sum's size."""
+    if len(values) <= _MOST_JOINED:
+        return moved(lambda *parts: torch.cat([part.flatten() for part in parts]), *values)
+    starts = range(0, len(values), _MOST_JOINED)
+    return _joined([_joined(values[start : start + _MOST_JOINED]) for start in starts])
 
 
 def expanded(x: Value, shape: torch.Size) -> Value:

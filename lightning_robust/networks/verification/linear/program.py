@@ -109,6 +109,15 @@ class Program:
         return sum(step.size for step in self.steps)
 
     @cached_property
+    def depth(self) -> int:
+        """The most nonlinear steps on one path."""
+        depths: dict[Step, int] = {}
+        for step in self.steps:
+            before = max((depths[read] for read in step.inputs), default=0)
+            depths[step] = before + isinstance(step, Nonlinear)
+        return depths[self.output.step]
+
+    @cached_property
     def products(self) -> int:
         """The multiplications of one forward pass."""
         return sum(step.size * step.fan_in for step in self.steps)

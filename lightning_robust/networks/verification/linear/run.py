@@ -20,7 +20,6 @@ from lightning_robust.networks.verification.task import Findings
 # From this many multiplications in a forward pass, a first round leaves all hidden layers to
 # intervals (CROWN-IBP, Zhang et al., 2020). It costs next to nothing beside the full one.
 _LARGE = 10**7
-_BYTES_A_VALUE = 200  # What `Bounds` holds for each value of a program.
 
 
 class _Bounded(NamedTuple):
@@ -47,7 +46,7 @@ def run_linear(subject: Subject, findings: Findings) -> None:
     first = next(batches, None)
     if first is None:
         return
-    workers = workers_for(subject.like, _BYTES_A_VALUE * first.program.size * len(first.rows))
+    workers = workers_for(subject.like, first.bytes_each * len(first.rows))
     workers = min(workers, -(-len(rows) // len(first.rows)))
     complete = True
     with progress_bar("Linear bounds", len(rows), task.progress) as advance:
