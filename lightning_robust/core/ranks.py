@@ -1,6 +1,9 @@
 """The processes of a DDP job, where they share one call."""
 
+import atexit
+import time
 from collections.abc import Callable
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -23,6 +26,7 @@ class Ranks:
         """Every rank's value."""
         values = [value] * self.count
         if self.count > 1:
+            _pause_at_exit()
             with torch.inference_mode(False):
                 distributed.all_gather_object(values, value)
         return values
@@ -45,3 +49,13 @@ class Ranks:
             return True
         state = model.state_dict() if isinstance(model, nn.Module) else model
         return len(set(self.gather(content_fingerprint(state)))) == 1
+
+
+@cache
+def _pause_at_exit() -> None:
+    """Let gloo's threads drop the last collective's tensors before Python shuts down.
+
+    That takes the GIL, and a thread that asks for it during the shutdown aborts the process.
+    Destroying the group would end those threads, but the group is the user's.
+    """
+    atexit.register(time.sleep, 0.2)

@@ -9,6 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
+from lightning_robust.core.ranks import Ranks
+
 
 def real_examples(loader: Any) -> float:
     """How many examples this rank gets from the loader before the padding starts."""
@@ -35,8 +37,7 @@ def gather_examples(x: np.ndarray, y: np.ndarray, loader: Any) -> tuple[np.ndarr
     real = int(min(len(x), real_examples(loader)))
     # Lightning shuffles even an ordered loader, and the order decides ties between neighbours.
     places = range(real) if dealt is None else dealt[:real].numpy()
-    shards: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(shards, np.column_stack([x[:real], y[:real], places]))
+    shards = Ranks().gather(np.column_stack([x[:real], y[:real], places]))
     if dealt is not None:
         rows = np.concatenate(shards)
         rows = rows[rows[:, -1].argsort()]
