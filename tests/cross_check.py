@@ -302,8 +302,5 @@ def everything():
     return found
 
 
-if __name__ == "__main__":
-    first = trainer(devices=2, strategy="ddp")
-    first.test(Classifier(nn.Identity()), loader(torch.zeros(2), torch.zeros(2)), verbose=False)
-    torch.save(everything(), f"{first.global_rank}.pt")
-    first.strategy.barrier()
+def save_everything():
+    torch.save(everything(), f"{torch.distributed.get_rank()}.pt")

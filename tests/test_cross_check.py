@@ -1,7 +1,4 @@
 import itertools
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -27,6 +24,7 @@ from tests.cross_check import (
     threat_and_steps,
     threats_of,
 )
+from tests.ranks import on_two_ranks
 
 # An ONNX network has the other networks' provers, so its pairings below will do.
 ACCEPTED = [(name, kind) for name in MODELS if name != "ONNX network" for kind in MODELS[name][1]]
@@ -159,6 +157,5 @@ def test_every_other_specification_is_refused_by_name(name, wanted):
 
 @pytest.mark.slow
 def test_two_ranks_agree_with_one():
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
-    subprocess.run([sys.executable, cross_check.__file__], env=environment, check=True, timeout=600)
+    assert on_two_ranks(cross_check.save_everything) == [0, 0]
     assert torch.load("0.pt") == torch.load("1.pt") == cross_check.everything()

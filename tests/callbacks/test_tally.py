@@ -1,7 +1,4 @@
 import json
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -10,13 +7,12 @@ from lightning_robust import verify
 from tests.callbacks import two_ranks
 from tests.metrics.test_metrics import cases
 from tests.networks.attacks.linear import linear_case
+from tests.ranks import on_two_ranks
 
 
 @pytest.mark.slow
-def test_two_processes_give_the_figures_of_one(tmp_path):
-    script = Path(two_ranks.__file__)
-    environment = os.environ | {"PYTHONPATH": str(script.parents[2])}
-    subprocess.run([sys.executable, script, tmp_path], env=environment, check=True, timeout=300)
+def test_two_processes_give_the_figures_of_one():
+    assert on_two_ranks(two_ranks.write_figures) == [0, 0]
     first, second = (json.loads(Path(f"{rank}.json").read_text()) for rank in (0, 1))
     assert first == second
 

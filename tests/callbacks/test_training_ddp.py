@@ -1,20 +1,13 @@
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 
 from tests.callbacks import training_ranks as two_ranks
+from tests.ranks import on_two_ranks
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux", reason="the ranks are forked, to save their imports")
 def test_two_ranks_train_and_smooth_like_one():
-    settings = {"PYTHONPATH": str(Path(__file__).parents[2]), "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, two_ranks.__file__]
-    subprocess.run(command, env=os.environ | settings, check=True, timeout=600)
+    assert on_two_ranks(two_ranks.train_each) == [0, 0]
     for name in ("sabr", "noise", "ibp"):
         first, second = (torch.load(f"{name}-2-{rank}.pt") for rank in range(2))
         assert torch.equal(first["weights"], second["weights"])

@@ -1,4 +1,4 @@
-"""Run as a script, this trains and smooths under two DDP ranks, and saves what each one found."""
+"""Trains and smooths under two DDP ranks, and saves what each one found."""
 
 import pytorch_lightning as pl
 import torch
@@ -39,6 +39,6 @@ def train(name, **options):
     return run.fit(Student(Residual()), loader(*fragile_data(64), batch_size=8))
 
 
-if __name__ == "__main__":
+def train_each():
     for name in ("ibp", "sabr", "noise"):
-        train(name, devices=2, strategy="ddp_fork")
+        train(name, devices=2, strategy="ddp")

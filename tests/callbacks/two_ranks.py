@@ -1,7 +1,6 @@
-"""Run as a script, this evaluates under two DDP processes and writes each rank's figures."""
+"""Evaluates under two DDP processes, and writes each rank's figures."""
 
 import json
-import sys
 from pathlib import Path
 
 import torch
@@ -40,7 +39,7 @@ def each_example(**options):
     return {"margin": found.margin.nan_to_num(-99).tolist(), "methods": found.methods.tolist()}
 
 
-if __name__ == "__main__":
+def write_figures():
     ddp = {"devices": 2, "strategy": "ddp"}
     results = evaluate(**ddp)
     results["examples"] = each_example(**ddp)
@@ -53,5 +52,4 @@ if __name__ == "__main__":
         metric.update(*(a[run.global_rank :: 2] for a in arguments))
         results["metrics"].append(metric.compute().tolist())
     results["interval"] = [end.item() for end in metric.interval()]
-    Path(sys.argv[1], f"{run.global_rank}.json").write_text(json.dumps(results))
-    run.strategy.barrier()
+    Path(f"{run.global_rank}.json").write_text(json.dumps(results))

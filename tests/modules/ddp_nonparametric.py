@@ -12,7 +12,7 @@ def trainer(**settings):
     return Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, **quiet, **settings)
 
 
-if __name__ == "__main__":
+def fit_and_test():
     x, y, seen = torch.arange(11.0), torch.arange(11) % 2, {}
     for name in ("whole", "shuffled", "split"):
         model, runner = KNNModule(), trainer(use_distributed_sampler=name != "whole")

@@ -1,4 +1,3 @@
-import subprocess
 import sys
 from pathlib import Path
 
@@ -19,8 +18,10 @@ from lightning_robust import (
     prune,
 )
 from lightning_robust.modules.nonparametric import NonParametricModule
+from tests.modules.ddp_nonparametric import fit_and_test
 from tests.neighbors.oracles import sample
 from tests.neighbors.test_weights import Ball
+from tests.ranks import on_two_ranks
 
 ROOT = Path(__file__).parents[2]
 THREAT = Threat("linf", 0.05)
@@ -187,8 +188,7 @@ def test_lightning_cli_builds_the_modules_from_yaml(model, monkeypatch):
 
 @pytest.mark.slow
 def test_ddp_fits_on_every_example_once():
-    script = ROOT / "tests" / "modules" / "ddp_nonparametric.py"
-    subprocess.run([sys.executable, script], check=True, timeout=300)
+    assert on_two_ranks(fit_and_test) == [0, 0]
     for rank in (0, 1):
         seen = torch.load(f"rank{rank}.pt")
         assert seen["split"] == seen["whole"] == list(range(11))

@@ -42,7 +42,7 @@ def resumable(kill=None, folder=".", workers=0):
     return certify(fit(PosteriorModule(prior), 4), data, n=2, draws=2000, progress=False)
 
 
-def on_two_ranks():
+def certify_together():
     data = toys.PacBayesDataModule(toys.blobs(700), toys.blobs(251, seed=1), 451)
     options = {"devices": 2, "strategy": "ddp"}
     prior = toys.fitted(toys.new_prior(toys.network(2, nn.BatchNorm1d(8))), data, **options)

@@ -1,9 +1,7 @@
-"""A long `verify` that is killed part way: `python -m tests.workflows.killed RANK RANKS FATE`."""
+"""A long `verify` that is killed part way, on two ranks."""
 
 import os
 import signal
-import sys
-from pathlib import Path
 
 import torch
 
@@ -11,6 +9,7 @@ from lightning_robust import Threat, verify
 from lightning_robust.search import journal
 from lightning_robust.search.evidence import Evidence
 from tests.networks.verification.oracles import relu_network
+from tests.ranks import wait_to_leave
 
 
 def question():
@@ -26,19 +25,15 @@ def die_after_the_first_proofs():
     def then_die(evidence, *arguments, **options):
         raise_lower(evidence, *arguments, **options)
         if evidence.proved.any():
-            if torch.distributed.is_initialized():
-                torch.distributed.barrier()
+            wait_to_leave()
             os.kill(os.getpid(), signal.SIGKILL)
 
     Evidence.raise_lower = then_die
     journal._LEAST_PAUSE = journal._PAUSE_PER_SECOND_WRITTEN = 0
 
 
-if __name__ == "__main__":
-    rank, ranks, fate = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
-    if ranks > 1:
-        meeting = Path(fate).resolve().as_uri()
-        torch.distributed.init_process_group("gloo", meeting, rank=rank, world_size=ranks)
+def run(fate):
+    rank = torch.distributed.get_rank()
     if fate == "killed":
         die_after_the_first_proofs()
     verify(*question(), resume="run.pt", progress=False).save(f"verdicts{rank}.pt")

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from lightning_robust import Certificate
+from tests.ranks import on_two_ranks
 from tests.workflows import jobs
 
 
@@ -30,8 +31,7 @@ def test_a_killed_run_resumes_to_the_uninterrupted_certificate(stage, workers):
 
 @pytest.mark.slow
 def test_two_ranks_give_the_certificate_of_one_and_count_each_example_once():
-    job = start("on_two_ranks")
-    assert job.returncode == 0, job.stderr
+    assert on_two_ranks(jobs.certify_together) == [0, 0]
     certificates = [Certificate.load(path) for path in Path().glob("*.json")]
     assert certificates == [certificates[0]] * 4
     assert (certificates[0].m, certificates[0].priors) == (451, 2)

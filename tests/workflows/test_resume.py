@@ -1,8 +1,5 @@
-import os
 import shutil
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -13,6 +10,7 @@ from lightning_robust.core.ranks import Ranks
 from lightning_robust.search.journal import Journal
 from tests import grid
 from tests.cross_check import MODELS, case, threat_and_steps
+from tests.ranks import on_two_ranks
 from tests.workflows import killed
 
 ROOT = Path(__file__).parents[2]
@@ -79,19 +77,9 @@ def test_format_1_opens():
     assert entries.witness_positions.tolist() == [1, 2]
 
 
-def launch(ranks, fate):
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
-    command = [sys.executable, "-m", killed.__name__]
-    jobs = [
-        subprocess.Popen([*command, str(rank), str(ranks), fate], env=environment)
-        for rank in range(ranks)
-    ]
-    return [job.wait(300) for job in jobs]
-
-
 @pytest.mark.slow
 def test_a_killed_job_of_two_ranks_resumes_on_one_and_on_two():
-    assert launch(2, "killed") == [-signal.SIGKILL] * 2
+    assert on_two_ranks(killed.run, "killed") == [-signal.SIGKILL] * 2
     for path in Path().glob("run.pt*"):
         shutil.copy(path, f"copy of {path}")
     saved = verify(*killed.question(), resume="copy of run.pt", time_budget=0)
@@ -100,7 +88,7 @@ def test_a_killed_job_of_two_ranks_resumes_on_one_and_on_two():
     assert saved.proved[1500:].any()
     assert saved.undecided.sum() > whole.undecided.sum()
 
-    assert launch(2, "finishes") == [0, 0]
+    assert on_two_ranks(killed.run, "finishes") == [0, 0]
     assert sorted(map(str, Path().glob("run.pt*"))) == ["run.pt"]
     alone = verify(*killed.question(), resume="run.pt", time_budget=0)
     for found in (Verdicts.load("verdicts0.pt"), Verdicts.load("verdicts1.pt"), alone):

@@ -1,7 +1,7 @@
-import _thread
+import signal
 import sys
-import threading
 import time
+from concurrent.futures import FIRST_COMPLETED, wait
 from functools import cache
 from traceback import walk_stack
 
@@ -9,8 +9,10 @@ import pytest
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from tqdm import tqdm
 
 from lightning_robust import Threat, robust_radii, verify
+from lightning_robust.core.deadline import CLOCK
 from lightning_robust.networks.verification.branch import (
     folding,
     matrices,
@@ -285,9 +287,16 @@ def test_a_fixed_effort_repeats_on_any_number_of_threads():
     assert (found[0] > Prover(net).margins(Region(x, threat), y))[:, 1].all()
 
 
-@pytest.mark.slow
-def test_what_is_open_when_time_ends_is_undecided(capsys):
-    found = verify(*hard(), method="branch", time_budget=4)
+def test_what_is_open_when_time_ends_is_undecided(capsys, monkeypatch):
+    take_turn = run.Case.take_turn
+
+    def outlast_the_budget(case, deadline):
+        take_turn(case, deadline)
+        monkeypatch.setattr(CLOCK, "now", lambda: time.monotonic() + 600)
+
+    monkeypatch.setattr(run.Case, "take_turn", outlast_the_budget)
+    monkeypatch.setattr(run, "tqdm", lambda **bar: tqdm(**bar | {"delay": 0, "mininterval": 0}))
+    found = verify(*hard(), method="branch", time_budget=600)
     assert found.undecided.any()
     assert "open=" in capsys.readouterr().err
 
@@ -297,13 +306,13 @@ def is_branching():
     return any(frame.f_code is run.Case.take_turn.__code__ for frame in frames)
 
 
-def test_ctrl_c_stops_the_workers():
-    def interrupt_the_branching():
-        while not is_branching():
-            time.sleep(0.05)
-        _thread.interrupt_main()
+def test_ctrl_c_stops_the_workers(monkeypatch):
+    def interrupted(futures, *_):
+        if is_branching():
+            signal.raise_signal(signal.SIGINT)
+        return wait(futures, 0.001, FIRST_COMPLETED)
 
-    threading.Thread(target=interrupt_the_branching, daemon=True).start()
+    monkeypatch.setattr("lightning_robust.core.threads.wait", interrupted)
     with pytest.raises(KeyboardInterrupt):
         verify(*hard(), method="branch", time_budget=600)
     assert not is_branching()
