@@ -10,6 +10,8 @@ from typing import Any
 
 from torch import nn
 
+from lightning_robust.core.extras import import_extra
+
 MAX_BYTES = 2**31
 
 _IMPORT_PATH = re.compile(r"(\w+(?:\.\w+)*):(\w+(?:\.\w+)*)")
@@ -46,7 +48,7 @@ def _read(path: Path, allow_code_execution: bool) -> Any:
     if content.startswith(b"CBM1"):
         return _read_catboost(content)
     if content.startswith(b"tree"):
-        return _optional("lightgbm").Booster(model_str=path.read_text(encoding="utf-8"))
+        return import_extra("lightgbm").Booster(model_str=path.read_text(encoding="utf-8"))
     if not content.startswith(b"\x80") and path.suffix.lower() not in _PICKLES:
         raise ValueError(f"it is in no format that is read. {_SOURCES}")
     if not allow_code_execution:
@@ -80,7 +82,7 @@ def _read_skops(content: bytes, allow_code_execution: bool) -> Any:
 
 
 def _read_xgboost(content: bytes) -> Any:
-    xgboost = _optional("xgboost")
+    xgboost = import_extra("xgboost")
     booster = xgboost.Booster(model_file=bytearray(content))
     if booster.attr("scikit_learn") is None:
         return booster
@@ -91,22 +93,13 @@ def _read_xgboost(content: bytes) -> Any:
 
 
 def _read_catboost(content: bytes) -> Any:
-    catboost = _optional("catboost")
+    catboost = import_extra("catboost")
     model = catboost.CatBoostClassifier().load_model(blob=content)
     if len(model.classes_):
         return model
     # Its loss says whether it answers with its scores or with their exponentials.
     loss = model.get_all_params().get("loss_function")
     return catboost.CatBoostRegressor(loss_function=loss).load_model(blob=content)
-
-
-def _optional(library: str) -> Any:
-    try:
-        return importlib.import_module(library)
-    except ImportError as error:
-        raise ValueError(
-            f'it needs {library}: pip install "PATH_TO_THE_CLONE[{library}]"'
-        ) from error
 
 
 def _imported(module: str, name: str) -> Any:

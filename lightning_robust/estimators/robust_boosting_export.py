@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from lightning_robust.core.extras import import_extra
 from lightning_robust.estimators.robust_boosting_table import Categories
 from lightning_robust.trees.boosting.forest import Forest
 from lightning_robust.trees.boosting.tree import BinnedTree
@@ -18,10 +19,7 @@ def to_xgboost(
     forest: Forest, names: Sequence[str] | None, categories: Categories, labels: np.ndarray
 ) -> Any:
     """XGBoost writes a model with the right columns, and our trees take the place of its own."""
-    try:
-        import xgboost
-    except ImportError as error:
-        raise ImportError("to_xgboost needs XGBoost: pip install xgboost") from error
+    xgboost = import_extra("xgboost")
     if categories and not hasattr(xgboost.Booster, "get_categories"):
         raise ImportError(
             "only XGBoost 3.1 and later store which category has which code, and this model reads "

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 from lightning_robust.core.errors import UnsupportedOperation
+from lightning_robust.core.extras import import_extra
 from lightning_robust.exchange.arithmetic import DTYPES
 from lightning_robust.exchange.files import read_bytes
 from lightning_robust.exchange.program import OPERATORS, Program
-from lightning_robust.exchange.runtime import extra
 from lightning_robust.exchange.values import Node
 
 MAX_BYTES = 2**31 - 2**20  # What protobuf can hold in one message, less some room.
@@ -48,8 +48,8 @@ class OnnxFile:
 
 def read_onnx(path: Path, output: str | None) -> OnnxFile:
     """Raises ValueError with a clause that follows the file's name."""
-    onnx = extra("onnx")
-    extra("onnxruntime")
+    onnx = import_extra("onnx")
+    import_extra("onnxruntime", "onnx")
     model = _parsed(path)
     graph = model.graph
     chosen = _output(graph, output)
@@ -81,10 +81,10 @@ def read_onnx(path: Path, output: str | None) -> OnnxFile:
 
 
 def _parsed(path: Path) -> Any:
-    onnx = extra("onnx")
+    onnx = import_extra("onnx")
     try:
         model = onnx.load_model_from_string(read_bytes(path, MAX_BYTES))
-    except extra("google.protobuf.message").DecodeError as error:
+    except import_extra("google.protobuf.message", "onnx").DecodeError as error:
         raise ValueError("it is truncated, damaged or not an ONNX file.") from error
     has_opset = any(each.domain in _OWN_DOMAINS for each in model.opset_import)
     if not (model.graph.output and model.opset_import):
@@ -92,7 +92,7 @@ def _parsed(path: Path) -> Any:
     if _node_count(model) > MAX_NODES:
         raise ValueError(f"it has more than the limit of {MAX_NODES:,} nodes.")
     if model.functions:
-        model = extra("onnx.inliner").inline_local_functions(model)
+        model = import_extra("onnx.inliner").inline_local_functions(model)
     if not has_opset:
         _require_known_operators(model.graph)
     if model.graph.sparse_initializer:
@@ -142,7 +142,7 @@ def _tensors(graph: Any) -> Iterator[Any]:
 
 def _load_external_weights(graph: Any, path: Path) -> None:
     """Put them inside the model, so that onnxruntime opens no file."""
-    onnx = extra("onnx")
+    onnx = import_extra("onnx")
     folder = path.parent.resolve()
     size = path.stat().st_size
     for tensor in _tensors(graph):
@@ -177,7 +177,7 @@ def _array(tensor: Any) -> np.ndarray:
         raise ValueError(
             f"its tensor '{tensor.name}' has ONNX's type {tensor.data_type}, which we do not read."
         )
-    return extra("onnx").numpy_helper.to_array(tensor)
+    return import_extra("onnx").numpy_helper.to_array(tensor)
 
 
 def _plain(value: Any) -> Any:
@@ -185,7 +185,7 @@ def _plain(value: Any) -> Any:
         return [_plain(each) for each in value]
     if isinstance(value, bytes):
         return value.decode()
-    return _array(value) if isinstance(value, extra("onnx").TensorProto) else value
+    return _array(value) if isinstance(value, import_extra("onnx").TensorProto) else value
 
 
 def _shape(declared: Any) -> tuple[int | None, ...]:

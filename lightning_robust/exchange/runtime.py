@@ -1,6 +1,5 @@
 """onnxruntime, which is the real model behind a network from an ONNX file."""
 
-import importlib
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from typing import Any
@@ -8,18 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_robust.core.extras import import_extra
+
 _MOST_PIXELS = 2**24  # Float32 holds every index up to here.
 _ONLY_FATAL = 4
-
-
-def extra(name: str) -> Any:
-    """The module `onnx` or `onnxruntime`."""
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise ImportError(
-            f'reading ONNX files needs {name}: pip install "PATH_TO_THE_CLONE[onnx]"'
-        ) from error
 
 
 class Runtime:
@@ -39,7 +30,7 @@ class Runtime:
 
     @cached_property
     def _session(self) -> Any:
-        onnxruntime = extra("onnxruntime")
+        onnxruntime = import_extra("onnxruntime", "onnx")
         options = onnxruntime.SessionOptions()
         options.log_severity_level = _ONLY_FATAL  # Errors are raised, and need no printing too.
         options.intra_op_num_threads = torch.get_num_threads()
@@ -67,7 +58,7 @@ def nearest_sources(
 
     That index is rounded, so it is read from the real kernel and not worked out again.
     """
-    onnx = extra("onnx")
+    onnx = import_extra("onnx")
     helper = onnx.helper
     if np.prod(shape) > _MOST_PIXELS:
         raise ValueError(f"it resizes more than {_MOST_PIXELS:,} values")
