@@ -74,7 +74,7 @@ def _divide(a: Tensor, b: Tensor) -> Tensor:
 def _power(call: Call) -> Value:
     base = call[0]
     if call[1].varies or math.prod(call[1].shape) > 1 or call[1].rank > base.rank:
-        return broadcast(torch.pow, base, call[1])
+        return broadcast(lambda x, exponent: x.pow(exponent).to(x.dtype), base, call[1])
     return base.holding(base.tensor.pow(call.constant(1).item()).to(base.tensor.dtype))
 
 
@@ -132,6 +132,8 @@ def _reduction(function: Callable[..., Tensor]) -> Callable[[Call], Value]:
         given = call.setting("axes", [], place=1)
         given = given if isinstance(given, list) else [given]
         if x.rank == 0 or (not given and call.setting("noop_with_empty_axes")):
+            is_norm = call.node.operator in ("ReduceL1", "ReduceL2", "ReduceSumSquare")
+            call.require(not is_norm, "it reduces no axis, and runtimes differ on what that gives")
             return x
         axes = sorted(map(x.axis, given or range(x.rank)))
         tensor, shift = x.along(axes)

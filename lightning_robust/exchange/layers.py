@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from lightning_robust.exchange.kernels import checked
 from lightning_robust.exchange.layout import for_runs, padded
 from lightning_robust.exchange.values import Call, Value, limit
 
@@ -39,7 +40,10 @@ class _Windows:
             for axis, side in enumerate(call[0].shape[2:]):
                 stride = self.strides[axis]
                 span = (kernel[axis] - 1) * self.dilations[axis] + 1
-                total = max(0, (math.ceil(side / stride) - 1) * stride + span - side)
+                total = (math.ceil(side / stride) - 1) * stride + span - side
+                # onnxruntime would crop both ends, and other runtimes only the last.
+                call.require(total >= -1, "its auto_pad asks for negative padding. Spell it out")
+                total = max(0, total)
                 self.before[axis] = (total + (rule == "SAME_LOWER")) // 2
                 self.after[axis] = total - self.before[axis]
         self.sides = list(map(sum, zip(call[0].shape[2:], self.before, self.after, strict=True)))
@@ -94,6 +98,7 @@ def _transposed_convolution(call: Call) -> Value:
     return call[0].rebuilt(result if is_even else padded(result, [-pad for pad in windows.pads]))
 
 
+@checked
 def _max_pool(call: Call) -> Value:
     windows = _Windows(call, call.setting("kernel_shape"))
     ceil_mode = bool(call.setting("ceil_mode"))
@@ -109,6 +114,7 @@ def _max_pool(call: Call) -> Value:
     return call[0].rebuilt(pool(tensor, *options, ceil_mode=ceil_mode))
 
 
+@checked
 def _average_pool(call: Call) -> Value:
     windows = _Windows(call, call.setting("kernel_shape"))
     call.require(max(windows.dilations) == 1, "it is dilated")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lightning_robust.exchange.runtime import nearest_sources
+from lightning_robust.exchange.kernels import Kernel, checked, nearest_sources
 from lightning_robust.exchange.values import Call, Value, limit, shaped
 
 _PADDINGS = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
@@ -139,6 +140,8 @@ def _slice(call: Call) -> Value:
     steps = call.setting("steps", [1] * len(starts), place=4)
     for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
         side = x.shape[x.axis(axis)]
+        is_disputed = step < 0 and end in (2**31 - 1, 2**63 - 1)
+        call.require(not is_disputed, "it is empty in ONNX, and a reversal in onnxruntime")
         # ONNX moves a start before the first entry onto it, where Python would take nothing.
         x = _taken(x, x.axis(axis), range(side)[max(start, -side) : end : step])
     return x
@@ -253,24 +256,31 @@ def _pad(call: Call) -> Value:
 
 def _resize(call: Call) -> Value:
     x = call[0]
-    is_old = call.opset < 11
-    scales = call.setting("scales", [], place=1 if is_old else 2)
-    sizes = call.setting("sizes", [], place=3)
+    scales, sizes = _resize_targets(call)
     limit(sizes or [*x.shape, *map(math.ceil, scales)])
+    call.require(call.setting("coordinate_transformation_mode") != "tf_crop_and_resize", "it crops")
     if call.file_batch > 1 and len(sizes) == x.rank:
-        sizes = [x.shape[0], *sizes[1:]]
-    mode = call.setting("mode", "nearest")
-    default = "asymmetric" if is_old else "half_pixel"
+        call = replace(call, inputs=[*call.inputs[:3], _integers([x.shape[0], *sizes[1:]])])
+    if call.setting("mode", "nearest") != "nearest":
+        return _interpolated(call)
+    sources = nearest_sources(Kernel.of(call))
+    flat = x.reshaped((1, math.prod(x.shape)))
+    return _gathered(call, flat, Value.constant(torch.tensor(sources)), 1).reshaped(sources.shape)
+
+
+def _resize_targets(call: Call) -> tuple[list[float], list[int]]:
+    """Its scales and its sizes, of which one is empty."""
+    scales = call.setting("scales", [], place=1 if call.opset < 11 else 2)
+    return scales, call.setting("sizes", [], place=3)
+
+
+@checked
+def _interpolated(call: Call) -> Value:
+    x = call[0]
+    scales, sizes = _resize_targets(call)
+    mode = call.setting("mode")
+    default = "asymmetric" if call.opset < 11 else "half_pixel"
     coordinates = call.setting("coordinate_transformation_mode", default)
-    call.require(coordinates != "tf_crop_and_resize", "it crops")
-    if mode == "nearest":
-        settings = {"mode": mode, "coordinate_transformation_mode": coordinates}
-        settings |= {"nearest_mode": "floor"} if is_old else call.node.attributes
-        key = tuple((name, tuple(v) if isinstance(v, list) else v) for name, v in settings.items())
-        sources = nearest_sources(x.shape, tuple(scales), tuple(sizes), key)
-        flat = x.reshaped((1, math.prod(x.shape)))
-        picked = _gathered(call, flat, Value.constant(torch.tensor(sources)), 1)
-        return picked.reshaped(sources.shape)
     known = ("half_pixel", "pytorch_half_pixel", "align_corners")
     call.require(mode == "linear" and coordinates in known, f"it is {mode}, with {coordinates}")
     is_plain = not call.setting("antialias") and not call.setting("axes")

@@ -7,12 +7,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 from torch import Tensor
 
+from lightning_robust.core.errors import UnsupportedOperation
 from lightning_robust.exchange import arithmetic, layers, layout
+from lightning_robust.exchange.kernels import drops_padding_before
 from lightning_robust.exchange.values import Call, Node, Value, limit
 
 OPERATORS = arithmetic.OPERATORS | layout.OPERATORS | layers.OPERATORS
 _SQUASHING = ("Softmax", "LogSoftmax", "Sigmoid")
 _KEEPING_ENTRIES = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
+_SEVERAL_OUTPUTS = ("Split", "LSTM", "GRU", "RNN")
 
 
 @dataclass(frozen=True)
@@ -82,12 +85,46 @@ class Program:
             node = makers[node.inputs[0]]
         return self, []
 
+    def require_readable(self, constants: Mapping[str, np.ndarray]) -> None:
+        """Refuse what depends on a node's neighbours. Each operator checks its own settings."""
+        makers = self._makers()
+        for name in (self.output, *(name for node in self.nodes for name in node.inputs)):
+            node = makers.get(name) if name else None
+            if node and name != node.outputs[0] and node.operator not in _SEVERAL_OUTPUTS:
+                raise UnsupportedOperation(
+                    f"we can only read the first output of the {node.operator} '{node.name}'."
+                )
+        for node in self.nodes:
+            counts_zeros = _counts_padded_zeros(node, makers, constants)
+            if counts_zeros and drops_padding_before(node.operator, self.opset):
+                raise UnsupportedOperation(
+                    f"this release of onnxruntime merges a Pad into the {node.operator} "
+                    f"'{node.name}', which changes its results. Upgrade onnxruntime."
+                )
+
     def _makers(self) -> dict[str, Node]:
         return {name: node for node in self.nodes for name in node.outputs}
 
 
 def _casts_to_float(node: Node) -> bool:
     return node.operator == "Cast" and node.attributes.get("to") in (1, 11)
+
+
+def _counts_padded_zeros(
+    node: Node, makers: Mapping[str, Node], constants: Mapping[str, np.ndarray]
+) -> bool:
+    """Whether it is a pool after zeros of a Pad, which it would ignore as its own padding."""
+    if node.operator not in ("MaxPool", "AveragePool") or node.attributes.get("count_include_pad"):
+        return False
+    pad = makers.get(node.inputs[0])
+    while pad is not None and pad.operator in ("Cast", "Identity", "Dropout"):
+        pad = makers.get(pad.inputs[0])
+    if pad is None or pad.operator != "Pad" or pad.attributes.get("mode", "constant") != "constant":
+        return False
+    filling = constants.get(pad.inputs[2], 0) if pad.inputs[2:] else pad.attributes.get("value", 0)
+    source = makers.get(pad.inputs[0])
+    is_never_negative = source is not None and source.operator == "Relu"
+    return not np.any(filling) and not (node.operator == "MaxPool" and is_never_negative)
 
 
 def _fused(node: Node, makers: Mapping[str, Node], constants: Mapping[str, np.ndarray]) -> Node:

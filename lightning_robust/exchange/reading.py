@@ -18,6 +18,7 @@ from lightning_robust.exchange.values import Node
 
 MAX_BYTES = 2**31 - 2**20  # What protobuf can hold in one message, less some room.
 MAX_NODES = 100_000
+NEWEST_OPSET = 29  # A later one may give an operator settings that we would ignore.
 _OWN_DOMAINS = ("", "ai.onnx")
 
 
@@ -53,7 +54,7 @@ def read_onnx(path: Path, output: str | None) -> OnnxFile:
     model = _parsed(path)
     graph = model.graph
     chosen = _output(graph, output)
-    opset = max(each.version for each in model.opset_import if each.domain in _OWN_DOMAINS)
+    opset = _opset(model)
     _require_known_operators(graph)
     _load_external_weights(graph, path)
     constants = {each.name: _array(each) for each in graph.initializer}
@@ -71,6 +72,7 @@ def read_onnx(path: Path, output: str | None) -> OnnxFile:
     source = _input(graph, constants)
     _require_order(nodes, {"", source.name, *constants}, chosen.name)
     program = Program(nodes, chosen.name, opset).fused(constants)
+    program.require_readable(constants)
     used = {name for node in program.nodes for name in node.inputs}
     output_shape = _shape(chosen)
     body, _ = program.parted()
@@ -92,7 +94,7 @@ def _parsed(path: Path) -> Any:
     if _node_count(model) > MAX_NODES:
         raise ValueError(f"it has more than the limit of {MAX_NODES:,} nodes.")
     if model.functions:
-        model = import_extra("onnx.inliner").inline_local_functions(model)
+        model = _inlined(model)
     if not has_opset:
         _require_known_operators(model.graph)
     if model.graph.sparse_initializer:
@@ -112,6 +114,49 @@ def _node_count(model: Any) -> int:
         return sum(of_operator(node.domain, node.op_type) for node in nodes)
 
     return of_nodes(model.graph.node)
+
+
+def _opset(model: Any) -> int:
+    """If the file names several, onnxruntime takes the last."""
+    *_, opset = (each.version for each in model.opset_import if each.domain in _OWN_DOMAINS)
+    if opset > NEWEST_OPSET:
+        raise UnsupportedOperation(
+            f"it has opset {opset}, and we read up to {NEWEST_OPSET}. Export it with an older one."
+        )
+    return opset
+
+
+def _inlined(model: Any) -> Any:
+    """The inliner forgets a function's default attributes, so each call gets them first.
+
+    onnxruntime is given the result, so no check of the copy would show a fault here.
+    """
+    functions = {(each.domain, each.name, each.overload): each for each in model.functions}
+    has_defaults = any(each.attribute_proto for each in model.functions)
+
+    def called(node: Any) -> Any:
+        return functions.get((node.domain, node.op_type, node.overload))
+
+    for node in (node for body in (model.graph, *model.functions) for node in body.node):
+        function = called(node)
+        if function is None:
+            continue
+        is_operator = import_extra("onnx").defs.has(node.op_type, node.domain)
+        if is_operator or node.domain == "com.microsoft":
+            raise UnsupportedOperation(
+                f"its function {node.op_type} is named like an operator, which onnxruntime would "
+                "run in its place. Give it a domain of its own."
+            )
+        given = {each.name for each in node.attribute}
+        node.attribute.extend(each for each in function.attribute_proto if each.name not in given)
+        unset = set(function.attribute) - given
+        passed_on = (each for inner in filter(called, function.node) for each in inner.attribute)
+        if has_defaults and any(each.ref_attr_name in unset for each in passed_on):
+            raise UnsupportedOperation(
+                f"its function {node.op_type} passes an attribute that is not set on to another. "
+                "Export it without functions."
+            )
+    return import_extra("onnx.inliner").inline_local_functions(model)
 
 
 def _require_known_operators(graph: Any) -> None:

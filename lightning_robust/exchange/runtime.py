@@ -1,7 +1,7 @@
 """onnxruntime, which is the real model behind a network from an ONNX file."""
 
 from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,6 @@ import torch
 
 from lightning_robust.core.extras import import_extra
 
-_MOST_PIXELS = 2**24  # Float32 holds every index up to here.
 _ONLY_FATAL = 4
 
 
@@ -45,33 +44,3 @@ class Runtime:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Runtime":
         return self
-
-
-@lru_cache(maxsize=64)
-def nearest_sources(
-    shape: tuple[int, ...],
-    scales: tuple[float, ...],
-    sizes: tuple[int, ...],
-    settings: tuple[tuple[str, Any], ...],
-) -> np.ndarray:
-    """For each entry of a nearest resize, the flat index of the entry that it copies.
-
-    That index is rounded, so it is read from the real kernel and not worked out again.
-    """
-    onnx = import_extra("onnx")
-    helper = onnx.helper
-    if np.prod(shape) > _MOST_PIXELS:
-        raise ValueError(f"it resizes more than {_MOST_PIXELS:,} values")
-    target = np.array(sizes, np.int64) if sizes else np.array(scales, np.float32)
-    inputs = ["x", "", "", "target"] if sizes else ["x", "", "target"]
-    graph = helper.make_graph(
-        [helper.make_node("Resize", inputs, ["y"], **dict(settings))],
-        "resize",
-        [helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, shape)],
-        [helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, None)],
-        [onnx.numpy_helper.from_array(target, "target")],
-    )
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 19)], ir_version=9)
-    places = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
-    [sources] = Runtime(model.SerializeToString()).run(["y"], "x", places)
-    return sources.astype(np.int64)
