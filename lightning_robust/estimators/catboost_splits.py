@@ -138,7 +138,10 @@ class CatBoostInputs:
         given = [str(name) for name in table.columns] if is_frame(table) else []
         if all(self._names) and set(self._names) <= set(given):
             return np.array([given.index(name) for name in self._names])
-        if table.shape[1] < len(self._names):
+        # It also does so if only columns that no tree tests are absent.
+        names = enumerate(self._names)
+        is_moved = any(name in given and given.index(name) != at for at, name in names)
+        if is_moved or table.shape[1] < len(self._names):
             raise NoProofError(f"we need all the {len(self._names)} columns that it was fitted on.")
         return np.arange(len(self._names))
 

@@ -2,6 +2,7 @@
 
 import importlib
 import io
+import json
 import re
 import sys
 import zipfile
@@ -82,14 +83,18 @@ def _read_skops(content: bytes, allow_code_execution: bool) -> Any:
 
 
 def _read_xgboost(content: bytes) -> Any:
+    if b'"features_info"' in content and b'"model_info"' in content:
+        raise ValueError("it is CatBoost's JSON. Save the model in its default format, cbm.")
     xgboost = import_extra("xgboost")
     booster = xgboost.Booster(model_file=bytearray(content))
     if booster.attr("scikit_learn") is None:
         return booster
-    # A classifier stops at its best iteration, and a Booster does not.
-    classifier = xgboost.XGBClassifier(enable_categorical=True)
-    classifier.load_model(bytearray(content))
-    return classifier
+    # An estimator stops at its best iteration, and a Booster does not.
+    is_regressor = json.loads(booster.attr("scikit_learn")).get("_estimator_type") == "regressor"
+    kind = xgboost.XGBRegressor if is_regressor else xgboost.XGBClassifier
+    estimator = kind(enable_categorical=True)
+    estimator.load_model(bytearray(content))
+    return estimator
 
 
 def _read_catboost(content: bytes) -> Any:

@@ -81,8 +81,15 @@ def convert_catboost(job: Job) -> Conversion:
     elif loss in _TWO_CLASSES:
         threshold = exported["model_info"].get("binclass_probability_threshold", 0.5)
         cut_off = float(logit(float(threshold)))
+        if math.isinf(cut_off):
+            raise NoProofError(f"its probability threshold is {threshold}. Set one inside (0, 1).")
         base = np.append(0, base - cut_off)
         first_class = 1
+    elif len(base) < len(model.classes_):
+        raise NoProofError(
+            "it has no scores for classes that its training rows lacked. Fit it without those in "
+            "class_names or classes_count."
+        )
     elif loss == "MultiClassOneVsAll":
         link = "sigmoid"
     error = 0.0 if link == "identity" else _LINK_ERROR

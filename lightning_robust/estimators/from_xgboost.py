@@ -29,6 +29,7 @@ _REGRESSING: dict[str, Link] = {
 # Statistics of the fit. They are most of a model's text, and slow to parse.
 _UNREAD = re.compile(rb'"(?:base_weights|loss_changes|parents|sum_hessian)":\[[^]]*],')
 _LINK_ERROR = 1e-6  # float32 probabilities cannot tell closer scores apart
+_LEAST_BASE = np.float32(1e-6)
 
 
 class FittedXGBooster(Fitted):
@@ -65,7 +66,9 @@ def convert_xgboost(model: Any) -> Conversion:
     booster = model if native else model.get_booster()
     if not native and booster.attr("best_iteration") is not None and model.booster != "gblinear":
         booster = booster[: booster.best_iteration + 1]
-    learner = json.loads(_UNREAD.sub(b"", booster.save_raw("json")))["learner"]
+    saved = json.loads(_UNREAD.sub(b"", booster.save_raw("json")))
+    learner = saved["learner"]
+    release = tuple(saved["version"])  # The installed one, whichever fitted the model.
     objective = learner["objective"]["name"]
     regresses = not objective.startswith(_ANY_CLASSIFYING) if native else is_regressor(model)
     known = _REGRESSING if regresses else _CLASSIFYING
@@ -74,10 +77,16 @@ def convert_xgboost(model: Any) -> Conversion:
             f"we cannot yet read the objective {objective}. Fit with one of {', '.join(known)}."
         )
     link = _REGRESSING[objective] if regresses else "softmax"
-    ensemble = _ensemble(learner, link)
-    if not native and model.missing is not None and not np.isnan(model.missing):
+    ensemble = _ensemble(learner, link, release)
+    if objective == "reg:quantileerror" and len(ensemble.base) > 1 and release >= (3, 4):
+        raise NoProofError(
+            "it sorts its quantiles where they cross, which we cannot yet follow. Fit one model "
+            "for each quantile_alpha."
+        )
+    coded = np.unique(ensemble.nodes.feature[list(ensemble.nodes.categories)])
+    marker = np.array(np.nan if native or model.missing is None else model.missing, np.float32)
+    if not np.isnan(marker):
         # Every float64 that rounds to the marker is missing.
-        marker = np.array(model.missing, np.float32)
         first = np.nextafter(float(through_float32(marker, strict=True)), np.inf)
         last = float(through_float32(marker))
         ensemble = ensemble.with_missing(first, last, np.arange(booster.num_features()))
@@ -86,14 +95,27 @@ def convert_xgboost(model: Any) -> Conversion:
         return _booster_output(model, x, True) if native else model.predict(x, output_margin=True)
 
     def read(x: Any) -> np.ndarray:
-        return with_codes(x, lambda: _categories(model if native else model.get_booster()))
+        numbers = with_codes(x, lambda: _categories(model if native else model.get_booster()))
+        codes = numbers[:, coded]
+        # It looks for the marker among a frame's own codes, before it changes them to the fit's.
+        if marker >= 0 and len(coded):
+            given = with_codes(x, lambda: None)[:, coded]
+            if ((given == marker) != (codes == marker)).any():
+                raise NoProofError(
+                    f"its missing={marker:g} stands for another category in these rows than in its "
+                    "fit. Give the columns the categories that they had then, in the same order."
+                )
+        # It rounds a code to float32 first, and has no category below 0.
+        if ((codes % 1 > 0) & ((codes < 0) | (codes.astype(np.float32) % 1 == 0))).any():
+            raise NoProofError("it gets fractions as categories. Give it whole numbers there.")
+        return numbers
 
     return Conversion(
         ensemble=ensemble, scores=scores, link=link, read=read, sparse_is_missing=True
     )
 
 
-def _ensemble(learner: dict[str, Any], link: Link) -> Ensemble:
+def _ensemble(learner: dict[str, Any], link: Link, release: tuple[int, ...]) -> Ensemble:
     booster = learner["gradient_booster"]
     if booster["name"] not in ("gbtree", "dart"):
         raise NoProofError(f"we cannot yet read booster={booster['name']!r}. Fit trees instead.")
@@ -112,6 +134,8 @@ def _ensemble(learner: dict[str, Any], link: Link) -> Ensemble:
     classes = np.array(forest["tree_info"]) + is_binary
     base = np.array(json.loads(settings["base_score"]), np.float32).reshape(-1)
     if is_binary or link == "sigmoid":
+        if release >= (3, 2):
+            base = base.clip(_LEAST_BASE, 1 - _LEAST_BASE)
         base = -np.log(1 / base - 1)
     elif link == "exp":
         base = np.log(base)

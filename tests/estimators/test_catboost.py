@@ -175,3 +175,29 @@ def test_a_model_without_its_unused_features_is_refused_by_name():
     model.drop_unused_features()
     with pytest.warns(NoProofWarning, match="drop_unused_features"):
         assert not verify(model, x[:3], y[:3], Threat("linf", 1)).proved.any()
+
+
+def test_classes_without_scores_and_cut_offs_at_the_ends_are_refused_by_name():
+    x, y = whole_numbers(0, 3)
+    model = catboost(classes_count=5, loss_function="MultiClass").fit(x, 2 * y)
+    with pytest.warns(NoProofWarning, match="classes that its training rows lacked"):
+        assert not verify(model, x[:3], 2 * y[:3], Threat("linf", 1)).proved.any()
+    model = catboost().fit(x, y.clip(max=1))
+    model.set_probability_threshold(1.0)
+    with pytest.warns(NoProofWarning, match="threshold is 1.0"):
+        assert not verify(model, x[:3], np.zeros(3, int), Threat("linf", 1)).proved.any()
+
+
+def test_a_reordered_frame_that_lacks_an_unused_column_is_not_read_by_position():
+    x, y = whole_numbers(1)
+    frame = pd.DataFrame(x, columns=list("abc"))
+    model = catboost().fit(frame.assign(unused=1), y)
+    rows = frame[list("cba")].assign(other=1)[:3]
+    with pytest.warns(NoProofWarning, match="all the 4 columns"):
+        assert not verify(model, rows, y[:3], Threat("linf", 1)).proved.any()
+
+
+def test_its_json_is_not_taken_for_xgboosts(fitted, tmp_path):
+    fitted[0].save_model(tmp_path / "model.json", format="json")
+    with pytest.raises(ValueError, match="CatBoost's JSON"):
+        load_model(tmp_path / "model.json", False)
