@@ -248,6 +248,7 @@ def _pad(call: Call) -> Value:
         return x
     value = np.ravel(call.setting("value", 0, place=2)).tolist()[0]
     mode = _PADDINGS[call.setting("mode", "constant")]
+    call.require(mode == "constant" or min(given) >= 0, "runtimes differ on whether it crops first")
     # Torch's other modes pad all the axes after the first two.
     first = moved[0] if mode == "constant" else min(moved[0], 2)
     tensor, shift = x.along(moved)

@@ -92,6 +92,7 @@ NO_AXES = {"noop_with_empty_axes": 1}
         ("ReduceL2", [], NO_AXES, 18),
         ("ReduceSumSquare", [], NO_AXES, 18),
         ("Slice", [[-1], [2**63 - 1], [3], [-1]], {}, 13),
+        ("Pad", [[0, 0, 0, 2, 0, 0, 0, -5]], {"mode": "reflect"}, 19),
     ],
 )
 def test_a_disputed_node_is_refused_though_the_output_hides_it(
@@ -109,7 +110,7 @@ def test_a_disputed_node_is_refused_though_the_output_hides_it(
         ("Resize", [NONE, scales(1.5, 0.5)], LINEAR, 11),
         ("Upsample", [], {"scales": [1.0, 1.0, 2.0, 1.5]}, 7),
         ("Conv", [np.ones((1, 1, 1, 1), np.float32)], SAME | {"strides": [2, 2]}, 13),
-        ("ReduceSum", [], NO_AXES, 18),
+        ("ReduceSum", [NONE.astype(np.int64)], NO_AXES, 18),
     ],
 )
 def test_their_neighbours_are_read(operator, constants, attributes, opset):
