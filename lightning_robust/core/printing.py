@@ -1,4 +1,4 @@
-"""Text that prints wherever the output goes."""
+"""Counts in words, and text that prints wherever the output goes."""
 
 import sys
 import unicodedata
@@ -14,6 +14,15 @@ _SPELLED = {
     "√": "sqrt",
     "‖": "||",
 }
+
+
+def counted(count: int, one: str, many: str | None = None) -> str:
+    """A count with the words that agree with it.
+
+    >>> counted(1, "row"), counted(1200, "row"), counted(0, "class is", "classes are")
+    ('1 row', '1,200 rows', '0 classes are')
+    """
+    return f"{count:,} {one if count == 1 else many or one + 's'}"
 
 
 def printable(text: str) -> str:

@@ -11,6 +11,7 @@ from lightning_robust.results.pruning import Pruning
 from lightning_robust.threat import Threat
 from lightning_robust.threat.columns import is_frame, is_other_frame, row_count
 from lightning_robust.threat.footprints import Footprints
+from lightning_robust.threat.whole_numbers import whole_floats, with_whole_numbers
 
 
 def prune(x: Any, y: Any, threat: Threat, *, progress: bool = True) -> Pruning:
@@ -36,6 +37,8 @@ def prune(x: Any, y: Any, threat: Threat, *, progress: bool = True) -> Pruning:
         raise TypeError(f"pruning needs a Threat, such as Threat('linf', 0.1), not {threat!r}.")
     if np.iterable(x) and row_count(x) == 0:
         raise ValueError("there are no points to prune.")
+    if not threat.is_ball and (whole := whole_floats(x)):  # As `verify` reads the threat.
+        threat = with_whole_numbers(threat, x, whole=whole)
     footprints = _footprints(x, threat)
     labels = as_labels(_numbered(y), len(footprints.low))
     if (labels == labels[0]).all():

@@ -20,6 +20,7 @@ from lightning_robust.results.radii import Radii
 from lightning_robust.results.verdicts import Verdicts
 from lightning_robust.search.model import Adversary, RobustModel, Search
 from lightning_robust.threat import Threat, require_network_norm
+from lightning_robust.threat.columns import for_tensor_of
 from lightning_robust.threat.region import Normalization, plain_normalization
 
 
@@ -65,14 +66,14 @@ class NetworkModel(RobustModel):
             return batch.predicted
 
     def verdicts(self, x: Any, y: Any, threat: Threat, search: Search) -> Verdicts:
-        threat = _by_position(threat, x)
+        threat = for_tensor_of(x, threat)
         attacks = self._attacks(threat, search)
         with self._batch(x, y) as batch:
             inquiry = self._inquiry(batch, threat, search, attacks, must_prove=False)
             return _decide(inquiry, attacks)
 
     def proofs(self, x: Any, y: Any, threat: Threat, search: Search) -> Verdicts:
-        threat = _by_position(threat, x)
+        threat = for_tensor_of(x, threat)
         # Branching would spend most of its time on examples that an attack settles at once.
         searches = resolve_verifier(search.method).searches
         attacks = self._attacks(threat, search) if searches else {}
@@ -81,7 +82,7 @@ class NetworkModel(RobustModel):
             return _decide(inquiry, attacks)
 
     def radii(self, x: Any, y: Any, threat: Threat, search: Search) -> Radii:
-        threat = _by_position(threat, x)
+        threat = for_tensor_of(x, threat)
         attacks = self._attacks(threat, search)
         with self._batch(x, y) as batch:
             inquiry = self._inquiry(batch, threat, search, attacks, must_prove=False)
@@ -196,11 +197,6 @@ def _decide(inquiry: Inquiry, attacks: dict[str, Adversary]) -> Verdicts:
         method=method,
         refuted_by=named if inquiry.search.attacks else {},
     )
-
-
-def _by_position(threat: Threat, x: Any) -> Threat:
-    """A network sees a DataFrame as a tensor, whose columns have no names."""
-    return threat.for_columns(x.columns) if hasattr(x, "columns") else threat
 
 
 def _as_inputs(x: Any) -> Tensor:

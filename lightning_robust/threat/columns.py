@@ -14,7 +14,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from lightning_robust.threat.budgets import locate
+from lightning_robust.threat.budgets import Budget, locate
 from lightning_robust.threat.model import Threat
 
 # A region holds several dense float64 arrays of this many values.
@@ -129,6 +129,33 @@ class Columns:
                 result[rows, at] = cells
         return result
 
+    def unlisted_dummies(self, group: Budget, values: np.ndarray) -> list[int]:
+        """The columns of 0 and 1 that pandas would name as a group's, and that it does not list."""
+        return [
+            at
+            for at, name in enumerate(self.names or ())
+            if str(name).startswith(f"{group.column}_")
+            and at not in group.one_hot
+            and self.categories.get(at) in (None, [False, True], [0, 1])
+            and np.isin(np.nan_to_num(values[:, at]), (0, 1)).all()
+        ]
+
+    def require_whole_groups(self, values: np.ndarray) -> None:
+        """Refuse a group in which all zeros would stand for the category of an unlisted dummy.
+
+        Such a row could switch to a listed dummy, and would then be in two categories at once.
+        """
+        for group in dict.fromkeys(each for each in self.budgets.values() if each.drop_first):
+            zeros = np.all([values[:, at] == self.codes(at, (0,)) for at in group.one_hot], axis=0)
+            for at in self.unlisted_dummies(group, values):
+                if (values[zeros, at] == 1).any():
+                    raise ValueError(
+                        f"the one_hot group {group.column!r} has drop_first, but leaves out "
+                        f"{self.title(at)}, which looks like one of its dummies. Add it to the "
+                        "group. If it is about something else, give the group a key that its name "
+                        "does not start with."
+                    )
+
     def _cells(self, at: int, values: np.ndarray) -> Any:
         if at in self.categories:
             return [self.categories[at][int(code)] for code in values]
@@ -195,6 +222,17 @@ def column_names(x: Any) -> list[Any] | None:
     return list(x.columns) if is_frame(x) else None
 
 
+def for_tensor_of(x: Any, threat: Threat) -> Threat:
+    """The threat for a network, which sees a frame as a tensor, whose columns have no names."""
+    names = column_names(x)
+    if names is None:
+        return threat
+    if any(budget.drop_first for budget in threat.budgets or ()):
+        columns = Columns(x, threat)
+        columns.require_whole_groups(columns.encode(x))
+    return threat.for_columns(names)
+
+
 def integer_columns(x: Any) -> list[bool]:
     """For each column of the flattened rows, whether its type is one of integers."""
     if is_frame(x) or is_other_frame(x):
@@ -205,6 +243,15 @@ def integer_columns(x: Any) -> list[bool]:
         x = x if hasattr(x, "dtype") else np.asarray(x)
         is_integer = x.dtype.kind in "iu"
     return [is_integer] * math.prod(x.shape[1:])
+
+
+def float_columns(x: Any) -> dict[int, Any]:
+    """By position, the names of a frame's columns of floats. Other containers have none."""
+    names = column_names(x)
+    if names is None:
+        return {}
+    dtypes = enumerate(_number_types(x))
+    return {at: names[at] for at, dtype in dtypes if dtype is not None and dtype.kind == "f"}
 
 
 def column_values(x: Any, at: int) -> np.ndarray:

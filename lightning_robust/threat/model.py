@@ -62,9 +62,10 @@ class Threat:
                 value such as "10%", or a mapping. Its words are `change` (both ways), `up`,
                 `down`, `integer`, `min` and `max`, or else `one_of`: a row in one of those
                 categories may switch among them. A column of an integer type stays whole, unless
-                `integer` is False or its budget is below 1. `one_hot` lists dummy columns that
-                hold one category, under a key of your choice; with `drop_first`, all zeros is a
-                category too.
+                `integer` is False or its budget is below 1. In `verify`, `robust_radii` and
+                `prune`, so does a frame's column of floats that holds only whole numbers, at least
+                30 of them not 0. `one_hot` lists dummy columns that hold one category, under a key
+                of your choice; with `drop_first`, all zeros is a category too.
             radius: A multiple of every budget. A category can switch from radius 1.
             bounds: As for any threat.
 

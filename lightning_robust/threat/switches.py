@@ -50,6 +50,7 @@ def read_switches(
     columns: Columns, values: np.ndarray, floor: np.ndarray, ceiling: np.ndarray
 ) -> list[Switch]:
     """The table's switches, without the options that its bounds, (d,) or (N, d), rule out."""
+    columns.require_whole_groups(values)
     switches = []
     for at, budget in sorted(columns.budgets.items()):
         if budget.one_hot:
@@ -98,7 +99,8 @@ def _dummy_options(columns: Columns, budget: Budget, values: np.ndarray) -> np.n
         )
     if budget.drop_first is None:
         # The rows at hand must not decide what the threat is, so the user has to.
-        unknown = (held == off).all(axis=1) & ~_in_unlisted_category(columns, budget, values)
+        elsewhere = (values[:, columns.unlisted_dummies(budget, values)] == 1).any(axis=1)
+        unknown = (held == off).all(axis=1) & ~elsewhere
         if unknown.any():
             raise ValueError(
                 f"row {unknown.argmax()} has 0 in every column of {group}. If that is a category "
@@ -110,10 +112,3 @@ def _dummy_options(columns: Columns, budget: Budget, values: np.ndarray) -> np.n
         pattern = np.vstack([np.zeros(len(members), bool), pattern])
     options = np.where(pattern, on, off)
     return np.sort(options, axis=0) if len(members) == 1 else options
-
-
-def _in_unlisted_category(columns: Columns, budget: Budget, values: np.ndarray) -> np.ndarray:
-    """(N,), bool: the rows with a 1 in a column that pandas would name as one of the group."""
-    names = enumerate(columns.names or ())
-    alike = [at for at, name in names if str(name).startswith(f"{budget.column}_")]
-    return (values[:, alike] == 1).any(axis=1)

@@ -1,7 +1,8 @@
 """Which columns stay whole, where their budgets do not say.
 
-Only a column's type counts. Its values differ from one sample, chunk or rank to the next, and a
-result must be about one threat.
+A column's type always counts. Its values differ from one chunk or batch to the next, and a result
+must be about one threat. So they count only where a call sees its whole table, and never for a
+certificate, whose threat must not depend on its sample.
 """
 
 import math
@@ -13,8 +14,15 @@ from typing import Any
 import numpy as np
 
 from lightning_robust.threat.budgets import Budget, locate
-from lightning_robust.threat.columns import column_names, column_values, integer_columns
+from lightning_robust.threat.columns import (
+    column_names,
+    column_values,
+    float_columns,
+    integer_columns,
+)
 from lightning_robust.threat.model import Threat
+
+_ENOUGH_VALUES = 30
 
 
 def with_whole_numbers(
@@ -68,6 +76,19 @@ def with_whole_numbers(
             stacklevel=2,
         )
     return threat.with_budgets([settled.get(each, each) for each in threat.budgets])
+
+
+def whole_floats(x: Any) -> list[Any]:
+    """The names of a frame's columns of floats that hold many whole numbers, and no fraction.
+
+    One gap is enough for pandas to read a column of counts as floats.
+    """
+    whole = []
+    for at, name in float_columns(x).items():
+        values = np.nan_to_num(column_values(x, at))
+        if np.count_nonzero(values) >= _ENOUGH_VALUES and (values % 1 == 0).all():
+            whole.append(name)
+    return whole
 
 
 def fitted_names(model: Any, x: Any) -> Sequence[Any] | None:

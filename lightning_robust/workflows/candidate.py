@@ -18,7 +18,7 @@ from lightning_robust.results.verdicts import Verdicts
 from lightning_robust.search.model import RobustModel, Search
 from lightning_robust.threat import Threat
 from lightning_robust.threat.boxes import example_shape, for_rows, require_a_box_each
-from lightning_robust.threat.columns import column_names
+from lightning_robust.threat.columns import for_tensor_of
 from lightning_robust.threat.question import Wanted, for_batch
 from lightning_robust.threat.region import Normalization, Region
 from lightning_robust.threat.specification import Specification
@@ -94,8 +94,7 @@ class Candidate:
             if not x.is_floating_point():
                 raise ValueError(f"a network's inputs are {x.dtype}. Convert them with .float().")
             threat = self._threat_of(chunk, stream.total)
-            names = column_names(chunk.x)
-            Region(x, threat if names is None else threat.for_columns(names), self.normalized)
+            Region(x, for_tensor_of(chunk.x, threat), self.normalized)
             if self.wanted is not None:
                 return chunk
             return replace(chunk, y=class_indices(chunk.y, len(chunk)))

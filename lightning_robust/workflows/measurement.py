@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_robust.adapt import adapt
 from lightning_robust.core.content import content_fingerprint
+from lightning_robust.core.printing import counted
 from lightning_robust.core.ranks import Ranks
 from lightning_robust.data.streams import open_stream
 from lightning_robust.results.joining import joined
@@ -31,6 +32,7 @@ from lightning_robust.threat.question import check_wanted, for_batch
 from lightning_robust.threat.specification import Specification
 from lightning_robust.threat.whole_numbers import (
     fitted_names,
+    whole_floats,
     with_fractions_elsewhere,
     with_whole_numbers,
 )
@@ -127,7 +129,7 @@ class Measurement:
             count = row_count(self.x)
             y = self.y.for_examples(count) if is_specification else self.y
             if count != len(y):
-                raise ValueError(f"there are {count} inputs but {len(y)} labels.")
+                raise ValueError(f"got {counted(count, 'input')} but {counted(len(y), 'label')}.")
             if keys != (0, 1):
                 raise ValueError("input_key= and target_key= do not apply where y is given.")
             return [_Part(self.x, y, (self.x, y) if reads_batch else None)]
@@ -152,7 +154,8 @@ class Measurement:
         if threat.is_ball:
             return threat
         x = parts[0].x
-        threat = with_whole_numbers(threat, x, fitted_names(self.model, x))
+        whole = set.intersection(*(set(whole_floats(part.x)) for part in parts))
+        threat = with_whole_numbers(threat, x, fitted_names(self.model, x), whole)
         return threat if len(parts) == 1 else with_fractions_elsewhere(threat)
 
     def _is_shared(self, data: Any, ranks: Ranks) -> bool:

@@ -18,9 +18,9 @@ from tests.neighbors.test_pruning import (
 )
 
 BUDGETS = {
-    "amount": "25%",
+    "amount": {"change": "25%", "integer": False},
     "age": {"change": 1.5, "integer": True, "min": 18},
-    "debt": {"up": 2, "max": 5},
+    "debt": {"up": 2, "max": 5, "integer": False},
     "term": {"down": 2},
     "housing": {"one_of": ["rent", "own"]},
 }

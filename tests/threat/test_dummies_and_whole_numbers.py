@@ -7,8 +7,9 @@ import polars as pl
 import pytest
 import torch
 from scipy import sparse
+from sklearn.tree import DecisionTreeClassifier
 
-from lightning_robust import PGD, Threat, prune, verify
+from lightning_robust import PGD, Threat, certify_network, prune, robust_radii, verify
 from lightning_robust.threat import check_inputs, threat_to_dict
 from lightning_robust.threat.table import TableRegion
 from lightning_robust.threat.whole_numbers import with_fractions_elsewhere, with_whole_numbers
@@ -50,6 +51,20 @@ def test_a_row_of_zeros_is_never_guessed_at():
     assert TableRegion(x, group(HOMES[1:], drop_first=False)).switches(1).tolist() == stays
     # The table itself shows that these rows are in a category which the threat leaves out.
     assert TableRegion(dummies(), group(HOMES[1:])).switches(2).tolist() == stays
+
+
+@pytest.mark.parametrize("dtype", [bool, float])
+def test_all_zeros_never_stands_for_a_dummy_that_was_left_out(dtype):
+    x = dummies(dtype, drop_first=True)
+    with pytest.raises(ValueError, match="leaves out column 'home_rent'"):
+        TableRegion(x, group(["home_own"], drop_first=True))
+    with pytest.raises(ValueError, match="leaves out column 'home_rent'"):
+        verify(torch.nn.Linear(3, 2), x.astype("float32"), [0] * 6, group([1], drop_first=True))
+    # Under another key the column is about something else, and so is one of other numbers.
+    other_key = Threat.from_budgets({"owner": {"one_hot": ["home_own"], "drop_first": True}})
+    assert TableRegion(x, other_key).switches(1).all()
+    rooms = x.assign(home_rooms=[1, 2, 3] * 2)
+    assert TableRegion(rooms, group(HOMES[1:], drop_first=True)).switches(1).all()
 
 
 @pytest.mark.parametrize(
@@ -98,7 +113,7 @@ def test_a_network_is_attacked_and_proved_on_possible_rows():
 @pytest.mark.parametrize(
     "container", [np.array, torch.tensor, sparse.csr_array, pd.DataFrame, pl.DataFrame, list]
 )
-def test_only_the_type_makes_a_column_whole(container):
+def test_among_few_rows_only_the_type_makes_a_column_whole(container):
     threat = Threat.from_budgets({0: 1.5, 1: {"change": 1.5, "integer": False}})
     rows = np.array([[3, 4], [5, 6], [7, 8]])
     region = TableRegion(container(rows), threat)
@@ -107,6 +122,26 @@ def test_only_the_type_makes_a_column_whole(container):
     assert with_whole_numbers(threat, container(rows)) == region.threat
     assert TableRegion(container(rows * 1.0), threat).threat == threat
     assert not TableRegion(container(rows), with_fractions_elsewhere(threat)).integer.any()
+
+
+@pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame])
+def test_counts_that_a_gap_made_floats_stay_whole(frame):
+    calls = np.append(np.arange(1.0, 40), np.nan)
+    x = frame({"calls": calls})
+    y = (calls > 20).astype(int)
+    model = DecisionTreeClassifier().fit(x, y)
+    threat = Threat.from_budgets({"calls": 1.9})
+    for found in (verify(model, x, y, threat), robust_radii(model, x, y, threat)):
+        assert found.threat.title == "budgets (calls ±1.9, integer)"
+    assert calls[verify(model, x, y, threat).refuted].tolist() == [20, 21]
+    assert prune(x, y, threat).dropped == 2
+
+    # Fractions remain if they are asked for or occur, with few rows, and in a certificate.
+    fractions = Threat.from_budgets({"calls": {"change": 1.9, "integer": False}})
+    assert calls[verify(model, x, y, fractions).refuted].tolist() == [19, 20, 21, 22]
+    assert verify(model, frame({"calls": [0.5, *calls[1:]]}), y, threat).threat == threat
+    assert verify(model, x[:29], y[:29], threat).threat == threat
+    assert certify_network(model, (x, y), threat).empirical == 4 / 40
 
 
 def test_a_small_budget_never_freezes_whole_numbers_silently():
