@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from lightning_robust.core.printing import counted
 from lightning_robust.data.near_copies import (
     share_of_clear_copies,
     share_of_doubtful_copies,
@@ -64,13 +65,16 @@ class Survey:
         repeated = rows[first[kept & (counts > 1)]]
         return _could_be_chance((repeated if len(repeated) else distinct)[:100], distinct)
 
-    def check(self, *, allow_duplicates: bool) -> None:
-        """Refuse equal rows and near copies that are no chance, and warn of doubtful ones."""
+    def check(self, *, allow_duplicates: bool, pays_for_copies: bool = False) -> int:
+        """Refuse equal rows and near copies that are no chance, and warn of doubtful ones.
+
+        A caller that `pays_for_copies` may have a few such equal rows, and gets their number.
+        """
         if allow_duplicates:
-            return
+            return 0
         first = np.unique(self.ids.numpy(), return_index=True)[1]
-        if len(first) < self._count:
-            self._report_copies(self._count - len(first))
+        copies = self._count - len(first)
+        unpaid = self._check_copies(copies, pays_for_copies) if copies else 0
         sketches = torch.cat(self._sketches)
         distinct = sketches[first[first < len(sketches)]]
         clear = share_of_clear_copies(distinct)
@@ -85,20 +89,24 @@ class Survey:
             raise ValueError(message)
         if share:
             warnings.warn(message, stacklevel=3)
+        return unpaid
 
-    def _report_copies(self, copies: int) -> None:
-        chance = self.discrete
+    def _check_copies(self, copies: int, pays: bool) -> int:
         many = copies > _TOLERATED_SHARE * self._count
+        chance = self.discrete
+        if pays and not (many or chance):
+            return copies
         verdict = "" if chance else ", which is no chance in such data"
         message = (
-            f"{copies} rows of {self._name} equal others{verdict}. If they are copies, as from "
-            "oversampling, the bound is void: drop them, or pass groups=. "
-            "If they are independent draws, pass allow_duplicates=True."
+            f"{self._name} holds {counted(copies, 'row')} equal to others{verdict}. Copies, as "
+            "from oversampling, void the bound: drop them, or pass groups=. If the rows are "
+            "independent draws, pass allow_duplicates=True."
         )
-        if many and not chance:
+        if not chance:
             raise ValueError(message)
-        if many or not chance:
+        if many:
             warnings.warn(message, stacklevel=4)
+        return 0
 
 
 def row_ids(x: Tensor) -> Tensor:

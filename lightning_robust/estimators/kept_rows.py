@@ -10,7 +10,7 @@ from sklearn.utils import _safe_indexing
 
 from lightning_robust.search.model import TrainingRows
 
-_ROWS = ("_fit_X", "support_vectors_", "X_train_", "X_")
+_ROWS = ("_fit_X", "_val_X", "support_vectors_", "X_train_", "X_")
 # Parts that are given the same inputs as their owner.
 _PARTS = (
     "best_estimator_",

@@ -29,6 +29,7 @@ from sklearn.utils.validation import (
 from lightning_robust.core.checks import check_count
 from lightning_robust.core.files import replacing
 from lightning_robust.core.jit import interruptible
+from lightning_robust.core.printing import counted
 from lightning_robust.estimators import robust_boosting_export as export
 from lightning_robust.estimators import robust_boosting_table as tables
 from lightning_robust.estimators.conversion import Conversion
@@ -229,6 +230,8 @@ class RobustBoostingClassifier(ClassifierMixin, BaseEstimator):
     def __getstate__(self) -> dict[str, Any]:
         """Plain values and arrays only, so that a file needs no trust in another class."""
         state = dict(vars(self)) | {"format_version": FORMAT_VERSION}
+        for rows in ("_fit_X", "_val_X"):  # No file holds the user's rows.
+            state.pop(rows, None)
         if isinstance(self.threat, Threat):
             state["threat"] = threat_to_dict(self.threat)
         if "_forest" in state:
@@ -300,6 +303,9 @@ class RobustBoostingClassifier(ClassifierMixin, BaseEstimator):
             self._forest = fit.forest.with_missing_as_zero(complete)
         self.n_estimators_ = fit.rounds
         self.validation_score_ = fit.held_back_shares
+        # Not copies, and only so that `certify_network` can refuse these rows.
+        self._fit_X = table
+        self._val_X = None if x_val is None else _as_rows(x_val)
 
     def _check_settings(self) -> None:
         if not isinstance(self.threat, Threat):
@@ -493,7 +499,9 @@ def _labels(y: Any, table: Any) -> np.ndarray:
         )
     labels = column_or_1d(y.numpy(force=True) if torch.is_tensor(y) else y, warn=True)
     if len(labels) != table.shape[0]:
-        raise ValueError(f"there are {table.shape[0]} rows but {len(labels)} labels.")
+        raise ValueError(
+            f"got {counted(table.shape[0], 'row')} but {counted(len(labels), 'label')}."
+        )
     missing = pd.isna(labels) | (labels.dtype.kind == "f" and np.isinf(labels))
     if missing.any():
         raise ValueError(

@@ -140,7 +140,7 @@ def certify_network(
                 "a DistributedSampler, or pass across_ranks=False."
             )
         priors = tried * overlap.check(allow_duplicates)
-        sample.survey.check(allow_duplicates=allow_duplicates)
+        copies = sample.survey.check(allow_duplicates=allow_duplicates, pays_for_copies=True)
         sharing = Ranks(ranks.count > 1 and ranks.hold_same_model(net))
         with open_journal(
             resume,
@@ -163,9 +163,12 @@ def certify_network(
                 ranks=sharing,
             ).run()
         own_boxes = any(has_own_boxes(threat, shape) for shape in shapes)
+        # Equal rows count once in m and each time as errors, which holds whether or not they are
+        # independent.
+        distinct = sample.count - copies
         certificate = holdout_certificate(
-            proofs.unproved,
-            m=sample.count,
+            min(proofs.unproved, distinct),
+            m=distinct,
             delta=float(delta),
             priors=priors,
             subject=model.subject,

@@ -9,7 +9,7 @@ from lightning_robust import load_mnist
 from lightning_robust.data.independence import Survey
 from lightning_robust.data.rows import as_numbers
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(equal others|have near copies)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(equal to others|have near copies)")
 
 
 def check(x):
@@ -27,7 +27,7 @@ def test_jittered_copies_are_refused(width, originals, copies):
     x = rng.normal(size=(originals, width)).repeat(copies, 0)
     noise = 1e-4 if width > 1 else 1e-5
     with pytest.raises(
-        ValueError, match=r"(near copies|equal others).*groups=.*allow_duplicates=True"
+        ValueError, match=r"(near copies|equal to others).*groups=.*allow_duplicates=True"
     ):
         check(x + noise * rng.normal(size=x.shape))
 

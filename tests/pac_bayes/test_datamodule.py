@@ -75,6 +75,7 @@ PIXELS = torch.randint(256, (300, 64), generator=torch.Generator().manual_seed(0
         (ConcatDataset([BLOBS, BLOBS]), "more than once"),
         (Subset(BLOBS, [*range(50), 0]), "more than once"),
         (TensorDataset(X.repeat(2, 1), Y.repeat(2)), "no chance"),
+        (TensorDataset(*BLOBS[[0, *range(len(X))]]), "1 row equal to others, which is no chance"),
         (TensorDataset(PIXELS.repeat(2, 1), Y.repeat(12)), "no chance"),
         (Generated(lambda row: (X[row] + torch.randn(4), Y[row])), "changes between reads"),
         (TensorDataset(X.where(X < 1, torch.nan), Y), "NaN"),
@@ -101,7 +102,7 @@ def test_an_empty_s_is_refused():
 
 def test_equal_rows_in_discrete_data_are_no_overlap():
     x = torch.randint(4, (500, 3), generator=torch.Generator().manual_seed(0)) / 3
-    with pytest.warns(UserWarning, match="436 rows of train_set equal others. If"):
+    with pytest.warns(UserWarning, match="train_set holds 436 rows equal to others. C"):
         data = PacBayesDataModule(TensorDataset(x, (x[:, 0] > 0.5).long()), bound_size=100)
     assert len(data.prior_set) == 400
 

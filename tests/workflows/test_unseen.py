@@ -1,10 +1,13 @@
 """On noise every model errs half of the time, so any certificate below one half is false."""
 
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from scipy import sparse
+from scipy.stats import beta
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -13,11 +16,18 @@ from sklearn.tree import DecisionTreeClassifier
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from lightning_robust import EstimatorModule, Threat, certify_network, fit_and_certify
+from lightning_robust import (
+    EstimatorModule,
+    RobustBoostingClassifier,
+    Threat,
+    certify_network,
+    fit_and_certify,
+)
 from tests import toys
 from tests.networks.verification.parts import Function
 
 THREAT = Threat("linf", 0.001)
+UNSTOPPED = {"n_estimators": 2, "early_stopping": False, "random_state": 0}
 
 
 def noise(rows=400):
@@ -117,8 +127,9 @@ def coin_flips():
         KNeighborsClassifier(1),
         make_pipeline(StandardScaler(), KNeighborsClassifier(1)),
         SVC(kernel="linear"),
+        make_pipeline(StandardScaler(), RobustBoostingClassifier(THREAT, **UNSTOPPED)),
     ],
-    ids=["module", "pruned", "neighbours", "pipeline", "support vectors"],
+    ids=["module", "pruned", "neighbours", "pipeline", "support vectors", "robust booster"],
 )
 def test_an_estimator_is_not_certified_on_the_rows_that_it_was_fitted_on(model):
     x, y = coin_flips()
@@ -127,6 +138,30 @@ def test_an_estimator_is_not_certified_on_the_rows_that_it_was_fitted_on(model):
         with pytest.raises(ValueError, match=r"trained on \d+ of"):
             certify_network(model, (x[rows], y[rows]), THREAT)
     assert certify_network(model, (x[200:], y[200:]), THREAT).bound > 0.5
+
+
+@pytest.mark.filterwarnings("ignore:No trees")
+def test_the_booster_knows_the_rows_that_chose_its_rounds_and_stores_none():
+    x, y = coin_flips()
+    model = RobustBoostingClassifier(THREAT, n_estimators=2, random_state=0)
+    model.fit(x[:200], y[:200], X_val=x[200:], y_val=y[200:])
+    with pytest.raises(ValueError, match="trained on 200 of the 200"):
+        certify_network(model, (x[200:], y[200:]), THREAT)
+    assert not any(row.tobytes() in pickle.dumps(model) for row in x[[0, 200]])
+
+
+@pytest.mark.filterwarnings("error:.*equal to others")
+def test_a_few_copies_never_tighten_a_hold_out_bound():
+    x = np.random.default_rng(0).random((400, 4))
+    y = (x[:, 0] > 0.5).astype(int)
+    y[0] = 1 - y[0]
+    model = DecisionTreeClassifier().fit([[0.0] * 4, [1, 0, 0, 0]], [0, 1])
+    threat = THREAT.with_radius(0)
+    for copied, errors in ((1, 1), (0, 3)):
+        rows = [copied, copied, *range(400)]
+        found = certify_network(model, (x[rows], y[rows]), threat)
+        assert found.m == 400
+        assert found.bound == pytest.approx(beta.ppf(0.95, errors + 1, 400 - errors))
 
 
 def test_the_fitted_rows_are_known_after_a_checkpoint_and_in_another_container():
