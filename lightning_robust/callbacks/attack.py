@@ -35,6 +35,8 @@ from lightning_robust.trainer.lightning_state import (
     loader_suffix,
 )
 
+_OUR_SHARES = re.compile(r"val/(.+/)?(astuteness|in_range|never_class|specification)_")
+
 
 class AttackCallback(BatchCallback):
     """Attack each validation and test batch, and log how many examples withstand it.
@@ -139,6 +141,7 @@ class AttackCallback(BatchCallback):
             )
         if stage == "fit":
             _require_validation_step(trainer, pl_module)
+            _require_rising_monitors(trainer)
         for trial in self._trials:  # Refuse what does not fit this kind of model now.
             if self._model(trainer, pl_module, trial).takes_attacks:
                 self._require_forward(pl_module)
@@ -258,21 +261,34 @@ class AttackCallback(BatchCallback):
         if trainer.state.fn != "fit" or (trainer.current_epoch + 1) % self.every_n_epochs == 0:
             return True
         # ModelCheckpoint and EarlyStopping fail on a key that has no value yet.
-        watched = (getattr(callback, "monitor", None) for callback in trainer.callbacks)
-        ours = re.compile(r"val/(accuracy|(.+/)?(astuteness|in_range|never_class|specification)_)")
         return any(
-            isinstance(key, str) and ours.match(key) and key not in trainer.callback_metrics
-            for key in watched
+            key.startswith("val/accuracy") or _OUR_SHARES.match(key)
+            for key, _ in _monitors(trainer)
+            if key not in trainer.callback_metrics
         )
 
 
+def _monitors(trainer: Any) -> list[tuple[str, Any]]:
+    """Each key that a callback watches, with that callback."""
+    watched = ((getattr(callback, "monitor", None), callback) for callback in trainer.callbacks)
+    return [(key, callback) for key, callback in watched if isinstance(key, str)]
+
+
+def _require_rising_monitors(trainer: Any) -> None:
+    """Lightning's default mode would keep the least robust epoch, and delete the others."""
+    for key, callback in _monitors(trainer):
+        if _OUR_SHARES.match(key) and getattr(callback, "mode", None) == "min":
+            raise ValueError(
+                f"{type(callback).__name__} takes the lowest {key} for the best, but more of it is "
+                "better. Give it mode='max'."
+            )
+
+
 def _require_validation_step(trainer: Any, module: Any) -> None:
-    if overrides(module, "validation_step"):
-        return
-    problem = (
-        f"{type(module).__name__} has no validation_step, so Lightning never runs AttackCallback "
-        "during fit. Add one; it may be empty: def validation_step(self, batch, batch_idx): pass"
-    )
-    if has_validation_data(trainer) or not overrides(module, "test_step"):
-        raise ValueError(problem)
-    warnings.warn(problem, stacklevel=2)  # The callback is here for a later test.
+    is_for_a_later_test = overrides(module, "test_step") and not has_validation_data(trainer)
+    if not (overrides(module, "validation_step") or is_for_a_later_test):
+        raise ValueError(
+            f"{type(module).__name__} has no validation_step, so Lightning never runs "
+            "AttackCallback during fit. Add one; it may be empty: "
+            "def validation_step(self, batch, batch_idx): pass"
+        )

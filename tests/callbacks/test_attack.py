@@ -2,6 +2,7 @@ import math
 import random
 import subprocess
 import sys
+import warnings
 
 import lightning.pytorch as unified
 import numpy as np
@@ -188,7 +189,10 @@ def test_checkpoints_and_early_stopping_monitor_each_epochs_own_value():
 )
 def test_every_n_epochs_and_no_sanity_check(monitors, epochs):
     net, x, y = small_problem()
-    logger, stops = CSVLogger("logs"), [EarlyStopping(key, patience=9) for key in monitors]
+    logger, stops = (
+        CSVLogger("logs"),
+        [EarlyStopping(key, patience=9, mode="max") for key in monitors],
+    )
     run = trainer(
         AttackCallback(PGD(THREAT, 1), every_n_epochs=2), *stops, max_epochs=4, logger=logger
     )
@@ -219,8 +223,21 @@ def test_a_module_that_would_never_be_attacked_is_refused():
         pytest.warns(match="val_dataloader"),
     ):
         trainer(AttackCallback(THREAT)).fit(Blind(net), loader(x, y), loader(x, y))
-    with pytest.warns(match="never runs AttackCallback"):
-        trainer(AttackCallback(THREAT)).fit(Blind(net), loader(x, y))
+    with warnings.catch_warnings():  # Without validation data, it is there for the test.
+        warnings.filterwarnings("error", ".*AttackCallback")
+        run = trainer(AttackCallback(THREAT))
+        run.fit(Blind(net), loader(x, y))
+        assert "test/astuteness_upper" in run.test(Blind(net), loader(x, y), verbose=False)[0]
+
+
+@pytest.mark.parametrize("watcher", [ModelCheckpoint, EarlyStopping])
+def test_keeping_the_least_robust_epoch_is_refused(watcher):
+    net, x, y = small_problem()
+    callbacks = AttackCallback(THREAT), watcher(monitor="val/astuteness_upper")
+    with pytest.raises(ValueError, match=f"{watcher.__name__} takes the lowest.*mode='max'"):
+        trainer(*callbacks, enable_checkpointing=True).fit(
+            Classifier(net), loader(x, y), loader(x, y)
+        )
 
 
 def test_a_bad_batch_is_refused_before_training():
