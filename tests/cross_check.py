@@ -13,7 +13,10 @@ from unittest import mock
 
 import numpy as np
 import onnxruntime
+import pandas as pd
+import skops.io
 import torch
+import yaml
 from catboost import CatBoostRegressor
 from onnx.helper import make_node
 from sklearn.ensemble import RandomForestRegressor
@@ -25,11 +28,14 @@ from torch import nn
 from xgboost import XGBRegressor
 
 import lightning_robust as lr
+from lightning_robust import cli
 from lightning_robust.search.evidence import Evidence
+from lightning_robust.threat import threat_to_dict
+from lightning_robust.tracking.models import save_classifier
 from tests.callbacks.users import Classifier, loader, trainer
 from tests.estimators.oracles import ENSEMBLES, catboost
 from tests.estimators.wrapped import WRAPPED
-from tests.exchange.files import written
+from tests.exchange.files import box, stated, written
 from tests.networks.verification.oracles import relu_network
 
 THREATS = ("linf", "l2", "l1", "budgets")
@@ -48,7 +54,7 @@ def threat_and_steps(kind, radius):
     return lr.Threat(kind, radius), radius * STEPS / lengths.clamp(min=1)
 
 
-def threat_and_points(kind, x):
+def threat_and_points(kind, x, radius):
     """The threat, and (N, P, d) points that it allows. For a table, those are all of them."""
     if kind == TABLE:
         home = {"one_hot": [2, 3], "drop_first": True}
@@ -56,7 +62,7 @@ def threat_and_points(kind, x):
         moves = itertools.product((-1, 0, 1), ([0, 0], [0, 1], [1, 0]))
         changes = torch.tensor([[step, 0, *dummies] for step, dummies in moves])
         return threat, (x * torch.tensor([1, 1, 0, 0]))[:, None] + changes
-    threat, steps = threat_and_steps("linf" if kind == OWN_BOXES else kind, 0.15)
+    threat, steps = threat_and_steps("linf" if kind == OWN_BOXES else kind, radius)
     points = x[:, None] + steps * (1 - 1e-6)
     if kind == OWN_BOXES:
         below, above = torch.rand(2, *x.shape, generator=torch.Generator().manual_seed(0)) / 4
@@ -230,7 +236,8 @@ _shared_case = cache(case)
 def question(name, kind, asked):
     """The question, and points that its threat allows."""
     model, x, y = _shared_case(name, 0, kind == TABLE)
-    threat, points = threat_and_points(kind, x)
+    # At the wider radius a random network has no example left to prove.
+    threat, points = threat_and_points(kind, x, 0.04 if KINDS[name][2] else 0.15)
     wanted = lr.NeverClass(1) if asked == "NeverClass" else None
     if asked == "OutputRange":
         answers = predict(model, points.flatten(0, 1)).view(points.shape[:2]).double()
@@ -286,6 +293,71 @@ ENTRY_POINTS = {
         allow_duplicates=True,
     ),
 }
+
+
+def table_of(asked):
+    names = [f"x{at}" for at in range(asked.x.shape[1])]
+    return pd.DataFrame(asked.x.double().numpy(), columns=names).assign(y=asked.y.numpy())
+
+
+def by_the_audit(asked):
+    """The content of rows.csv."""
+    return lr.audit(table_of(asked), "y", model=asked.model, threat=asked.threat, logger=False).rows
+
+
+def logged(module, x):
+    """The folder of the MLflow model that a run would get."""
+    module.save("model.ckpt")
+    save_classifier(module, Path("model.ckpt"), x[:2].numpy(), Path("model"))
+    return "model"
+
+
+def model_file(model, x):
+    """The model in its library's own format, or else as an MLflow model."""
+    estimator = getattr(model, "estimator", None)
+    if isinstance(model, Exported):
+        Path("net.onnx").write_bytes(model.file)
+        return "net.onnx"
+    if estimator is None:
+        return logged(model, x)
+    booster = getattr(estimator, "booster_", estimator)
+    save = getattr(booster, "save_model", getattr(booster, "save", None))
+    if save is None:
+        skops.io.dump(estimator, "model.ubj")
+    else:
+        save("model.ubj")  # XGBoost picks its format by the suffix, and the others ignore it.
+    return "model.ubj"
+
+
+def by_the_command(asked):
+    """The same, from files alone."""
+    table_of(asked).to_csv("table.csv", index=False)
+    threat = asked.threat
+    flags = f"--norm {threat.norm} --radius {threat.radius} --scale none"
+    if not threat.is_ball:
+        budgets = {words.pop("column"): words for words in threat_to_dict(threat)["budgets"]}
+        Path("threat.yaml").write_text(yaml.safe_dump(budgets, sort_keys=False))
+        flags = "--threat threat.yaml"
+    model = model_file(asked.model, asked.x)
+    line = f"audit table.csv --label y --model {model} {flags} --track false --out report"
+    assert cli.main(line.split()) == 0
+    return pd.read_csv("report/rows.csv", float_precision="round_trip")
+
+
+def by_vnnlib(asked, points, row):
+    """The result for one example, whose region is the box around its points."""
+    outputs = asked.model(asked.x).shape[1]
+    if isinstance(asked.wanted, lr.OutputRange):
+        low, high = asked.wanted.low[row].item(), asked.wanted.high[row].item()
+        unsafe = f"(or (< Y_0 {low}) (> Y_0 {high}))"
+    elif asked.wanted is None:
+        label = int(asked.y[row])
+        rivals = [f"(>= Y_{other} Y_{label})" for other in range(outputs) if other != label]
+        unsafe = f"(or {' '.join(rivals)})"
+    else:
+        unsafe = "(and (>= Y_1 Y_0) (>= Y_1 Y_2))"
+    region = box(points[row].amin(0).tolist(), points[row].amax(0).tolist())
+    return lr.verify_vnnlib(asked.model, stated(asked.x.shape[1], outputs, region, unsafe))
 
 
 def everything():

@@ -6,7 +6,7 @@ import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from lightning_robust import SmoothedModule, robust_radii, verify
+from lightning_robust import NoProofWarning, SmoothedModule, robust_radii, verify
 from lightning_robust.core.errors import NoProofError
 from tests import cross_check
 from tests.cross_check import (
@@ -17,8 +17,12 @@ from tests.cross_check import (
     REGRESSORS,
     TABLE,
     THREATS,
+    by_the_audit,
     by_the_callback,
+    by_the_command,
+    by_vnnlib,
     case,
+    logged,
     predict,
     question,
     threat_and_steps,
@@ -38,6 +42,16 @@ UNFIT = [
     if "network" not in name
 ]
 INEXACT = ("k-NN", "perceptron", "anything else")
+# One for each format that the command reads, with the threat that it meets there.
+IN_FILES = {
+    "ONNX network": "l2",
+    "xgboost": "budgets",
+    "lightgbm": "l1",
+    "catboost": "linf",
+    "robust booster": TABLE,
+    "calibrated": TABLE,
+    "1-NN": "l2",
+}
 
 
 def pairings():
@@ -53,6 +67,22 @@ def pairings():
             asked = "label" if kind not in THREATS and (index + turn) % 2 else "NeverClass"
             entry = entries[(index + turn) % len(entries)]
             yield name, kind, "OutputRange" if name in REGRESSORS else asked, entry
+
+
+def audits():
+    """The audit asks about labels, and picks the verifier. Its other threats come in turn."""
+    names = [name for name in MODELS if name not in ("network, intervals", "network, branch")]
+    for index, name in enumerate(names):
+        kinds = [kind for kind in threats_of(name) if kind != OWN_BOXES]
+        if name in IN_FILES:
+            yield name, IN_FILES[name], by_the_command
+        else:
+            yield name, kinds[index % len(kinds)], by_the_audit
+
+
+def is_exact(name, kind):
+    """Only a table's points are all that the threat allows, and these provers leave none open."""
+    return kind == TABLE and KINDS[name][2] is None and not name.endswith(INEXACT)
 
 
 @pytest.mark.slow
@@ -98,29 +128,99 @@ def test_every_pairing_agrees_with_brute_force(name, kind, wanted, entry):
         with pytest.raises(NoProofError, match="GaussianNB"):
             ENTRY_POINTS[entry](asked)
         return
-    broken = asked.fails(points).any(1)
     found = ENTRY_POINTS[entry](asked)
-    # Only a table's points are all that the threat allows, and those provers leave nothing open.
-    is_exact = kind == TABLE and KINDS[name][2] is None and not name.endswith(INEXACT)
     if entry == "certify_network":
-        unproved = round(found.empirical * len(broken))
-        assert unproved == broken.sum() if is_exact else unproved >= broken.sum()
+        broken = asked.fails(points).any(1).sum()
+        unproved = round(found.empirical * len(points))
+        assert unproved == broken if is_exact(name, kind) else unproved >= broken
         return
 
     proved, refuted = found.proved, found.refuted
     if entry == "robust_radii":
         proved, refuted = proved(asked.threat.radius), refuted(asked.threat.radius)
-    assert not (proved & (broken | refuted)).any()
-    assert (proved | refuted).all() if is_exact else (proved | refuted).any()
+    assert_agrees(name, kind, asked, points, proved, refuted, found.witness)
+
+
+def assert_agrees(name, kind, asked, points, proved, refuted, witness):
+    assert not (proved & (asked.fails(points).any(1) | refuted)).any()
+    assert (proved | refuted).all() if is_exact(name, kind) else (proved | refuted).any()
     if name == "smoothed":  # Its witnesses are about the noise too.
         return
-    witness = torch.where(refuted[:, None], torch.as_tensor(found.witness).to(asked.x), asked.x)
+    witness = torch.where(refuted[:, None], torch.as_tensor(witness).to(asked.x), asked.x)
     assert asked.fails(witness[:, None])[refuted].all()
     if kind == TABLE:
         assert (witness[:, None] == points).all(2).any(1).all()
     assert ((points.amin(1) - 1e-5 <= witness) & (witness <= points.amax(1) + 1e-5)).all()
     if kind in ("l1", "l2"):
         assert ((witness - asked.x).norm(int(kind[1]), dim=1) <= asked.threat.radius + 1e-5).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "kind", "entry"), list(audits()))
+def test_every_audit_agrees_with_brute_force(name, kind, entry):
+    asked, points = question(name, kind, "label")
+    rows = entry(asked).sort_values("row")
+    proved = torch.tensor(rows.verdict.eq("proved").tolist())
+    refuted = torch.tensor(rows.verdict.eq("refuted").tolist())
+    witness = torch.tensor(rows.filter(like="witness: ").to_numpy(float))
+    assert_agrees(name, kind, asked, points, proved, refuted, witness)
+    assert proved.any() == (name != "anything else")
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "cause"),
+    [
+        ("tree", OWN_BOXES, "a box for each example"),
+        ("network, linear", "l1", "L1"),
+        ("smoothed", "budgets", "budgets"),
+        ("1-NN", TABLE, "budgets"),
+        ("regressor, forest", "linf", "regressor"),
+    ],
+)
+def test_the_audit_refuses_the_others_by_name(name, kind, cause):
+    with pytest.raises(ValueError, match=cause):
+        by_the_audit(question(name, kind, "label")[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "wanted"),
+    [
+        ("ONNX network", "label"),
+        ("network, branch", "NeverClass"),
+        ("regressor, network", "OutputRange"),
+    ],
+)
+def test_every_vnnlib_answer_agrees_with_brute_force(name, wanted):
+    asked, points = question(name, OWN_BOXES, wanted)
+    results = [by_vnnlib(asked, points, row) for row in range(len(points))]
+    assert {result.answer for result in results} == {"sat", "unsat"}
+    proved = torch.tensor([result.answer == "unsat" for result in results])
+    pairs = zip(results, asked.x, strict=True)
+    witness = torch.stack([x if each.witness is None else each.witness for each, x in pairs])
+    assert_agrees(name, OWN_BOXES, asked, points, proved, ~proved, witness)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Masked gradients")
+@pytest.mark.parametrize("name", ["drawn vote", "smoothed", "1-NN", "tree"])
+def test_other_modules_get_no_vnnlib_proof(name):
+    asked, points = question(name, OWN_BOXES, "label")
+    robust = int(asked.fails(points).sum(1).argmin())
+    with pytest.warns(NoProofWarning, match="no bound can be proved through"):
+        assert by_vnnlib(asked, points, robust).answer == "unknown"
+
+
+@pytest.mark.slow
+def test_a_served_model_is_only_attacked():
+    import mlflow
+
+    asked, points = question("tree", TABLE, "label")
+    served = mlflow.pyfunc.load_model(logged(asked.model, asked.x))
+    with pytest.warns(NoProofWarning):
+        found = verify(served, asked.x.numpy(), asked.y, asked.threat)
+    assert not found.proved.any()
+    assert_agrees("anything else", TABLE, asked, points, found.proved, found.refuted, found.witness)
 
 
 def test_the_pairings_leave_out_no_pair():
