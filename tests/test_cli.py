@@ -2,6 +2,8 @@ import html.parser
 import inspect
 import json
 import os
+import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -142,13 +144,13 @@ def test_yaml_turns_no_name_into_a_boolean_or_a_number(seen, word):
 
 
 def test_the_advice_on_classes_works_as_it_is_printed(capsys):
-    frame = pd.DataFrame({"a": range(10), "y": ["no"] * 5 + ["yes"] * 5})
+    frame = pd.DataFrame({"a": range(10), "y": ["no"] * 5 + ["yes, late"] * 5})
     frame.to_csv("t.csv", index=False)
     skops.io.dump(DecisionTreeClassifier().fit(frame[["a"]], [0] * 5 + [1] * 5), "m.skops")
     line = "audit t.csv --label y --model m.skops --radius 0.01 --track false"
     assert run(line) == 2
-    assert "--classes '[no, yes]' (classes=['no', 'yes'])" in capsys.readouterr().err
-    assert cli.main([*line.split(), "--classes", "[no, yes]"]) == 0
+    advice = re.search(r"If 0 is 'no', 1 is 'yes, late', pass (.*) \(", capsys.readouterr().err)
+    assert cli.main([*line.split(), *shlex.split(advice[1])]) == 0
     assert written("outputs/audit")["models"]["model"]["accuracy"] == 1
 
 

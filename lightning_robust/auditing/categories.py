@@ -10,6 +10,7 @@ import pandas as pd
 from lightning_robust.auditing.tables.columns import MISSING
 from lightning_robust.auditing.tables.labels import as_number, find_value, spelling_key, value_text
 from lightning_robust.auditing.tables.reading import Findings, option, quoted
+from lightning_robust.core.printing import counted
 
 _SWITCHES = {"true": True, "false": False, "": np.nan}
 
@@ -137,7 +138,7 @@ def _check_unseen(
         return
     finding = (
         f"{cells.name!r} holds categories that the model never saw in {len(unseen):,} of "
-        f"{len(cells):,} rows: {quoted(unseen.unique().tolist())}."
+        f"{counted(len(cells), 'row')}: {quoted(unseen.unique().tolist())}."
     )
     if policy.allow or 2 * len(unseen) <= cells.count():
         findings.notes.append(f"Column {finding}")

@@ -1,5 +1,7 @@
 """The user's own models, and the table as each of them takes it."""
 
+import json
+import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -26,6 +28,7 @@ from lightning_robust.auditing.tables.table import Table, take_columns
 from lightning_robust.auditing.threat_file import dummies_of
 from lightning_robust.auditing.views import View, as_budgets, without
 from lightning_robust.auditing.wording import BASELINE
+from lightning_robust.core.printing import counted
 from lightning_robust.estimators.cut_off import with_threshold
 from lightning_robust.estimators.inputs import ModelInputs, model_inputs
 from lightning_robust.modules.estimator import EstimatorModule
@@ -33,6 +36,7 @@ from lightning_robust.threat import Threat
 from lightning_robust.threat.boxes import with_boxes
 from lightning_robust.threat.model import feature_bounds
 
+_SPELLED_CLASSES = 10
 _NAME_CLASSES = (
     "List the table's name for each of the model's classes, in the model's order, as in "
     "--classes '[no, yes]' (classes=['no', 'yes'])."
@@ -377,6 +381,19 @@ def _are_names(classes: Sequence[Any], names: Sequence[Any]) -> bool:
     )
 
 
+def _naming_advice(names: Sequence[str], own: Sequence[Any]) -> str:
+    """The setting in the table's own words, with what it would mean."""
+    if len(names) != len(own) or len(own) > _SPELLED_CLASSES:
+        return _NAME_CLASSES
+    meaning = ", ".join(f"{each!r} is {name!r}" for each, name in zip(own, names, strict=True))
+    words = [name if name.isalnum() else json.dumps(name, ensure_ascii=False) for name in names]
+    flag = shlex.quote(f"[{', '.join(words)}]")
+    return (
+        f"Only you know which is which. If {meaning}, pass --classes {flag} "
+        f"(classes={list(names)!r}). Otherwise list them in the model's order."
+    )
+
+
 def _labels(
     table: Table, inputs: ModelInputs, given: Sequence[Any] | None, notes: list[str]
 ) -> np.ndarray:
@@ -388,8 +405,8 @@ def _labels(
         own = list(range(len(given))) if own is None else own
         if len(given) != len(own):
             raise ValueError(
-                f"{option('classes')} names {len(given)} classes, but the model has {len(own)}. "
-                f"{_NAME_CLASSES}"
+                f"{option('classes')} names {counted(len(given), 'class', 'classes')}, but the "
+                f"model has {len(own)}. {_NAME_CLASSES}"
             )
     if own is None:
         numbers = [as_number(name) for name in table.classes]
@@ -404,7 +421,7 @@ def _labels(
     if unknown and len(table.classes) - len(unknown) < len(own):
         raise ValueError(
             f"column {table.label!r} holds {quoted(table.classes)}, but the model's classes are "
-            f"{quoted(names)}. {_NAME_CLASSES}"
+            f"{quoted(names)}. {_naming_advice(table.classes, own)}"
         )
     if unknown:
         notes.append(f"The model has no class {listed(unknown)}, so those rows count as errors.")

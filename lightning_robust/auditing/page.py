@@ -7,6 +7,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from lightning_robust.auditing import wording
+from lightning_robust.core.printing import counted
 
 _CLASS_COLUMNS = 3
 
@@ -29,6 +30,7 @@ def render_page(results: Mapping[str, Any], picture: bytes, findings: Sequence[s
         "change": wording.change,
         "change_interval": wording.change_interval,
         "count": "{:,}".format,
+        "counted": counted,
         "number": "{:,.4g}".format,
         "before_and_after": _before_and_after,
     }

@@ -9,6 +9,7 @@ from torch.utils.data import TensorDataset
 
 from lightning_robust.auditing.tables.reading import option
 from lightning_robust.auditing.tables.table import Table
+from lightning_robust.core.printing import counted
 from lightning_robust.modules.nonparametric import KNNModule
 from lightning_robust.pac_bayes.datamodule import PacBayesDataModule
 
@@ -69,7 +70,8 @@ def split_table(
     else:
         test, train = np.split(np.arange(len(table.y)), [len(table.y) - table.train_rows])
     if not len(test) or 0 < len(train) < MIN_ROWS // 2:
-        raise ValueError(f"{len(test)} test rows and {len(train)} training rows are too few.")
+        rows = f"{counted(len(test), 'test row')} and {counted(len(train), 'training row')}"
+        raise ValueError(f"{rows} are too few.")
     prior = _prior_rows(train, seed) if len(train) >= MIN_CERTIFIED_ROWS else train
     prior = prior if len(train) else test
 

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from lightning_robust.auditing.split import Split, typical_margin
-from lightning_robust.auditing.tables.reading import listed, option
+from lightning_robust.auditing.tables.reading import listed, option, quoted
 from lightning_robust.auditing.tables.table import Table
 from lightning_robust.auditing.threat_file import match_table
 from lightning_robust.auditing.views import View, as_budgets
@@ -21,6 +21,7 @@ from lightning_robust.auditing.whole_columns import (
     whole_budgets,
     whole_columns,
 )
+from lightning_robust.core.printing import counted
 from lightning_robust.threat import NORM_NAMES, Threat
 from lightning_robust.threat.table import TableRegion
 
@@ -126,8 +127,8 @@ def plan_study(
         threat = Threat(threat, _choose_radius(table, split, threat, notes))
     if threat.is_ball and table.categories:
         notes.append(
-            f"{len(table.categories)} feature(s) are categories, which cannot change. A threat "
-            "file can free them."
+            f"{counted(len(table.categories), 'feature holds', 'features hold')} categories, which "
+            "cannot change. A threat file can free them."
         )
     if is_default and keep_whole and threat.norm == "linf" and whole_columns(table):
         threat = threat.with_budgets(whole_budgets(table, _units(table, split), notes))
@@ -165,19 +166,21 @@ def _describe(table: Table, split: Split) -> list[str]:
     classes = [
         f"{name[:30]!r} ({count:,})" for name, count in zip(table.classes, counts, strict=True)
     ]
-    sizes = f"{len(split.train):,} rows train and {len(split.test):,} test."
+    sizes = f"{len(split.train):,} rows train and {counted(len(split.test), 'tests', 'test')}."
     notes = [
-        f"{len(table.y):,} rows, {len(table.features):,} features and {len(classes)} classes: "
-        f"{listed(classes)}. " + (sizes if len(split.train) else "Every row is a test row.")
+        f"{counted(len(table.y), 'row')}, {counted(len(table.features), 'feature')} and "
+        f"{counted(len(classes), 'class', 'classes')}: {listed(classes)}. "
+        + (sizes if len(split.train) else "Every row is a test row.")
     ]
     part = "training" if len(split.train) else "test"
-    measured = f", measured on {len(split.prior):,} {part} rows" if split.is_scaled else ""
+    rows = counted(len(split.prior), f"{part} row")
+    measured = f", measured on {rows}" if split.is_scaled else ""
     notes.append(f"Distances are in {split.units}{measured}.")
     flat = np.flatnonzero(split.constant & table.numeric)
     if split.is_scaled and len(flat):
         notes.append(
-            f"{len(flat)} feature(s), such as {table.features[flat[0]]!r}, are constant on those "
-            "rows, and keep their own units."
+            "Features that are constant on those rows keep their own units: "
+            f"{quoted(table.features[at] for at in flat)}."
         )
     for absent in np.setdiff1d(table.y, table.y[split.train]) if len(split.train) else ():
         notes.append(f"Class {table.classes[absent]!r} has no training row, so no model knows it.")

@@ -7,6 +7,7 @@ import pandas as pd
 
 from lightning_robust.auditing import wording
 from lightning_robust.auditing.wording import Results
+from lightning_robust.core.printing import counted
 
 _BRIEF_NOTES = 5
 _BRIEF_CLASSES = 10
@@ -49,7 +50,7 @@ def _brackets_table(results: Results) -> str:
     lines["ceiling"] = ["", f"at most {wording.at_most(results['ceiling'])}", ""]
     columns = ["accuracy", "astuteness", f"new rows ({results['confidence']:.0%})"]
     table = pd.DataFrame.from_dict(lines, orient="index", columns=columns)
-    title = f"Astuteness on the {results['test_rows']:,} test rows, under "
+    title = f"Astuteness on the {counted(results['test_rows'], 'test row')}, under "
     title += textwrap.shorten(results["threat"]["title"], 400, placeholder=" ...")
     return f"{_paragraph([title])}:\n\n{table.to_string(col_space=[10, 18, 18])}"
 

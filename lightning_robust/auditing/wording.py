@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from lightning_robust.auditing.gates import ALL_ROWS, Limits, part_of
+from lightning_robust.core.printing import counted
 
 CONSTANT = "constant"
 BASELINE = "baseline"
@@ -111,9 +112,9 @@ def answer(results: Results) -> list[str]:
 
 def _headline(results: Results, model: Results) -> str:
     title = subject_title(results)
-    rows = f"the {model['rows']:,} test rows"
+    rows = f"the {counted(model['rows'], 'test row')}"
     name, weakest = weakest_class(model)
-    of_class = f"of the {weakest['rows']:,} rows of {_class(name)}"
+    of_class = f"of the {counted(weakest['rows'], 'row')} of {_class(name)}"
     if model["obstacle"] is not None:
         text = (
             f"{title} is beyond what lightning-robust can prove. Attacks show that it is robust "
@@ -145,7 +146,7 @@ def _threat(results: Results) -> str:
     count = len(threat["columns"]) + len(threat["fixed"])
     limit = f"{threat['title']}, in {threat['units']}" if threat["is_ball"] else "their budgets"
     whole = ", and keeps whole numbers whole" if threat["whole"] else ""
-    moving = f"{len(threat['columns']):,} of {count:,} columns"
+    moving = f"{len(threat['columns']):,} of {counted(count, 'column')}"
     return f"The threat may change {moving}, within {limit}{whole}."
 
 
@@ -154,7 +155,7 @@ def _attacks(model: Results) -> str:
     undecided = model["rows"] - model["proved"] - model["refuted"]
     return (
         f"The model's accuracy on the unchanged rows is {about(model['accuracy'])}. Attacks "
-        f"overturn {overturned:,} of its {model['correct']:,} right answers, and leave "
+        f"overturn {overturned:,} of its {counted(model['correct'], 'right answer')}, and leave "
         f"{f'{undecided:,}' if undecided else 'none'} undecided."
     )
 
@@ -180,9 +181,10 @@ def _evasion_of_weakest(model: Results) -> list[str]:
     if correct == 0:
         return [f"{text} it gives no right answer at all."]
     overturned = weakest["refuted"] - (weakest["rows"] - correct)
+    answers = f"its {counted(correct, 'right answer')}"
     if overturned == correct:
-        return [f"{text} every one of its {correct:,} right answers can be evaded."]
-    return [f"{text} the evasion rate of its {correct:,} right answers is {evasion(weakest)}."]
+        return [f"{text} {'every one of ' * (correct > 1)}{answers} can be evaded."]
+    return [f"{text} the evasion rate of {answers} is {evasion(weakest)}."]
 
 
 def _thresholds(results: Results) -> list[str]:
@@ -267,8 +269,7 @@ def _check(results: Results, check: Results) -> str:
     if check["kind"] == "min_astuteness":
         part = part_of(results["models"][results["subject"]], name)
         share = (about if is_exact(part) else at_least)(part["astuteness_lower"])
-        proved = f"{part['proved']:,} of {part['rows']:,} rows are proved ({share})"
-        return f"{text} {proved}, and the minimum is {limit}%."
+        return f"{text} {_proved_rows(part)} ({share}), and the minimum is {limit}%."
     part = part_of(results["baseline"], name)
     allowed = f"The limit is {limit} {'point' if limit == '1' else 'points'}."
     if check["value"] <= 0:
@@ -283,6 +284,11 @@ def _check(results: Results, check: Results) -> str:
     )
 
 
+def _proved_rows(part: Results) -> str:
+    verb = "is" if 1 in (part["proved"], part["rows"]) else "are"
+    return f"{part['proved']:,} of {counted(part['rows'], 'row')} {verb} proved"
+
+
 def blind_spots(results: Results) -> list[str]:
     """For a gate that passes: the worst class that only a limit on all rows covers."""
     settings = results["gate"]
@@ -293,9 +299,8 @@ def blind_spots(results: Results) -> list[str]:
     name, weakest = weakest_class(results["models"][results["subject"]])
     if name not in minimum and weakest["astuteness_lower"] < _FAR_BELOW * minimum.get(None, 0):
         sentences.append(
-            f"But no minimum is set for {_class(name)}, where {weakest['proved']:,} of "
-            f"{weakest['rows']:,} rows are proved. Set one with "
-            f"--min-astuteness {_as_argument(minimum | {name: 0.5})}."
+            f"But no minimum is set for {_class(name)}, where {_proved_rows(weakest)}. Set one "
+            f"with --min-astuteness {_as_argument(minimum | {name: 0.5})}."
         )
     max_drop = _limits(settings, "max_drop")
     if None in max_drop:

@@ -18,6 +18,7 @@ from lightning_robust.callbacks.tally import MAX_WITNESS_BYTES, SHOWN_WITNESSES,
 from lightning_robust.core.deadline import Deadline
 from lightning_robust.core.errors import NoProofError
 from lightning_robust.core.fingerprint import fingerprint
+from lightning_robust.core.printing import counted
 from lightning_robust.core.ranks import Ranks
 from lightning_robust.networks.pacing import paced
 from lightning_robust.networks.verification.verifiers import Verifier
@@ -150,9 +151,9 @@ class Evaluation:
         late = sum(late for _, _, late in shards)
         if late:
             warnings.warn(
-                f"time_budget={self._plan.time_budget:g} ran out before {late} examples were "
-                "attacked, so the bracket is wider than it could be. Allow more time, or measure "
-                "fewer with max_examples=.",
+                f"time_budget={self._plan.time_budget:g} ran out before "
+                f"{counted(late, 'example was', 'examples were')} attacked, so the bracket is "
+                "wider than it could be. Allow more time, or measure fewer with max_examples=.",
                 stacklevel=2,
             )
         return dict(sorted(total.items()))

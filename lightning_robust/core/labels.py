@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_robust.core.printing import counted
+
 # Soft labels may have been rounded to half precision.
 _SUM_TOLERANCE = 0.02
 _LARGEST_INDEX = 2**53
@@ -32,8 +34,8 @@ def class_indices(y: Any, count: int | None = None, *, allow_ties: bool = False)
         )
     if count is not None and len(labels) != count:
         raise ValueError(
-            f"there are {count} inputs but {len(labels)} labels. Give one class index for each of "
-            f"the {count} examples."
+            f"got {counted(count, 'input')} but {counted(len(labels), 'label')}. Give one class "
+            "index for each example."
         )
     if labels.is_floating_point() and not labels.isfinite().all():
         raise ValueError("the labels hold NaN or infinity. Remove those examples.")

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils import data
 
+from lightning_robust.core.printing import counted
 from lightning_robust.core.seeds import seeded
 from lightning_robust.trainer.shards import real_places
 
@@ -37,7 +38,9 @@ def served_rows(loader: data.DataLoader, whole_job: bool, as_sample: bool) -> Te
         rows = torch.from_numpy(np.fromiter(served, np.int64)) % count
     distinct = rows.unique()
     if as_sample and len(distinct) < len(rows):
-        raise _refusal(sampler, f"serves {len(rows) - len(distinct)} rows more than once")
+        raise _refusal(
+            sampler, f"serves {counted(len(rows) - len(distinct), 'row')} more than once"
+        )
     if as_sample and len(rows) < count and not isinstance(sampler, _SUBSETS):
         raise _refusal(sampler, f"picks {len(rows)} of {count} rows, perhaps by their class")
     return distinct

@@ -18,6 +18,7 @@ from torch.utils.data import (
     default_collate,
 )
 
+from lightning_robust.core.printing import counted
 from lightning_robust.data.groups import group_codes, one_row_each
 from lightning_robust.data.independence import check_no_repeats
 from lightning_robust.data.rows import (
@@ -158,7 +159,7 @@ class _Reader:
         y = y if isinstance(y, Tensor) else np.asarray(y)
         count = self._checked_size(x.shape[0])
         if count != len(y):
-            raise ValueError(f"there are {count} inputs but {len(y)} labels.")
+            raise ValueError(f"got {counted(count, 'input')} but {counted(len(y), 'label')}.")
         rows = self._one_row_each(torch.arange(count), count)
 
         def chunks() -> Iterator[Chunk]:

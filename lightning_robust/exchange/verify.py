@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from lightning_robust.core.checks import check_seconds
 from lightning_robust.core.deadline import Deadline
+from lightning_robust.core.printing import counted
 from lightning_robust.exchange.attack import ManyStarts
 from lightning_robust.exchange.network import OnnxNetwork, load_onnx
 from lightning_robust.exchange.vnnlib import Boxes, Property, read_vnnlib
@@ -98,7 +99,8 @@ def _on_flat_inputs(
     shape = (stated.inputs,) if shape is None else tuple(shape)
     if math.prod(shape) != stated.inputs:
         raise ValueError(
-            f"the property has {stated.inputs} inputs, but the network takes {math.prod(shape)}."
+            f"the property has {counted(stated.inputs, 'input')}, but the network takes "
+            f"{math.prod(shape)}."
         )
 
     def flat(x: Tensor) -> Tensor:
@@ -118,7 +120,8 @@ def _on_flat_inputs(
                 raise ValueError(message) from error
     if outputs != stated.outputs:
         raise ValueError(
-            f"the property has {stated.outputs} outputs, but the network gives {outputs}."
+            f"the property has {counted(stated.outputs, 'output')}, but the network gives "
+            f"{outputs}."
         )
     return read, like
 

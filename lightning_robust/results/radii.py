@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from torch import Tensor
 
-from lightning_robust.core.printing import printable
+from lightning_robust.core.printing import counted, printable
 from lightning_robust.results.storage import example_frame, read_record, write_record
 from lightning_robust.threat import Threat
 from lightning_robust.threat.condition import Condition
@@ -123,7 +123,7 @@ class Radii:
         chance = f", each end with probability {1 - self.alpha:.10g}" if self.alpha else ""
         asked = f"{self.condition}, " if self.condition else ""
         return printable(
-            f"Radii({self._threat.family}, {asked}{len(self)} points, "
+            f"Radii({self._threat.family}, {asked}{counted(len(self), 'point')}, "
             f"{int(self.exact.sum())} exact, mean between {low} and {high}{chance})"
         )
 

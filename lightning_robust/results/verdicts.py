@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_robust.bounds.binomial import clopper_pearson_upper
 from lightning_robust.core.errors import ContradictionError
-from lightning_robust.core.printing import printable
+from lightning_robust.core.printing import counted, printable
 from lightning_robust.results.rounding import rounded_down, rounded_up
 from lightning_robust.results.storage import example_frame, read_record, write_record
 from lightning_robust.threat import Threat
@@ -169,7 +169,8 @@ class Verdicts:
         if self.obstacle:
             lines.append(f"Nothing was proved: {self.obstacle}")
         if len(classes) > _SHOWN_CLASSES:
-            lines.append(f"For the other {len(classes) - _SHOWN_CLASSES} classes, call interval().")
+            others = counted(len(classes) - _SHOWN_CLASSES, "class", "classes")
+            lines.append(f"For the other {others}, call interval().")
         if self.alpha:
             lines.append(f"Each verdict holds with probability {1 - self.alpha:.10g}.")
         return printable("\n".join(lines))

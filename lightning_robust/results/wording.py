@@ -4,6 +4,7 @@ import textwrap
 from typing import Any
 
 from lightning_robust.bounds.forms import BOUNDS
+from lightning_robust.core.printing import counted
 from lightning_robust.results.rounding import rounded_up
 
 _TIGHTER = {"intervals": "linear", "linear": "branch"}
@@ -45,8 +46,8 @@ def describe(c: Any) -> str:
         lines.append("The risk is that on a random row of a new group.")
     if c.method == "drawn_vote":
         lines.append(
-            f"It is about posterior(x) itself: the {c.vote_size} {c.voters} voter(s) whose "
-            f"weights have the fingerprint {c.vote_fingerprint}."
+            f"It is about posterior(x) itself: the {counted(c.vote_size, f'{c.voters} voter')} "
+            f"whose weights have the fingerprint {c.vote_fingerprint}."
         )
     lines.append(_terms(c))
     if c.alpha:
@@ -81,9 +82,10 @@ def _scope(c: Any) -> str:
         )
     shown = {k: v for k, v in c.attack.items() if v and k not in ("name", "threat")}
     attack = f"{c.attack['name']}({', '.join(f'{key}={value}' for key, value in shown.items())})"
-    which = "one noisy copy" if c.risk == "averaged" else f"any of {c.n} noisy copies"
+    is_one = c.risk == "averaged" or c.n == 1
+    which = "one noisy copy" if is_one else f"any of {c.n} noisy copies"
     if c.attack["name"] == "Uniform":
-        which = "one point" if c.risk == "averaged" else f"any of {c.n} points"
+        which = "one point" if is_one else f"any of {c.n} points"
         source = "drawn uniformly from the ball"
     else:
         source = (
@@ -103,7 +105,7 @@ def _next_steps(c: Any) -> list[str]:
     if c.method == "pac_bayes":
         return _steps_for_the_exact_vote(c)
     if c.empirical < 1:
-        steps = [f"Certify on more than {c.m} examples."]
+        steps = [f"Certify on more than {counted(c.m, 'example')}."]
         if c.method == "drawn_vote":
             steps.append("Or train a new posterior with a smaller kl_budget, and count it in T.")
         return steps

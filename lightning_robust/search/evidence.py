@@ -18,6 +18,7 @@ from lightning_robust.core.errors import (
     NoProofWarning,
     RoundingWarning,
 )
+from lightning_robust.core.printing import counted
 from lightning_robust.results.joining import in_words
 from lightning_robust.results.radii import Radii
 from lightning_robust.results.verdicts import Verdicts
@@ -264,9 +265,9 @@ class Evidence:
 
     def _leave_undecided(self, rows: np.ndarray) -> None:
         warnings.warn(
-            f"{len(rows)} example(s) are robust in exact arithmetic, but the {self.model.title}'s "
-            "own rounding misclassifies a point near them. They count as undecided. Run it in "
-            "higher precision, or centre its inputs.",
+            f"{counted(len(rows), 'example is', 'examples are')} robust in exact arithmetic, but "
+            f"left undecided, since the {self.model.title}'s own rounding misclassifies a point "
+            "nearby. Run it in higher precision, or centre its inputs.",
             RoundingWarning,
             stacklevel=2,
         )

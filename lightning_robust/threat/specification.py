@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_robust.core.printing import counted
 from lightning_robust.threat.condition import Condition
 
 
@@ -171,8 +172,8 @@ class LinearSpecification(Specification):
     def rows(self, outputs: int) -> Rows:
         if outputs != self._weights.shape[-1]:
             raise ValueError(
-                f"the specification is about {self._weights.shape[-1]} outputs, but the model "
-                f"gives {outputs}."
+                f"the specification is about {counted(self._weights.shape[-1], 'output')}, but "
+                f"the model gives {outputs}."
             )
         return Rows(self._weights.expand(len(self), -1, -1), self._offsets, self._groups)
 
@@ -280,8 +281,8 @@ class OutputRange(Specification):
     def _offsets(self, outputs: int) -> Tensor:
         if self.low.shape[1] not in (1, outputs):
             raise ValueError(
-                f"the OutputRange is about {self.low.shape[1]} outputs, but the model gives "
-                f"{outputs}."
+                f"the OutputRange is about {counted(self.low.shape[1], 'output')}, but the model "
+                f"gives {outputs}."
             )
         return torch.cat([-self.low.expand(-1, outputs), self.high.expand(-1, outputs)], 1)
 

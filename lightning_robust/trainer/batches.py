@@ -12,6 +12,7 @@ import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 
+from lightning_robust.core.printing import counted
 from lightning_robust.networks.calling.target import BatchNet
 
 Forward = Callable[[Any, Tensor, Any], Any]
@@ -162,7 +163,7 @@ def _child(batch: Any, key: int | str) -> Any:
         if isinstance(batch, Mapping):
             kind += f" with the keys {list(batch)}"
         elif isinstance(batch, list | tuple):
-            kind += f" of {len(batch)} entries"
+            kind += f" of {counted(len(batch), 'entry', 'entries')}"
         raise ValueError(
             f"the batch, a {kind}, has no entry {key!r}, but must hold (inputs, labels). "
             f"{_SAY_WHERE}."

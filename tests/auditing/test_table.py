@@ -145,7 +145,7 @@ def test_another_encoding_needs_the_option():
         (CLEAN + "1,2,3,cat\n", "row 6 has more cells"),
         (CLEAN + "1,2,3,4,cat\n", "line 6"),
         (CLEAN + '1,2,"cat\n', "open quote"),
-        (CLEAN.replace("dog", "cat"), "1 distinct values"),
+        (CLEAN.replace("dog", "cat"), "1 distinct value,"),
         (CLEAN.replace("height", "width"), "two columns are named 'width'"),
         (CLEAN.replace("kind", "sort"), "no header names a column 'kind'.*width,height,sort"),
         ("name,kind\na,x\nb,x\nc,y\nd,y\n", "no numeric column.*'name'"),

@@ -112,9 +112,9 @@ def test_nan_is_no_counterexample():
 
 
 def test_a_property_of_another_network_is_refused(path):
-    with pytest.raises(ValueError, match="has 1 inputs, but the network takes 2"):
+    with pytest.raises(ValueError, match="has 1 input, but the network takes 2"):
         verify_vnnlib(path, stated(1, 2, box([0], [1]), "(<= Y_0 0)"))
-    with pytest.raises(ValueError, match="has 1 outputs, but the network gives 2"):
+    with pytest.raises(ValueError, match="has 1 output, but the network gives 2"):
         verify_vnnlib(path, stated(2, 1, SQUARE, "(<= Y_0 0)"))
 
 

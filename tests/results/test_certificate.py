@@ -37,7 +37,7 @@ def test_it_says_what_it_guarantees_and_rounds_upward(certificate):
 
 
 HOLD_OUT = {"method": "hold_out", "form": "clopper_pearson", "risk": "worst_case", "empirical": 1.0}
-DRAWN = {"method": "drawn_vote", "form": "drawn_budget", "kl_budget": 500.0}
+DRAWN = {"method": "drawn_vote", "form": "drawn_budget", "kl_budget": 500.0, "vote_size": 5}
 
 
 @pytest.mark.parametrize(

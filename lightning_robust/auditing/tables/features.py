@@ -25,6 +25,7 @@ from lightning_robust.auditing.tables.reading import (
     plain_name,
     quoted,
 )
+from lightning_robust.core.printing import counted
 
 MAX_CATEGORIES = 100
 
@@ -90,9 +91,9 @@ def read_features(
             )
     if isinstance(options.needed, int) and len(features) != options.needed:
         findings.problems.append(
-            f"the model takes {options.needed} columns and does not name them, and the table has "
-            f"{len(features)}: {listed(list(features), 30)}. Give it the model's columns in their "
-            f"order, and leave out others with {option('ignore')}."
+            f"the model takes {counted(options.needed, 'column')} and does not name them, and the "
+            f"table has {len(features)}: {listed(list(features), 30)}. Give it the model's columns "
+            f"in their order, and leave out others with {option('ignore')}."
         )
     elif not features and not findings.problems:
         kind = "column of numbers or categories" if options.categories else "numeric column"

@@ -11,6 +11,7 @@ import pandas as pd
 
 from lightning_robust.auditing.tables.columns import MISSING
 from lightning_robust.auditing.tables.reading import Findings, listed
+from lightning_robust.core.printing import counted
 
 MAX_CLASSES = 1000
 
@@ -74,8 +75,8 @@ def read_classes(
     least = 2 if learned else 1
     if not least <= len(counts) <= MAX_CLASSES:
         findings.problems.append(
-            f"column {column!r} has {len(counts):,} distinct values, and a label needs {least} to "
-            f"{MAX_CLASSES:,} classes."
+            f"column {column!r} has {counted(len(counts), 'distinct value')}, and a label needs "
+            f"{least} to {MAX_CLASSES:,} classes."
         )
         return np.zeros(len(labels), dtype=np.int64), ()
     spellings: dict[str, str] = {}

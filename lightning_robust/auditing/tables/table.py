@@ -27,6 +27,7 @@ from lightning_robust.auditing.tables.reading import (
     other_rows,
     plain_name,
 )
+from lightning_robust.core.printing import counted
 from lightning_robust.threat.columns import as_table, is_other_frame, take_rows
 
 NO_CATEGORY = ("", "?")  # "none" and "NA" may well be categories.
@@ -353,7 +354,8 @@ def _complete_rows(
             findings.problems.append(f"{problem}{without_column(options)}.")
         elif not feature.is_numeric and not options.own_model:
             findings.notes.append(
-                f"Column {name!r} lacks {missing.sum():,} value(s). Missing counts as a category."
+                f"Column {name!r} lacks {counted(missing.sum(), 'value')}. Missing counts as a "
+                "category."
             )
     return complete
 

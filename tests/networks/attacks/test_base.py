@@ -127,7 +127,7 @@ def test_radius_zero_and_empty_batches(kind):
         (lambda x: x, [0, 2], "highest is 2"),
         (lambda x: x, [0.5, 1], "fractions"),
         (lambda x: x, [[1, 1], [1, 0]], "one-hot"),
-        (lambda x: x, [0], "2 inputs but 1 labels"),
+        (lambda x: x, [0], "2 inputs but 1 label"),
     ],
 )
 def test_bad_outputs_and_labels_are_named(kind, net, y, message):
