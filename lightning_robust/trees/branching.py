@@ -261,6 +261,7 @@ def _record_losses(
             box = _next_box(state, box, spare)
             loss = slack + 1 if box < 0 else min(slack + 1, state.gains[best] - state.gains[box])
             kept = 0
+            side = state.first_side[best]
             for at in range(count):
                 variable = ends[at, VARIABLE]
                 end = ends[at, END]
@@ -268,7 +269,11 @@ def _record_losses(
                 losses[cell - 1 if end == LOW else cell + 1, end] += loss - lost
                 if loss > slack:
                     continue
-                for side in range(state.first_side[box], state.first_side[box + 1]):
+                # It goes on from the last side found, as boxes list many categories in one order.
+                for _ in range(state.first_side[box], state.first_side[box + 1]):
+                    side += 1
+                    if not state.first_side[box] <= side < state.first_side[box + 1]:
+                        side = state.first_side[box]
                     if sides[side, VARIABLE] == variable:
                         if end == LOW:
                             cell = min(cell, sides[side, FIRST])
