@@ -28,6 +28,7 @@ from lightning_robust.threat.columns import as_table, is_frame
 FALSE = -1  # in place of a child: the whole split is decided
 TRUE = -2
 MAX_ANSWERS = 2**25  # about splits, that the model is asked for in one call
+MAX_SETTINGS = 2**20  # of the changing columns that splits read together, in all
 QUERY_VALUES = 2**22  # rows × trees in each question
 _LOWEST = float(np.finfo(np.float32).min)
 
@@ -229,7 +230,13 @@ class CategorySplits:
         for levels in self._levels(inputs.own, fixed).T:
             context = pd.factorize(context * (levels.max() + 1) + levels)[0]
         firsts = np.unique(context, return_index=True)[1]
-        self._spend(len(firsts) * math.prod(map(len, values)))
+        count = math.prod(map(len, values))
+        if len(self._settings) + count > MAX_SETTINGS:
+            raise NoProofError(
+                f"its splits read more than {MAX_SETTINGS:,} combinations of categories. Let fewer "
+                "categories switch, or fit with max_ctr_complexity=1."
+            )
+        self._spend(len(firsts) * count)
         settings = [
             self._settings.setdefault(tuple(zip(moving, chosen, strict=True)), len(self._settings))
             for chosen in itertools.product(*values)
@@ -261,9 +268,10 @@ class CategorySplits:
         for start in range(0, len(distinct), height):
             setting, rows = np.divmod(distinct[start : start + height], len(self.inputs.own))
             numbers = self.inputs.own[rows]
-            for each in np.unique(setting).tolist():
+            used, firsts = np.unique(setting, return_index=True)
+            for each, alike in zip(used.tolist(), np.split(numbers, firsts[1:]), strict=True):
                 for column, value in settings[each]:
-                    numbers[setting == each, column] = value
+                    alike[:, column] = value
             at = order[slice(*np.searchsorted(ranks, [start, start + height]))]
             answers[at] = self.inputs.leaves(numbers)[place[at] - start, trees[at]] >> bits[at] & 1
         parts = zip(np.split(answers, np.cumsum(sizes)[:-1]), wanted, strict=True)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from lightning_robust.core.errors import NoProofError
 from lightning_robust.estimators.followed import Read, option_features, separated
 from lightning_robust.estimators.job import Job
 from lightning_robust.estimators.pieces import Prober
@@ -14,6 +15,7 @@ from lightning_robust.trees.grid import Wiring, build_grid
 # Once rounded, a logarithm or a quantile may fall by a last digit. So on each side of its
 # threshold this many values are asked one by one.
 NEIGHBOURS = 8
+MAX_CATEGORIES = 2048  # that one column may switch among. Each row's search takes their square.
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,12 @@ class Cells:
         self._job = job
         self._region = job.region
         self._switches = [switch for switch in job.region.switching if len(switch.options)]
+        for switch in self._switches:
+            if len(switch.options) > MAX_CATEGORIES:
+                raise NoProofError(
+                    f"{job.region.columns.title(int(switch.columns[0]))} may switch among more "
+                    f"than {MAX_CATEGORIES:,} categories. List fewer in its budget."
+                )
         features = separated(job, features, read)
         self._prober = Prober(job, features, read)
         self.lowest = self._prober.lowest

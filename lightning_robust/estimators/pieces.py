@@ -11,7 +11,7 @@ from sklearn.preprocessing import FunctionTransformer, QuantileTransformer
 
 from lightning_robust.core.errors import NoProofError
 from lightning_robust.estimators.fitted import dense
-from lightning_robust.estimators.followed import Read, features_at
+from lightning_robust.estimators.followed import MAX_FEATURE_CELLS, TABLE_VALUES, Read, features_at
 from lightning_robust.estimators.job import Job
 from lightning_robust.estimators.preprocessing import Bins, Feature, Shape, Tap
 from lightning_robust.threat.columns import as_table, is_frame
@@ -137,12 +137,21 @@ class Prober:
 
     def _table(self, column: int, places: np.ndarray, values: np.ndarray) -> np.ndarray:
         """(values, places): features at values of one column. They must be finite."""
-        rows = np.zeros(len(values), np.int64)
-        points = self._job.region.values[rows]
-        points[:, column] = values
         cause = max((self._features[at] for at in places), key=lambda each: each.shape).cause
+        if len(values) * len(places) > MAX_FEATURE_CELLS:
+            raise NoProofError(
+                f"its {cause} makes {len(places):,} features of each of {len(values):,} values of "
+                f"{self._title(column)}, too many to try them all. Pass rows of a narrower range."
+            )
+        table = np.empty((len(values), len(places)))
+        height = max(1, TABLE_VALUES // self._job.region.columns.count)
         try:
-            table = features_at(self._job, rows, points, self._read, places)
+            for start in range(0, len(values), height):
+                part = slice(start, start + height)
+                rows = np.zeros(len(values[part]), np.int64)
+                points = self._job.region.values[rows]
+                points[:, column] = values[part]
+                table[part] = features_at(self._job, rows, points, self._read, places)
         except (ValueError, LookupError) as error:
             self._require_answer(column, values[[0, -1]], cause)
             raise NoProofError(

@@ -17,8 +17,8 @@ from torch import Tensor
 from lightning_robust.threat.budgets import Budget, locate
 from lightning_robust.threat.model import Threat
 
-# A region holds several dense float64 arrays of this many values.
-MAX_SPARSE_CELLS = 2**27
+MAX_SPARSE_CELLS = 2**27  # Their witnesses may have no zeros.
+SPARSE_CELLS_AT_ONCE = 2**22  # A search on them takes about 100 bytes for each.
 
 
 class Columns:
@@ -318,6 +318,23 @@ def join_rows(parts: Sequence[Any]) -> Any:
     return torch.cat(list(parts)) if torch.is_tensor(first) else np.concatenate(parts)
 
 
+def stretches(x: Any) -> tuple[Tensor, ...]:
+    """The rows to work on together: all of them, unless they are sparse and many."""
+    rows = torch.arange(row_count(x))
+    if not sparse.issparse(x):
+        return (rows,)
+    _require_few_cells(x)
+    return rows.split(max(1, SPARSE_CELLS_AT_ONCE // max(1, x.shape[-1])))
+
+
+def _require_few_cells(x: Any) -> None:
+    if (count := x.shape[0] * x.shape[-1]) > MAX_SPARSE_CELLS:
+        raise ValueError(
+            f"these sparse rows have {count:,} cells, zeros included, above the limit of "
+            f"{MAX_SPARSE_CELLS:,}. Pass {MAX_SPARSE_CELLS // x.shape[-1]:,} rows at a time."
+        )
+
+
 def as_table(x: Any) -> Any:
     """Any frame as a pandas DataFrame, and anything else as a dense array with two axes.
 
@@ -328,11 +345,7 @@ def as_table(x: Any) -> Any:
     if is_other_frame(x):
         return nw.from_native(x, eager_only=True).to_pandas()
     if sparse.issparse(x):
-        if (count := x.shape[0] * x.shape[-1]) > MAX_SPARSE_CELLS:
-            raise ValueError(
-                f"these sparse rows have {count:,} cells, zeros included, above the limit of "
-                f"{MAX_SPARSE_CELLS:,}. Pass {MAX_SPARSE_CELLS // x.shape[-1]:,} rows at a time."
-            )
+        _require_few_cells(x)
         x = x.toarray()
     _refuse_lazy(x)
     table = x.detach().cpu().numpy() if isinstance(x, Tensor) else np.asarray(x)

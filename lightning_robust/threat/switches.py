@@ -7,6 +7,8 @@ import numpy as np
 from lightning_robust.threat.budgets import Budget
 from lightning_robust.threat.columns import Columns
 
+MAX_DUMMIES = 5_000  # in one group, whose possible rows hold their square
+
 
 @dataclass(frozen=True)
 class Switch:
@@ -79,6 +81,11 @@ def read_switches(
 def _dummy_options(columns: Columns, budget: Budget, values: np.ndarray) -> np.ndarray:
     """(k, m): the possible rows of a group. The table's own rows must be among them."""
     members = [int(at) for at in budget.one_hot]
+    if len(members) > MAX_DUMMIES:
+        raise ValueError(
+            f"the one_hot group {budget.column!r} has {len(members):,} columns, above the limit of "
+            f"{MAX_DUMMIES:,}. List fewer, and the others stay still."
+        )
     codes = np.array([columns.codes(at, (0, 1)) for at in members])
     off, on = codes[:, 0], codes[:, 1]
     held = values[:, members]

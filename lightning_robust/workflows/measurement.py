@@ -26,7 +26,7 @@ from lightning_robust.threat.boxes import (
     require_a_box_each,
     with_boxes,
 )
-from lightning_robust.threat.columns import join_rows, row_count, take_rows
+from lightning_robust.threat.columns import join_rows, row_count, stretches, take_rows
 from lightning_robust.threat.condition import in_common
 from lightning_robust.threat.question import check_wanted, for_batch
 from lightning_robust.threat.specification import Specification
@@ -132,7 +132,8 @@ class Measurement:
                 raise ValueError(f"got {counted(count, 'input')} but {counted(len(y), 'label')}.")
             if keys != (0, 1):
                 raise ValueError("input_key= and target_key= do not apply where y is given.")
-            return [_Part(self.x, y, (self.x, y) if reads_batch else None)]
+            whole = _Part(self.x, y, (self.x, y) if reads_batch else None)
+            return [whole.rows(rows) for rows in stretches(self.x)]
         # The result holds a witness for each input, so the inputs may be held too.
         stream = open_stream(self.x, keys, None, whole_job, name="x", as_sample=False)
         chunks = list(stream.chunks())
