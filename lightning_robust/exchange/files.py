@@ -16,13 +16,16 @@ def existing(path: str | Path, kind: str) -> Path:
 
 def read_bytes(path: Path, limit: int) -> bytes:
     """Raises ValueError with a clause that follows the file's name."""
+    too_large = ValueError(f"it is over the limit of {limit:,} bytes.")
+    if path.stat().st_size > limit:
+        raise too_large
     try:
         with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
             content = file.read(limit + 1)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise ValueError("it is truncated, damaged or not a gzip file.") from error
     if len(content) > limit:
-        raise ValueError(f"it is over the limit of {limit:,} bytes.")
+        raise too_large
     return content
 
 
