@@ -71,6 +71,12 @@ class EstimatorModule(LazyLearner):
         """Whether the estimator may keep training rows, so that its checkpoint is private."""
         return estimator_holds_rows(self.estimator)
 
+    def _for_sharing(self) -> Self:
+        # With the rows' hashes, a reader could tell whether a known person's row was among them.
+        twin = copy.copy(self)
+        restore_history(twin, None)
+        return twin
+
     def fit(self, x: Any, y: Any) -> Self:
         """Fit without a Trainer, replacing any earlier fit, and return the model.
 

@@ -77,6 +77,8 @@ def log_model(logger: Any, module: Any, example: Any = None) -> None:
     """
     if not writes_to_mlflow(logger):
         return
+    if not (module.holds_rows or privacy.takes_rows(logger)):
+        module = module._for_sharing()
     with tempfile.TemporaryDirectory() as scratch:
         checkpoint = Path(scratch, MODEL_ARTIFACT)
         module.save(checkpoint)

@@ -25,6 +25,10 @@ class CheckpointedModule(LightningModule):
     # Whether its checkpoint may hold training rows, which keeps it out of a shared store.
     holds_rows = True
 
+    def _for_sharing(self) -> Self:
+        """The module as a store that gets no rows may have it."""
+        return self
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[_STAMP] = {"format": self._format, "kind": type(self).__name__}
 

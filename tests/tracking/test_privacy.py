@@ -18,7 +18,16 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 from xgboost import XGBClassifier
 
-from lightning_robust import AttackCallback, KNNModule, Threat, load_run, mlflow_logger
+from lightning_robust import (
+    AttackCallback,
+    EstimatorModule,
+    KNNModule,
+    Threat,
+    certify_network,
+    load_run,
+    mlflow_logger,
+)
+from lightning_robust.data.seen import TrainingSet
 from lightning_robust.tracking.artifacts import log_text
 from lightning_robust.tracking.logger import child_logger
 from lightning_robust.tracking.privacy import estimator_holds_rows, takes_rows
@@ -41,6 +50,21 @@ def with_a_row(folder):
 
 def pictures(folder):
     return {path.name for path in Path(folder).rglob("*.png")}
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("shared")
+@pytest.mark.parametrize("share_rows", [False, True])
+def test_an_estimator_is_shared_without_the_hashes_of_its_rows(share_rows):
+    logger = mlflow_logger("e", share_rows=share_rows)
+    module = EstimatorModule(LogisticRegression())
+    trainer(logger).fit(module, DataLoader(TensorDataset(X, Y), 20))
+    hashes = TrainingSet.of(X).rows.encode()
+    files = Path("shared").rglob("*.ckpt")
+    assert [hashes in path.read_bytes() for path in files] == [share_rows] * 2
+    assert torch.equal(load_run(logger.run_id, "shared").predict(X), module.predict(X))
+    with pytest.raises(ValueError, match="was trained on 20 of"):
+        certify_network(module, (X, Y), Threat("linf", 0.01))
 
 
 @pytest.mark.slow
