@@ -115,9 +115,8 @@ def fit_and_certify(
             default is PGD_U.
         defense: How the prior trains, as in `PriorModule`. "auto" is certified training for the
             worst case, and for a shallow network under L∞; otherwise it is PGD.
-        prior_epochs: The epochs on S′, which T counts. The default is 30, of which only the last
-            3 are candidates and counted, or up to 150 on data so small that 30 would make fewer
-            than 2,000 steps.
+        prior_epochs: The epochs on S′, which T counts. The default is 20, or up to 150 to make
+            about 2,000 steps. If that is at most 30, only the last 3 are candidates and counted.
         posterior_epochs: The epochs on S. With 0, the posterior is the prior.
         delta: The probability that the bound fails.
         n: The number of perturbations for each example.

@@ -34,7 +34,8 @@ _BUDGET_PER_EXAMPLE = 0.1
 # Voters from so narrow a prior hardly differ, and each costs a proof of every example.
 _NARROW_VARIANCE = 1e-6
 _NARROW_VOTE_SIZE = 5
-_EPOCHS = 30
+_LEAST_EPOCHS = 20
+_OVERFITTING_EPOCHS = 30
 _MOST_EPOCHS = 150
 _LEAST_STEPS = 2000
 # The radius has stopped growing and the rate is low. Each further one costs a pass over S, and T.
@@ -111,10 +112,11 @@ def default_schedule(
 ) -> tuple[int, int | None]:
     """The prior's epochs, and how many of the last are candidates. None is all of them."""
     steps = math.ceil(max(1, len(data.prior_set)) / data.batch_size)
-    if _LEAST_STEPS // steps > _EPOCHS:  # So few examples may be overfitted before the end.
-        return min(_MOST_EPOCHS, _LEAST_STEPS // steps), None
+    epochs = min(_MOST_EPOCHS, max(_LEAST_EPOCHS, _LEAST_STEPS // steps))
+    if epochs > _OVERFITTING_EPOCHS:  # So few examples may be overfitted before the end.
+        return epochs, None
     may_stop_early = trainers.keys() & {"callbacks", "max_steps", "max_time", "fast_dev_run"}
-    return _EPOCHS, None if may_stop_early else _CANDIDATES
+    return epochs, None if may_stop_early else _CANDIDATES
 
 
 def drawn_vote_defaults(data: PacBayesDataModule, variances: Sequence[float]) -> dict[str, Any]:

@@ -145,9 +145,10 @@ def test_fit_and_certify_takes_the_normalized_that_it_advises():
 
 
 def test_the_default_schedule_counts_few_epochs_only_where_the_last_are_sure_to_come():
-    large = toys.split(batch_size=2)
-    assert default_schedule(large, {}) == (30, 3)
-    assert default_schedule(large, {"max_time": "00:00:01:00"}) == (30, None)
+    assert default_schedule(toys.split(batch_size=2), {}) == (2000 // 90, 3)
+    large = toys.split(batch_size=1)
+    assert default_schedule(large, {}) == (20, 3)
+    assert default_schedule(large, {"max_time": "00:00:01:00"}) == (20, None)
     assert default_schedule(toys.split(), {}) == (150, None)
 
 
