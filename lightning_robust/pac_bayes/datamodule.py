@@ -6,7 +6,14 @@ from typing import Any
 import pytorch_lightning as pl
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, Subset, TensorDataset
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    Subset,
+    TensorDataset,
+    default_collate,
+)
 
 from lightning_robust.core.checks import check_count
 from lightning_robust.core.seeds import seeded
@@ -88,7 +95,7 @@ class PacBayesDataModule(LightningDataModule):
         sampler = _EpochSampler(batches, trainer)
         # BatchNorm cannot train on a batch of one.
         lone = part == "prior" and len(sampler) > 1 and len(sampler) % self.batch_size == 1
-        return self._loader(batches, sampler=sampler, collate_fn=tuple, drop_last=lone)
+        return self._loader(batches, sampler=sampler, collate_fn=_collate, drop_last=lone)
 
     def val_dataloader(self) -> DataLoader | list[DataLoader]:
         # Another module would pick its weights on S without being counted in T.
@@ -141,6 +148,11 @@ class Batches(Dataset):
             with seeded("augment", self.seed, *keys[0]):
                 x = torch.stack([self.augment(example) for example in x])
         return x, self.y[rows]
+
+
+def _collate(fetched: tuple[Tensor, Tensor] | list[tuple[Tensor, Tensor]]) -> tuple[Tensor, ...]:
+    """The loader fetches whole batches. Code that only peeks at its data brings single examples."""
+    return tuple(default_collate(fetched)) if isinstance(fetched, list) else fetched
 
 
 class _EpochSampler(DistributedSampler):

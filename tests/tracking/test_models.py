@@ -22,6 +22,7 @@ from lightning_robust import (
     HistogramModule,
     KernelModule,
     KNNModule,
+    PacBayesDataModule,
     PosteriorModule,
     PriorModule,
     Threat,
@@ -303,6 +304,14 @@ def test_the_logged_module_is_the_one_that_was_tested():
     assert len([*Path("mlruns").rglob("MLmodel")]) == 2
     assert load_run(logger.run_id, net=Own())(x).mean().item() == pytest.approx(figures["mean"])
     assert served(logger).predict(X).mean() == pytest.approx(figures["mean"], abs=1e-6)
+
+
+@pytest.mark.slow
+def test_a_module_that_was_fitted_on_the_priors_data_is_logged():
+    x, logger = torch.tensor(X, dtype=torch.float32), mlflow_logger("e", log_model=True)
+    module, data = Own(), PacBayesDataModule(TensorDataset(x, torch.tensor(Y)))
+    trainer(logger, enable_checkpointing=False).fit(module, data)
+    assert served(logger).predict(X) == pytest.approx(module.eval()(x).detach().numpy(), abs=1e-6)
 
 
 def test_a_module_that_is_only_tested_is_logged():
