@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import partial
-from inspect import signature
 from numbers import Number
 from typing import Any
 
@@ -35,9 +34,6 @@ _RISING = (
     *(special.log1p, special.expit, special.logit, special.ndtr, special.ndtri),
 )
 _RISING_SETTINGS = {"a_min", "a_max", "min", "max", "decimals"}
-# The argument got its name in scikit-learn 1.6.
-_IS_RENAMED = "ensure_all_finite" in signature(check_array).parameters
-_ANY_VALUES = {"ensure_all_finite" if _IS_RENAMED else "force_all_finite": False}
 
 Path = tuple[Callable[[Any], Any], ...]
 
@@ -60,7 +56,9 @@ class Selection:
 
     def transform(self, table: Any) -> Any:
         # All columns decide the array's type, and so how the member rounds its own.
-        return check_array(table, ["csr", "csc"], dtype=None, **_ANY_VALUES)[:, self.columns]
+        return check_array(table, ["csr", "csc"], dtype=None, ensure_all_finite=False)[
+            :, self.columns
+        ]
 
 
 @dataclass(frozen=True, eq=False)

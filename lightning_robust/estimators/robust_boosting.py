@@ -3,7 +3,6 @@
 Stored models name this file and its class, so both keep their names.
 """
 
-import inspect
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -47,11 +46,6 @@ FORMAT_VERSION = 1
 MAX_CELLS = 2**31  # A fit takes about six bytes for each.
 MAX_CLASSES = 1_000
 MAX_TOTAL_RATE = 4_000  # It keeps every score below the size up to which float32 adds exactly.
-# scikit-learn 1.6 renamed this argument.
-_FINITE = "ensure_all_finite"
-_ANY_VALUE = {
-    _FINITE if _FINITE in inspect.signature(check_array).parameters else "force_all_finite": False
-}
 
 
 class _Cases(NamedTuple):
@@ -222,10 +216,6 @@ class RobustBoostingClassifier(ClassifierMixin, BaseEstimator):
         tags.input_tags.allow_nan = True
         tags.input_tags.sparse = True
         return tags
-
-    def _more_tags(self) -> dict[str, bool]:
-        """The same for scikit-learn 1.5."""
-        return {"allow_nan": True}
 
     def __getstate__(self) -> dict[str, Any]:
         """Plain values and arrays only, so that a file needs no trust in another class."""
@@ -483,7 +473,7 @@ def _as_rows(x: Any) -> Any:
     if isinstance(x, list | tuple) and np.asarray(x).dtype.kind in "US":
         # NumPy turns every number of a list into text if one cell is text.
         x = np.array(x, dtype=object)
-    table = check_array(x, accept_sparse="csr", dtype=None, input_name="X", **_ANY_VALUE)
+    table = check_array(x, accept_sparse="csr", dtype=None, input_name="X", ensure_all_finite=False)
     return table.astype(object) if table.dtype.kind in "US" else table
 
 
