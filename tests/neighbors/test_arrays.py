@@ -47,7 +47,7 @@ def test_labels_may_come_in_any_numeric_form(y):
         ([-1, 1], "pass y > 0"),
         ([0.5, 1], "whole numbers"),
         ([0, np.nan], "NaN"),
-        ([0, 1, 1], "each of the 2 examples"),
+        ([0, 1, 1], "2 inputs but 3 labels"),
         (np.ones((2, 2)), r"shape \(2, 2\)"),
         (["cat", "dog"], "class indices"),
         ([0, 10**9], "Renumber"),
