@@ -163,11 +163,17 @@ class OwnModel:
         layout = self.source.layout
         if layout is not None and not (is_sparse and layout.container == "sparse"):
             return None
-        if table.native is None or self.inputs.is_module or is_sparse != self._takes_array(table):
+        if table.native is None or self.inputs.is_module:
+            return None
+        takes_array = self._takes_array(table)
+        if is_sparse and not takes_array:
             return None
         places = {name: at for at, name in enumerate(table.features)}
         names = self.inputs.names or list(frame)
         native = take_columns(table.native, [places[name] for name in frame], names)
+        if takes_array and not is_sparse:
+            self._require_one_reading(native, self._container(frame, table))
+            return None
         answers = self._answers(native)
         if answers is None:
             return None
@@ -180,6 +186,15 @@ class OwnModel:
                 "an NPZ or CSV file."
             )
         return native
+
+    def _require_one_reading(self, native: Any, array: np.ndarray) -> None:
+        """scikit-learn widens a polars frame but not an array, and a split can tell them apart."""
+        if array.dtype in (np.float16, np.float32) and self._answers(native) is not None:
+            raise ValueError(
+                "the model has no feature names, so it is unclear whether you call it with this "
+                f"frame or with a {array.dtype} array, and it may round the two differently. For "
+                "the frame, cast its columns to Float64. For the array, pass frame.to_pandas()."
+            )
 
     def _answers(self, x: Any) -> np.ndarray | None:
         """The model's labels, or None if it refuses these rows."""

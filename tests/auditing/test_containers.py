@@ -8,6 +8,7 @@ from sklearn.datasets import dump_svmlight_file, load_svmlight_file
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from sklearn.tree import DecisionTreeClassifier
 
 from lightning_robust import Threat, audit, verify
 from lightning_robust.threat.columns import as_table
@@ -52,6 +53,22 @@ def test_a_scaler_before_xgboost_gets_float32_rows_as_float32(form):
     right = np.all([model.predict(held(x.assign(a=x.a + step))) == y for step in (-1, 0, 1)], 0)
     found, _ = figures(data, model, {0: WHOLE})
     assert found == [model.score(held(x), y), right.mean(), right.mean()]
+
+
+@pytest.mark.filterwarnings("ignore:X has feature names")
+def test_a_model_without_names_does_not_guess_how_narrow_polars_rows_reach_it():
+    polars = pytest.importorskip("polars")
+    x, y = small_integers(60, 0)
+    rows = x.to_numpy(np.float32)
+    model = make_pipeline(StandardScaler(), DecisionTreeClassifier(random_state=0)).fit(rows, y)
+    frame = polars.from_pandas(x.astype(np.float32).assign(y=y))
+    with pytest.raises(ValueError, match=r"no feature names.*Float64.*to_pandas"):
+        figures(frame, model, {0: WHOLE})
+    wide = frame.cast({polars.Float32: polars.Float64})
+    for data, held in ((wide, rows.astype(float)), (frame.to_pandas(), rows)):
+        steps = np.outer([-1, 0, 1], [1, 0, 0]).astype(held.dtype)
+        right = np.all([model.predict(held + step) == y for step in steps], 0).mean()
+        assert figures(data, model, {0: WHOLE})[0][1:] == pytest.approx([right, right])
 
 
 def test_the_witnesses_of_a_downcast_frame_fool_the_pipeline_in_the_report_too():
