@@ -5,7 +5,7 @@ export MLFLOW_DISABLE_TELEMETRY := true
 export DO_NOT_TRACK := true
 export MLFLOW_MODEL_CATALOG_URI :=
 
-.PHONY: demo test quick lint ui bench validity api
+.PHONY: demo test quick oldest lint ui bench validity api
 
 demo: .venv/installed
 	$(BIN)/lightning-robust demo
@@ -15,6 +15,11 @@ test: .venv/installed
 
 quick: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
+
+oldest:
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install --quiet -c constraints-oldest.txt -e ".[dev]"
+	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest -q -n 2 --dist worksteal
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -90,6 +90,7 @@ def holds(whole, part):
 
 @pytest.mark.slow
 def test_a_released_store_gives_back_every_run_and_model():
+    pytest.importorskip("mlflow", "3.18")  # It wrote the store.
     store = unpacked(RELEASE / "run_store")
     runs = load_results("fixture", store).set_index("run_name")
     assert runs.status.to_dict() == dict.fromkeys(
@@ -163,6 +164,7 @@ def test_a_smoothed_module():
 
 
 def test_a_run_store_with_two_threats_and_an_mlflow_model():
+    pytest.importorskip("mlflow", "3.18")  # It wrote the store.
     store = unpacked(FIXTURES / "run_store_v2")
     [run] = load_results("fixture", store).to_dict("records")
     assert (run["threat"], run["test/astuteness_lower"]) == ("L∞ radius 0.1", 1)

@@ -57,7 +57,8 @@ def test_a_run_a_registered_version_and_an_alias_give_the_same_model(monkeypatch
     client.create_model_version("loans", f"{client.get_run(logger.run_id).info.artifact_uri}/model")
     client.set_registered_model_alias("loans", "champion", "1")
     monkeypatch.setattr("mlflow.tracking._tracking_service.utils._tracking_uri", None)
-    digest = hashlib.sha256(Path("saved/model.skops").read_bytes()).hexdigest()
+    [saved] = Path("saved").glob("model.*")
+    digest = hashlib.sha256(saved.read_bytes()).hexdigest()
     for uri in (f"runs:/{logger.run_id}/model", "models:/loans/1", "models:/loans@champion"):
         report = audited(uri)
         assert bracket(report) == EXACT

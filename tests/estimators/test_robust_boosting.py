@@ -321,6 +321,7 @@ def test_every_container_gives_the_same_model(loan_model):
 
 
 def test_xgboost_gives_the_same_scores_at_thresholds_gaps_and_categories(loan_model):
+    pytest.importorskip("xgboost", "3.1")
     x = loans(3000, 2)[0].astype({"job": "category", "amount": float, "age": float})
     rng = np.random.default_rng(0)
     for at in range(3):
@@ -339,6 +340,7 @@ def test_xgboost_gives_the_same_scores_at_thresholds_gaps_and_categories(loan_mo
 
 
 def test_xgboost_agrees_on_gaps_that_say_it_all_and_on_text_beyond_ascii():
+    pytest.importorskip("xgboost", "3.1")
     y = np.arange(240) % 3
     towns = pd.Categorical(np.where(y == 1, None, np.tile(["Köln", "Ulm", "Åre", "東京"], 60)))
     x = pd.DataFrame({"size": np.where(y == 2, np.nan, 1.0), "town": towns})

@@ -1,8 +1,10 @@
 """Small models as people deploy them: with cut-offs, calibrators, samplers, votes and stacks."""
 
+import sklearn
 from imblearn.ensemble import BalancedBaggingClassifier
 from imblearn.pipeline import make_pipeline as make_sampling_pipeline
 from imblearn.under_sampling import RandomUnderSampler
+from packaging.version import Version
 from sklearn import ensemble
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.linear_model import LogisticRegression, RidgeClassifier
@@ -18,6 +20,7 @@ from tests.estimators.oracles import ENSEMBLES, catboost
 forest = ENSEMBLES["forest"]
 xgboost = ENSEMBLES["xgboost"]
 lightgbm = ENSEMBLES["lightgbm"]
+TEMPERATURE = "temperature" if Version(sklearn.__version__) >= Version("1.8") else "sigmoid"
 
 
 def logistic():
@@ -54,10 +57,10 @@ TWO_CLASSES = {
 ANY_CLASSES = {
     "sigmoid, lightgbm": lambda: calibrated(lightgbm(), "sigmoid"),
     "isotonic, xgboost": lambda: calibrated(xgboost(), "isotonic"),
-    "temperature, forest": lambda: calibrated(forest(), "temperature"),
+    "temperature, forest": lambda: calibrated(forest(), TEMPERATURE),
     "sigmoid folds, ridge": lambda: calibrated(RidgeClassifier(), "sigmoid", 3),
     "isotonic folds, forest": lambda: calibrated(forest(), "isotonic", 3),
-    "temperature folds, boosting": lambda: calibrated(ENSEMBLES["boosting"](), "temperature", 2),
+    "temperature folds, boosting": lambda: calibrated(ENSEMBLES["boosting"](), TEMPERATURE, 2),
     "sigmoid folds, catboost": lambda: calibrated(catboost(), "sigmoid", 2),
     "soft vote": lambda: ensemble.VotingClassifier(members(), voting="soft", weights=[2, 1, 1.5]),
     "hard vote": lambda: ensemble.VotingClassifier(members(), weights=[1, 1, 2]),

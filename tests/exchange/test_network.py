@@ -31,6 +31,7 @@ pytestmark = pytest.mark.filterwarnings("error::lightning_robust.NoProofWarning"
 X = torch.rand(12, 2, 4, 4, generator=torch.Generator().manual_seed(0))
 # Torch's exporter refuses these, or writes another function.
 NOT_EXPORTED = ("adaptive pools", "negative divisor", "rms norm", "sync batch norm")
+NEW_EXPORTER = pytest.mark.skipif(torch.__version__ < "2.9", reason="not yet its default exporter")
 OPEN_BATCH = {"dynamic_axes": {"x": {0: "batch"}}}
 
 
@@ -71,7 +72,9 @@ def test_each_exported_operation_is_read_and_can_be_proved(name):
         (5, {}, 2),
         (2, OPEN_BATCH, 2),
         (1, {"opset_version": 11}, 1),
-        pytest.param(2, {"dynamo": True, "verbose": False}, 2, marks=pytest.mark.slow),
+        pytest.param(
+            2, {"dynamo": True, "verbose": False}, 2, marks=[pytest.mark.slow, NEW_EXPORTER]
+        ),
     ],
 )
 def test_an_exported_network_gets_the_same_verdicts(batch, options, head, device):

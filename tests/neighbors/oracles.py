@@ -3,9 +3,11 @@
 import itertools
 
 import numpy as np
-from scipy.optimize import linprog, nnls
+from scipy.optimize import linprog
 from sklearn.datasets import load_svmlight_file
 from sklearn.preprocessing import MinMaxScaler
+
+from tests.least_squares import nonnegative_solution
 
 ORDERS = {"linf": np.inf, "l2": 2, "l1": 1}
 SKLEARN_METRICS = {"linf": "chebyshev", "l2": "euclidean", "l1": "manhattan"}
@@ -33,7 +35,7 @@ def cell_distance(x, targets, blockers, norm, bounds):
         return 0.0
     if norm == "l2":  # least distance programming (Lawson and Hanson)
         matrix, goal = -np.vstack([rows.T, limits]), np.eye(d + 1)[d]
-        residual = matrix @ nnls(matrix, goal, maxiter=10_000)[0] - goal
+        residual = matrix @ nonnegative_solution(matrix, goal) - goal
         return np.linalg.norm(residual[:d] / residual[d]) if residual[d] < -1e-9 else np.inf
     sizes = np.ones((d, 1)) if norm == "linf" else np.eye(d)
     extra = sizes.shape[1]

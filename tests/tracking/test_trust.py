@@ -97,13 +97,13 @@ def members(tmp_path_factory):
     folder = tmp_path_factory.mktemp("program")
     save_network(Varied(), torch.ones(2, 2), folder)
     with zipfile.ZipFile(folder / PROGRAM) as archive:
-        return {name.split("/", 1)[1]: archive.read(name) for name in archive.namelist()}
+        return {name.split("/", 1)[-1]: archive.read(name) for name in archive.namelist()}
 
 
 def loaded(members):
     with zipfile.ZipFile(PROGRAM, "w") as archive:
         for name, content in members.items():
-            archive.writestr(f"network/{name}", content)
+            archive.writestr(FOLDER + name, content)
     return Program(Path())
 
 
@@ -118,9 +118,13 @@ def pickled():
     return file.getvalue()
 
 
-GRAPH, CONSTANTS = "models/model.json", "data/constants/model_constants_config.json"
+CONSTANTS = "data/constants/model_constants_config.json"
+FOLDER, GRAPH = "network/", "models/model.json"
+if torch.__version__ < "2.8":
+    FOLDER, GRAPH = "", "serialized_exported_program.json"
 
 
+@pytest.mark.skipif(not FOLDER, reason="the older layout has no guards")
 def test_a_program_runs_without_the_guards_in_its_file(members):
     graph = json.loads(members[GRAPH]) | {"guards_code": [f"{PAYLOAD} is None"]}
     x = torch.rand(3, 2)
@@ -133,6 +137,7 @@ def test_a_program_runs_without_the_guards_in_its_file(members):
     [
         ("data/sample_inputs/model.pt", None, None),
         ("data/weights/model.pt", None, None),
+        ("serialized_state_dict.pt", None, None),
         ("data/constants/opaque_obj_0", None, None),
         ("data/aotinductor/model/model.so", None, None),
         (CONSTANTS, '"use_pickle": false', '"use_pickle": true'),
@@ -144,6 +149,8 @@ def test_a_program_runs_without_the_guards_in_its_file(members):
     ],
 )
 def test_a_program_that_could_run_code_is_refused(members, name, old, new):
+    if old is not None and name not in members:
+        pytest.skip("an older layout")
     content = pickled() if old is None else members[name].decode().replace(old, new)
     with pytest.raises(ValueError, match="could run code"):
         loaded(members | {name: content})

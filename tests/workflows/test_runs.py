@@ -69,6 +69,7 @@ def test_a_certified_vote_reloads_into_a_fresh_network():
 
 
 def test_a_store_of_the_first_release_opens_where_it_was_copied_to():
+    pytest.importorskip("mlflow", "3.18")  # It wrote the store.
     store = shutil.copytree(Path(__file__).parents[1] / "fixtures" / "run_store_v1", Path("copy"))
     (store / "mlflow.db").write_bytes(gzip.decompress((store / "mlflow.db.gz").read_bytes()))
     [run] = load_results("fixture", store).to_dict("records")

@@ -4,8 +4,10 @@ import itertools
 
 import numpy as np
 import torch
-from scipy.optimize import Bounds, LinearConstraint, milp, nnls
+from scipy.optimize import Bounds, LinearConstraint, milp
 from torch import nn
+
+from tests.least_squares import nonnegative_solution
 
 
 def relu_network(seed, *widths):
@@ -69,7 +71,7 @@ def l2_radius(net, x, label):
         logits = np.c_[last @ slope, -(last @ value + last_bias)]
         for rival in set(range(len(last))) - {label}:
             matrix = np.vstack([*rows, logits[rival] - logits[label]]).T
-            residual = matrix @ nnls(matrix, goal, maxiter=1000)[0] - goal
+            residual = matrix @ nonnegative_solution(matrix, goal) - goal
             if residual[-1] < -1e-9:
                 best = min(best, np.linalg.norm(residual[:-1] / residual[-1]))
     return best
