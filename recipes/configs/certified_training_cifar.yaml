@@ -11,6 +11,6 @@ learning_rate: 0.01
 l1: 3.0e-6
 averaged_epochs: 1
 verifier: branch
-time_budget: 300
+time_budget: 240
 examples: 1000
 split: test

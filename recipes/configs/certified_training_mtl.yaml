@@ -11,5 +11,5 @@ l1: 5.0e-6
 jitter: 0.4
 averaged_epochs: 1
 verifier: branch
-time_budget: 600
+time_budget: 240
 split: test

@@ -9,5 +9,5 @@ l1: 5.0e-6
 jitter: 0.3
 averaged_epochs: 1
 verifier: branch
-time_budget: 600
+time_budget: 360
 split: test
