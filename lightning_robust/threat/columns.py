@@ -146,7 +146,8 @@ class Columns:
         Such a row could switch to a listed dummy, and would then be in two categories at once.
         """
         for group in dict.fromkeys(each for each in self.budgets.values() if each.drop_first):
-            zeros = np.all([values[:, at] == self.codes(at, (0,)) for at in group.one_hot], axis=0)
+            members = [int(at) for at in group.one_hot]
+            zeros = np.all([values[:, at] == self.codes(at, (0,)) for at in members], axis=0)
             for at in self.unlisted_dummies(group, values):
                 if (values[zeros, at] == 1).any():
                     raise ValueError(
