@@ -28,6 +28,7 @@ class Classifier(pl.LightningModule):
         learning_rate: The peak of a one-cycle schedule, or with `milestones` the first rate.
         weight_decay: AdamW's.
         jitter: The strength of `jittered`.
+        beta2: AdamW's.
         crop: Use `cropped_and_flipped`.
         l1: The weight of the L1 norm of the dense and convolutional weights in the loss.
         milestones: The epochs at which the rate falls to a fifth.
@@ -41,6 +42,7 @@ class Classifier(pl.LightningModule):
         weight_decay: float = 0.05,
         jitter: float = 0.0,
         *,
+        beta2: float = 0.999,
         crop: bool = False,
         l1: float = 0.0,
         milestones: Sequence[int] = (),
@@ -86,7 +88,8 @@ class Classifier(pl.LightningModule):
     def configure_optimizers(self) -> dict:
         rate, decay = self.hparams["learning_rate"], self.hparams["weight_decay"]
         trained = [weight for weight in self.parameters() if weight.requires_grad]
-        optimizer = torch.optim.AdamW(trained, rate, weight_decay=decay, fused=True)
+        betas = 0.9, self.hparams["beta2"]
+        optimizer = torch.optim.AdamW(trained, rate, betas, weight_decay=decay, fused=True)
         if self.hparams["milestones"]:
             stairs = MultiStepLR(optimizer, self.hparams["milestones"], gamma=0.2)
             return {"optimizer": optimizer, "lr_scheduler": stairs}
@@ -176,15 +179,17 @@ def batch_norm_cnn(
     hidden: int,
     threshold: bool = False,
     shape: Sequence[int] = (1, 28, 28),
+    gray_kernel: int = 5,
 ) -> nn.Module:
     """Convolutions that each halve a square image, and one dense layer, all with BatchNorm.
 
-    With `threshold`, each pixel is first pushed to black or white.
+    With `threshold`, each pixel is first pushed to black or white. `gray_kernel` is the side of
+    the first kernel on an image with one channel.
     """
     layers: list[nn.Module] = [SoftThreshold()] if threshold else []
     side = shape[1]
     for before, after in pairwise((shape[0], *channels)):
-        kernel = 3 if side % 2 else 5 if before == 1 else 4
+        kernel = 3 if side % 2 else gray_kernel if before == 1 else 4
         layers += [nn.Conv2d(before, after, kernel, 2, (kernel - 1) // 2, bias=False)]
         layers += [nn.BatchNorm2d(after), nn.ReLU()]
         side = (side + 1) // 2

@@ -8,6 +8,7 @@ import torch
 from _cifar import load_cifar
 from _classifier import Classifier, batch_norm_cnn, cnn7, fit, held_back, log_bracket
 from _cli import run
+from _sparse import fold, make_sparse
 
 from lightning_robust import (
     CertifiedTraining,
@@ -33,15 +34,19 @@ def main(
     ramp: float = 0.3,
     clean_weight: float = 0.0,
     initialize: bool = True,
+    sparse: bool = False,
+    spread: float = 0.01,
     network: Literal["small", "cnn7"] = "small",
     threshold: bool = False,
     channels: tuple[int, ...] = (16, 32, 64),
     hidden: int = 128,
+    gray_kernel: Literal[3, 5] = 5,
     epochs: int = 2,
     batch_size: int = 128,
     learning_rate: float = 5e-3,
     milestones: tuple[int, ...] = (),
     weight_decay: float = 0.05,
+    beta2: float = 0.999,
     l1: float = 0.0,
     averaged_epochs: int = 0,
     jitter: float = 0.0,
@@ -68,15 +73,20 @@ def main(
         ramp: As for `CertifiedTraining`.
         clean_weight: As for `CertifiedTraining`.
         initialize: As for `CertifiedTraining`.
-        network: "small" has the next three settings. "cnn7" is the literature's, and needs a GPU.
+        sparse: In place of that, start each unit as a copy of one input, and train the weights as
+            signed squares. Far fewer units die.
+        spread: With `sparse`, the sum of the sizes of a unit's other weights at the start.
+        network: "small" has the next four settings. "cnn7" is the literature's, and needs a GPU.
         threshold: Begin with a steep sigmoid, which pushes each pixel to black or white.
         channels: Those of the convolutions that each halve the image.
         hidden: The units of the dense layer.
+        gray_kernel: The side of the first kernel on MNIST.
         epochs: The number of epochs.
         batch_size: The images in one step.
         learning_rate: The peak of AdamW's rate.
         milestones: In place of one cycle, the epochs at which the rate falls to a fifth.
         weight_decay: AdamW's.
+        beta2: AdamW's.
         l1: The weight of the weights' L1 norm in the loss.
         averaged_epochs: Average the weights after so many last epochs, and then take BatchNorm's
             statistics from the whole training set.
@@ -97,11 +107,18 @@ def main(
     threat = Threat("linf", radius, bounds=(0, 1))
     pl.seed_everything(seed, verbose=False)
     shape = x.shape[1:]
+    if network == "cnn7":
+        net = cnn7(shape)
+    else:
+        net = batch_norm_cnn(channels, hidden, threshold, shape, gray_kernel)
+    if sparse:
+        make_sparse(net, spread)
     module = Classifier(
-        cnn7(shape) if network == "cnn7" else batch_norm_cnn(channels, hidden, threshold, shape),
+        net,
         learning_rate,
         weight_decay,
         jitter,
+        beta2=beta2,
         crop=dataset == "cifar10",
         l1=l1,
         milestones=milestones,
@@ -117,7 +134,7 @@ def main(
         overshoot=overshoot,
         ramp=ramp,
         clean_weight=clean_weight,
-        initialize=initialize,
+        initialize=initialize and not sparse,
         seed=seed,
     )
     logger = mlflow_logger("certified-training")
@@ -127,6 +144,7 @@ def main(
         fit(module, train, batch_size, checkpoint, defense, **options)
         device = "cuda" if torch.cuda.is_available() else "cpu"
         module.to(device).settle(train)
+        fold(net)
         verdicts = verify(module, x.to(device), y, threat, method=verifier, time_budget=time_budget)
         log_bracket(tracked, split, verdicts)
     print(verdicts)

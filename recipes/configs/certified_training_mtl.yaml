@@ -2,13 +2,17 @@ radius: 0.1
 method: mtl-ibp
 interval_weight: 0.1
 overshoot: 1.7
-ramp: 0.2
-channels: [32, 64]
-hidden: 256
-epochs: 11
-learning_rate: 0.007
-l1: 5.0e-6
-jitter: 0.4
+ramp: 0.15
+sparse: true
+spread: 0.5
+channels: [16, 48]
+hidden: 384
+gray_kernel: 3
+epochs: 38
+learning_rate: 0.01
+weight_decay: 0.01
+beta2: 0.98
+jitter: 0.5
 averaged_epochs: 1
 verifier: branch
 time_budget: 240

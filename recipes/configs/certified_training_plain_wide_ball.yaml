@@ -1,11 +1,14 @@
 radius: 0.3
-overshoot: 1.07
+overshoot: 1.05
 ramp: 0.15
-channels: [32, 64]
+sparse: true
+channels: [12, 64]
 hidden: 512
-epochs: 28
-learning_rate: 0.01
-l1: 5.0e-6
+gray_kernel: 3
+epochs: 46
+learning_rate: 0.008
+weight_decay: 0.01
+beta2: 0.98
 jitter: 0.3
 averaged_epochs: 1
 verifier: branch
