@@ -9,18 +9,16 @@ from lightning_robust.auditing.tables.reading import option, quoted
 from lightning_robust.auditing.tables.table import Table
 from lightning_robust.threat import Threat
 from lightning_robust.threat.budgets import Amount, Budget
-from lightning_robust.threat.whole_numbers import with_fractions_elsewhere, with_whole_numbers
+from lightning_robust.threat.whole_numbers import (
+    is_whole,
+    with_fractions_elsewhere,
+    with_whole_numbers,
+)
 
 
 def whole_columns(table: Table) -> list[str]:
     """The numeric features that hold whole numbers, and nothing else but gaps."""
-    whole = []
-    for at in np.flatnonzero(table.numeric):
-        values = table.x[:, at]
-        values = values[~np.isnan(values)]
-        if len(values) and (values % 1 == 0).all():
-            whole.append(table.features[at])
-    return whole
+    return [table.features[at] for at in np.flatnonzero(table.numeric) if is_whole(table.x[:, at])]
 
 
 def dummy_groups(table: Table) -> dict[str, list[str]]:

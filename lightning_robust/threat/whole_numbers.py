@@ -78,6 +78,12 @@ def with_whole_numbers(
     return threat.with_budgets([settled.get(each, each) for each in threat.budgets])
 
 
+def is_whole(values: np.ndarray) -> bool:
+    """Whether a column holds whole numbers, and nothing else but gaps."""
+    present = values[~np.isnan(values)]
+    return len(present) > 0 and bool((present % 1 == 0).all())
+
+
 def whole_floats(x: Any) -> list[Any]:
     """The names of a frame's columns of floats that hold many whole numbers, and no fraction.
 
@@ -86,7 +92,7 @@ def whole_floats(x: Any) -> list[Any]:
     whole = []
     for at, name in float_columns(x).items():
         values = np.nan_to_num(column_values(x, at))
-        if np.count_nonzero(values) >= _ENOUGH_VALUES and (values % 1 == 0).all():
+        if np.count_nonzero(values) >= _ENOUGH_VALUES and is_whole(values):
             whole.append(name)
     return whole
 
