@@ -104,3 +104,9 @@ def test_the_initialisation_keeps_intervals_from_growing_and_spares_frozen_layer
     for layer in net[:2]:
         assert layer.weight.flatten(1).abs().sum(1).mean().item() == pytest.approx(2, rel=0.05)
     assert torch.equal(net[2].weight, frozen)
+
+
+def test_the_initialisation_names_the_layers_whose_weights_it_cannot_draw():
+    net = nn.Sequential(nn.Linear(4, 4), nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)))
+    with pytest.warns(UserWarning, match=r"leaves the layers \['1'\] as they are"):
+        initialize_for_intervals(net, torch.Generator().manual_seed(0))
